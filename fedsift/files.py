@@ -1,0 +1,72 @@
+"""Writing to disk: whole or not at all, with a format number, under names that stay names."""
+
+import csv
+import hashlib
+import io
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from fedsift.errors import UserError
+from fedsift.records import Record
+
+FORMAT = 1
+_MAGIC = b"fedsift format "
+R = TypeVar("R", bound=Record)
+
+
+def write(path: Path, data: bytes | str) -> None:
+    """Replace `path` in one step, so that a crash or a full disk leaves the old file whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        with draft.open("wb") as file:
+            file.write(data.encode() if isinstance(data, str) else data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def save(path: Path, record: Record) -> None:
+    write(path, b"%s%d\n" % (_MAGIC, FORMAT) + record.pack())
+
+
+def load(path: Path, kind: type[R]) -> R:
+    header, _, body = path.read_bytes().partition(b"\n")
+    try:
+        check_format(path, int(header.removeprefix(_MAGIC)))
+        return kind.unpack(body)
+    except ValueError:
+        raise UserError(f"{path} is damaged. Restore it from a backup.") from None
+
+
+def check_format(path: Path, found: object) -> None:
+    if found != FORMAT:
+        raise UserError(
+            f"{path} has format {found}, and this version reads format {FORMAT}. Upgrade fedsift."
+        )
+
+
+def folder_name(name: str) -> str:
+    """A single path component for any text. Ordinary names stay as they are."""
+    unsafe = r'[\x00-\x1f/\\:*?"<>|%]|^\.|[. ]$'
+    safe = re.sub(unsafe, lambda match: f"%{ord(match[0]):02X}", name)
+    if len(safe.encode()) <= 200:
+        return safe
+    return f"{safe[:40]}%{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+
+
+def csv_text(rows: Iterable[Sequence[object]]) -> str:
+    """CSV in which no text cell can open as a spreadsheet formula."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in rows)
+    return text.getvalue()
+
+
+def _inert(cell: object) -> object:
+    formula = r"(?!-\d+(\.\d+)?$)(\s*[=+\-@]|[\t\r])"
+    return f"'{cell}" if isinstance(cell, str) and re.match(formula, cell) else cell

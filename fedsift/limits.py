@@ -1,0 +1,11 @@
+"""Sizes past which input is refused before it is loaded."""
+
+PIXELS = 100_000_000
+ARRAY_BYTES = 4 * 2**30
+SITES = 20_000
+CLASSES = 1_000
+MODALITIES = 64
+CHANNELS = 20_000
+SAMPLES = 10_000_000
+NAME_LENGTH = 200
+MESSAGE_BYTES = 2**30

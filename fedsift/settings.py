@@ -1,0 +1,177 @@
+"""Every setting of a study, and errors that name the key at fault."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
+
+from fedsift import limits
+from fedsift.errors import UserError, nearest
+
+Config = dict[str, bool | int | float | str]
+Auto = Literal["auto"]
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(gt=0, le=1)]
+
+_UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+
+
+def _bytes(value: Any) -> Any:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]+)", str(value).lower())
+    return round(float(match[1]) * _UNITS[match[2]]) if match and match[2] in _UNITS else value
+
+
+Bytes = Annotated[Annotated[int, Field(ge=0)] | Literal["none"], BeforeValidator(_bytes)]
+
+
+def setting(default: Any, description: str) -> Any:
+    """A field whose description appears in `fedsift init` and in the docs."""
+    return Field(default=default, description=description)
+
+
+def listed(text: str) -> list[str]:
+    """The items of a comma-separated setting. Flower's config has no lists."""
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+class Options(BaseModel):
+    """A set of kebab-case settings. Each strategy subclasses this for its own."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        alias_generator=lambda name: name.replace("_", "-"),
+        validate_by_name=True,
+    )
+
+    @classmethod
+    def keys(cls) -> dict[str, FieldInfo]:
+        return {field.alias or name: field for name, field in cls.model_fields.items()}
+
+    @classmethod
+    def parse(cls, config: Mapping[str, Any], prefix: str = "") -> Self:
+        """Validate `config`, or raise one UserError that lists every fault."""
+        try:
+            return cls.model_validate(config, by_name=False)
+        except ValidationError as error:
+            faults: dict[str, str] = {}
+            for fault in error.errors():
+                key = str(fault["loc"][0])
+                faults.setdefault(key, cls._explain(prefix, key, config[key], fault["msg"]))
+            raise UserError("\n".join(faults.values())) from None
+
+    @classmethod
+    def under(cls, name: str, config: Mapping[str, Any]) -> Self:
+        """The options whose keys in `config` start with a strategy's name and a dot."""
+        prefix = f"{name}."
+        own = {key.removeprefix(prefix): v for key, v in config.items() if key.startswith(prefix)}
+        return cls.parse(own, prefix)
+
+    @classmethod
+    def _explain(cls, prefix: str, key: str, value: object, cause: str) -> str:
+        if key not in cls.keys():
+            hint = f"Did you mean '{prefix}{nearest(key, cls.keys())}'?" if cls.keys() else ""
+            return f"Unknown setting '{prefix}{key}'. {hint or 'Remove it.'}"
+        words = _words(cls.keys()[key].annotation)
+        hint = ""
+        if words and str(value)[:1].isalpha():
+            hint = f" Did you mean '{nearest(str(value), words)}'?"
+        return f"Setting '{prefix}{key}' cannot be {value!r}: {cause.lower()}.{hint}"
+
+
+def _words(annotation: Any) -> list[str]:
+    if isinstance(annotation, str):
+        return [annotation]
+    return [word for inner in get_args(annotation) for word in _words(inner)]
+
+
+class Limits(Options):
+    """Byte limits for one site. A study and a site's owner may both set them."""
+
+    budget_up: Bytes = setting("none", "Bytes that a site may send in the run, such as '100kB'.")
+    budget_down: Bytes = setting("none", "Bytes that a site may receive in the run.")
+    round_budget_up: Bytes = setting("none", "Bytes that a site may send in one round.")
+    round_budget_down: Bytes = setting("none", "Bytes that a site may receive in one round.")
+
+
+class Settings(Limits):
+    """The core settings. A strategy's own are in its `Options`, under its name."""
+
+    strategy: str = setting("sift", "A built-in strategy, or module:Class.")
+    data: str = setting("", "Simulated sites' data: a folder with one entry per site, or 'watch'.")
+    out: str = setting("auto", "Folder for the outputs. 'auto' is a new folder under runs/.")
+    resume: bool = setting(False, "Go on from the checkpoint in the output folder.")
+    rounds: Annotated[int, Field(ge=0)] = setting(30, "Rounds after enrolment.")
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = setting(0, "Seeds splits, training, selection.")
+    sites: Annotated[int, Field(ge=1, le=limits.SITES)] | Auto = setting(
+        "auto", "Sites to wait for, or to split a pooled data set into."
+    )
+
+    window: Annotated[int, Field(ge=2)] = setting(128, "Rows per sample cut from a recording.")
+    stride: Count | Auto = setting("auto", "Rows between windows. 'auto' is half a window.")
+    ignore: str = setting("", "Files and columns to leave out, as patterns: '*_mask*, notes'.")
+    multi_label: bool = setting(False, "A sample may have several labels, written 'a|b'.")
+
+    dirichlet: Positive | Auto = setting(
+        "auto", "Label skew when splitting a pooled data set. 'auto' is 0.1; 1000 is almost none."
+    )
+    labels_per_class: Count | Literal["all"] = setting(
+        "all", "Experiment: each site keeps only its first few training samples of each class."
+    )
+    classes_per_site: Count | Literal["all"] = setting(
+        "all", "Experiment: each site trains on this many of its classes and is tested on all."
+    )
+    missing_modalities: Annotated[float, Field(ge=0, lt=1)] = setting(
+        0.0, "Experiment: the chance that a site lacks a modality. Each keeps at least one."
+    )
+
+    embedder: str = setting(
+        "facebook/dinov2-small",
+        "For images: a timm or Hugging Face model, a local folder, or module:factory.",
+    )
+    text_embedder: str = setting("sentence-transformers/all-MiniLM-L6-v2", "The same, for text.")
+    audio_embedder: str = setting("openai/whisper-tiny", "The same, for audio.")
+    precision: Literal["auto", "float32"] = setting(
+        "auto", "'auto' embeds in 16 or 8 bits where the hardware is faster at it."
+    )
+    min_class_size: Count = setting(3, "The fewest samples with which a class enters a signature.")
+
+    encoder: str = setting(
+        "auto", "head, mlp, cnn, lstm, resnet9, a timm model, or module:factory."
+    )
+    image_size: Annotated[int, Field(ge=8, le=2048)] = setting(
+        64, "Side in pixels for encoders that read images themselves."
+    )
+    epochs: Count = setting(2, "Passes over a site's samples each time it trains.")
+    batch_size: Count = setting(32, "Samples per step. A head takes them all at once.")
+    optimizer: Literal["adam", "sgd"] = setting("adam", "For every encoder but a head.")
+    learning_rate: Positive = setting(0.003, "For every encoder but a head, which finds its own.")
+    fusion: Literal["auto", "weighted", "linear", "forest", "sum"] = setting(
+        "auto", "A site's private model. 'auto' is the strategy's choice."
+    )
+    prior: Literal["local", "uniform"] = setting(
+        "local", "'uniform' if a site's labels do not reflect the classes that it will meet."
+    )
+    codec: Literal["auto", "none", "int8", "int4"] = setting(
+        "auto", "Compression of encoders, both ways. 'auto' is int4 for sift, else none."
+    )
+
+    wait: Positive = setting(1800.0, "Seconds to wait for sites to connect and enrol.")
+    deadline: Positive = setting(600.0, "Seconds that a site has to answer within a round.")
+    quorum: Share = setting(0.5, "The share of sites that must answer for a round to count.")
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> Self:
+        """The core settings in a Flower run config, which also holds strategies' options."""
+        return cls.parse({key: value for key, value in config.items() if "." not in key})
+
+    def out_folder(self, run_id: int) -> str:
+        """Where a run writes. Both apps work this out, and must agree."""
+        return f"runs/{run_id}" if self.out == "auto" else self.out
+
+
+DEMO: Config = {"data": "watch", "classes-per-site": 4, "prior": "uniform"}
