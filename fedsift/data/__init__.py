@@ -1,0 +1,1 @@
+"""From files to samples: the site forms, publishers' layouts, splits and checks."""

@@ -1,0 +1,179 @@
+"""From the `data` setting to each site's samples, split and ready to train on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from pathlib import Path
+
+import numpy as np
+
+from fedsift import limits, schema
+from fedsift.data import checks, publishers
+from fedsift.data.forms import is_site, read_site
+from fedsift.data.samples import Problem, Samples, entries, normal
+from fedsift.data.splits import dirichlet_sites, hold_out, thin
+from fedsift.data.watch import read_watch
+from fedsift.errors import UserError
+from fedsift.protocol import Reading
+from fedsift.seeds import generator
+from fedsift.settings import Settings, listed
+
+
+def reading_of(settings: Settings) -> Reading:
+    return Reading(
+        seed=settings.seed,
+        window=settings.window,
+        stride=settings.window // 2 if settings.stride == "auto" else settings.stride,
+        ignore=listed(settings.ignore),
+        multi_label=settings.multi_label,
+        embedders={
+            "image": settings.embedder,
+            "text": settings.text_embedder,
+            "audio": settings.audio_embedder,
+        },
+        precision=settings.precision,
+        min_class_size=settings.min_class_size,
+    )
+
+
+def site_name(path: Path) -> str:
+    path = path.absolute()
+    return normal(path.stem if path.is_file() else path.name)
+
+
+def prepare(samples: Samples, name: str, seed: int) -> Samples:
+    """Leave out the unlabelled stretches of recordings, and hold out test samples."""
+    if samples.spans is not None and samples.classes and not samples.multi_label:
+        labelled = np.flatnonzero([bool(labels) for labels in samples.labels])
+        if dropped := len(samples) - len(labelled):
+            samples = samples.take(labelled).noting(f"{dropped} windows have no label; left out.")
+    return hold_out(samples, generator(seed, name, "split"))
+
+
+@dataclass
+class Federation:
+    """Simulated sites by name. Each is read and checked once, when first asked for."""
+
+    settings: Settings
+    readers: dict[str, Callable[[], Samples]]
+    notes: list[Problem] = field(default_factory=list)
+    _samples: dict[str, Samples] = field(default_factory=dict)
+    _problems: dict[str, list[Problem]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.names = sorted(self.readers)
+
+    def samples(self, name: str) -> Samples:
+        if name not in self._samples:
+            seed = self.settings.seed
+            prepared = prepare(self.readers[name](), name, seed)
+            self._samples[name] = thin(prepared, self.settings, generator(seed, name, "thin"))
+        return self._samples[name]
+
+    def problems(self, name: str) -> list[Problem]:
+        if name not in self._problems:
+            try:
+                self._problems[name] = checks.inspect(self.samples(name))
+            except (UserError, OSError) as error:
+                self._problems[name] = [Problem("", str(error))]
+        return self._problems[name]
+
+    def check(self) -> tuple[dict[str, Samples], list[Problem]]:
+        """The sites that could be read, and every problem within and between sites."""
+        problems = self.notes + [problem for name in self.names for problem in self.problems(name)]
+        sites = {name: self._samples[name] for name in self.names if name in self._samples}
+        shapes = {
+            name: {m: c.shape() for m, c in site.columns.items() if c.present.any()}
+            for name, site in sites.items()
+            if sum(len(c.channels) for c in site.columns.values()) <= limits.CHANNELS
+        }
+        classes = {name: site.classes for name, site in sites.items()}
+        problems += [Problem("", cause) for cause in schema.conflicts(shapes, classes)]
+        return sites, list(dict.fromkeys(problems + _leaks_between(sites)))
+
+
+@lru_cache(maxsize=1)
+def open_federation(settings: Settings) -> Federation:
+    """Cached, since the checks and every simulated site in a process ask for the same one."""
+    reading = reading_of(settings)
+    if not settings.data:
+        raise UserError("No data is set. Give --data PATH, or set 'data' in the study.")
+    if settings.data == "watch":
+        return _in_memory(settings, read_watch(reading))
+    root = Path(settings.data).expanduser()
+    if not root.exists():
+        raise UserError(
+            f"{root} does not exist. Give a folder with one entry per site, or 'watch'."
+        )
+    if published := publishers.recognise(root):
+        found = published.read()
+        if isinstance(found, Samples):
+            found = _split(found, settings, published.sites)
+        return _in_memory(settings, found)
+    if not is_site(root, reading.ignore):
+        return _from_entries(settings, root, reading)
+    if settings.sites in ("auto", 1) and settings.dirichlet == "auto":
+        return Federation(settings, {site_name(root): partial(read_site, root, reading)})
+    pooled = read_site(root, reading)
+    checks.refuse(checks.inspect(pooled))
+    return _in_memory(settings, _split(pooled, settings, 20))
+
+
+def _split(pooled: Samples, settings: Settings, default_sites: int) -> dict[str, Samples]:
+    sites = default_sites if settings.sites == "auto" else settings.sites
+    alpha = 0.1 if settings.dirichlet == "auto" else settings.dirichlet
+    if pooled.spans is not None:  # windows overlap, so the cut in time comes before the deal
+        pooled = prepare(pooled, "", settings.seed)
+    return dirichlet_sites(pooled, sites, alpha, generator(settings.seed, "sites"))
+
+
+def _in_memory(settings: Settings, sites: dict[str, Samples]) -> Federation:
+    return Federation(settings, {name: partial(replace, site) for name, site in sites.items()})
+
+
+def site_paths(settings: Settings) -> dict[str, Path]:
+    """Each site's entry in a folder of sites."""
+    root, ignore = Path(settings.data).expanduser(), listed(settings.ignore)
+    if not settings.data or not root.is_dir() or is_site(root, ignore):
+        raise UserError(f"'{settings.data}' is not a folder with one entry per site. Set 'data'.")
+    found = [
+        path for path in entries(root, ignore) if path.is_dir() or path.suffix.lower() == ".npz"
+    ]
+    if len(found) > limits.SITES:
+        raise UserError(f"{root} has {len(found)} sites; the limit is {limits.SITES}.")
+    paths: dict[str, Path] = {}
+    for path in found:
+        name = site_name(path)
+        if paths.setdefault(name, path) != path or len(name) > limits.NAME_LENGTH:
+            raise UserError(f"{path}: the site's name is taken or is too long. Rename it.")
+    return paths
+
+
+def _from_entries(settings: Settings, root: Path, reading: Reading) -> Federation:
+    paths = site_paths(settings)
+    readers = {name: partial(read_site, path, reading) for name, path in paths.items()}
+    strays = sorted(set(entries(root, reading.ignore)) - set(paths.values()))
+    cause = "it is neither a folder nor a .npz file, so it is no site and is left out."
+    return Federation(settings, {**readers}, [Problem(str(path), cause, False) for path in strays])
+
+
+def _leaks_between(sites: dict[str, Samples]) -> list[Problem]:
+    """A note for each site with test samples that another site trains on."""
+    trained = {
+        site.digests[row]: (name, row)
+        for name, site in sites.items()
+        if any(column.kind not in ("text", "table") for column in site.columns.values())
+        for row in site.train_rows.tolist()
+    }
+    notes = []
+    for name, site in sites.items():
+        twins = {row: trained.get(site.digests[row]) for row in site.test_rows.tolist()}
+        leaks = [(row, *twin) for row, twin in twins.items() if twin and twin[0] != name]
+        if leaks:
+            row, other, other_row = leaks[0]
+            cause = (
+                f"this test sample is a duplicate of {sites[other].where(other_row)}, which another"
+                f" site trains on ({len(leaks)} such samples). Scores may flatter."
+            )
+            notes.append(Problem(site.where(row), cause, fatal=False))
+    return notes

@@ -1,0 +1,41 @@
+"""MELD."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from fedsift.data.samples import Column, Media, Samples
+
+_CLIPS = {
+    "train": "train_splits",
+    "dev": "dev_splits_complete",
+    "test": "output_repeated_splits_test",
+}
+_FEWEST = 100
+
+
+def meld(root: Path) -> dict[str, Samples]:
+    """A site per speaker with 100 training utterances, and one for all other speakers.
+
+    The publisher's `dev` part is trained on. Where a clip's sound has been extracted beside it,
+    as `diaN_uttM.wav`, it is the `audio` modality.
+    """
+    parts = [
+        pd.read_csv(root / f"{p}_sent_emo.csv", na_filter=False).assign(part=p) for p in _CLIPS
+    ]
+    lines = pd.concat(parts, ignore_index=True)
+    spoken = lines["Speaker"].map(parts[0]["Speaker"].value_counts())
+    sites = {}
+    for speaker, rows in lines.groupby(lines["Speaker"].where(spoken >= _FEWEST, "others")):
+        keys = zip(rows["part"], rows["Dialogue_ID"], rows["Utterance_ID"], strict=True)
+        clips = [f"{_CLIPS[part]}/dia{dialogue}_utt{turn}" for part, dialogue, turn in keys]
+        sounds = [Media(path) if (path := root / f"{c}.wav").exists() else None for c in clips]
+        columns = {"audio": Column("audio", sounds)} if any(sounds) else {}
+        sites[str(speaker)] = Samples(
+            source=str(root),
+            ids=clips,
+            labels=[(emotion,) for emotion in rows["Emotion"]],
+            columns=columns | {"text": Column("text", list(rows["Utterance"]))},
+            test=(rows["part"] == "test").to_numpy(),
+        )
+    return sites

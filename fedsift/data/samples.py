@@ -1,0 +1,208 @@
+"""One site's samples in memory. Images and audio stay on disk and are held as references."""
+
+import hashlib
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedsift.protocol import Kind, Shape
+from fedsift.records import Array
+
+Labels = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something wrong with data. One that is not `fatal` is shown and does not stop a run."""
+
+    where: str
+    cause: str
+    fatal: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.cause}" if self.where else self.cause
+
+
+@dataclass(frozen=True)
+class Media:
+    """An image or audio file, or the (left, top, right, bottom) box of an image."""
+
+    path: Path
+    box: tuple[int, int, int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Column:
+    """One modality. Each value is an array, a text or a `Media`; None where a sample lacks it."""
+
+    kind: Kind
+    values: list[Any]
+    channels: list[str] = field(default_factory=list)
+
+    @cached_property
+    def present(self) -> Array:
+        return np.array([value is not None for value in self.values], bool)
+
+    @cached_property
+    def digests(self) -> list[bytes]:
+        """A hash of each value's content; empty where there is none."""
+        return [_digest(value) for value in self.values]
+
+    def shape(self) -> Shape:
+        shape = Shape(kind=self.kind, channels=self.channels)
+        if self.kind != "signal":
+            return shape
+        lengths = [len(value) for value in self.values if value is not None]
+        return shape.but(length=int(np.median(lengths)), ragged=len(set(lengths)) > 1)
+
+    @classmethod
+    def of_array(cls, array: Array, channels: Sequence[str] = ()) -> "Column":
+        """A signal from (n, time, channels), or a table from (n, features).
+
+        A sample that is all NaN lacks the modality.
+        """
+        array = array.astype("f4", copy=False)
+        names = list(channels) or [str(index) for index in range(array.shape[-1])]
+        absent = np.asarray(np.isnan(array).all(axis=tuple(range(1, array.ndim))))
+        values = [None if gone else value for value, gone in zip(array, absent, strict=True)]
+        if array.ndim == 2:
+            return cls("table", values, names)
+        return cls("signal", [None if v is None else fill_gaps(v) for v in values], names)
+
+
+@dataclass(frozen=True)
+class Samples:
+    source: str
+    ids: list[str]
+    """What `predict` calls each sample."""
+    labels: list[Labels]
+    columns: dict[str, Column]
+    places: list[str] | None = None
+    """File and row of each sample, where the id does not say."""
+    test: Array | None = None
+    groups: list[str] | None = None
+    spans: Array | None = None
+    """Start and end of each sample on one clock, for windows of a recording."""
+    multi_label: bool = False
+    problems: list[Problem] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def classes(self) -> list[str]:
+        return sorted({label for labels in self.labels for label in labels})
+
+    @property
+    def train_rows(self) -> Array:
+        return np.arange(len(self)) if self.test is None else np.flatnonzero(~self.test)
+
+    @property
+    def test_rows(self) -> Array:
+        return np.arange(0) if self.test is None else np.flatnonzero(self.test)
+
+    @cached_property
+    def digests(self) -> list[bytes]:
+        """Equal for two samples exactly when all their modalities are."""
+        each = zip(*(self.columns[name].digests for name in sorted(self.columns)), strict=True)
+        return [hashlib.sha256(b"|".join(parts)).digest() for parts in each]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with any sample, label or side of the split."""
+        about = repr((self.labels, self.test_rows.tolist(), sorted(self.columns))).encode()
+        return hashlib.sha256(about + b"".join(self.digests)).hexdigest()
+
+    def where(self, row: int) -> str:
+        return self.places[row] if self.places else f"{self.source}/{self.ids[row]}"
+
+    def targets(self, classes: Sequence[str]) -> Array:
+        index = {label: position for position, label in enumerate(classes)}
+        targets = np.zeros((len(self), len(classes)), bool)
+        for row, labels in enumerate(self.labels):
+            targets[row, [index[label] for label in labels]] = True
+        return targets
+
+    def take(self, rows: Iterable[int]) -> "Samples":
+        """These samples only. A modality that none of them has is dropped."""
+        chosen = list(rows)
+
+        def pick(values: Any) -> Any:
+            if isinstance(values, list):
+                return [values[row] for row in chosen]
+            return None if values is None else values[chosen]
+
+        columns = {name: replace(c, values=pick(c.values)) for name, c in self.columns.items()}
+        return replace(
+            self,
+            columns={name: column for name, column in columns.items() if column.present.any()},
+            **{
+                name: pick(getattr(self, name))
+                for name in ("ids", "labels", "places", "test", "groups", "spans")
+            },
+        )
+
+    def noting(self, cause: str) -> "Samples":
+        return replace(self, problems=[*self.problems, Problem(self.source, cause, fatal=False)])
+
+
+def parse_labels(text: str, multi_label: bool) -> Labels:
+    """Labels as typed. Padding goes, and so does the '.0' that a spreadsheet gives an integer."""
+    parts = re.split(r"[|;]", text) if multi_label else [text]
+    cleaned = (re.sub(r"^(-?\d+)[.,]0+$", r"\1", normal(part.strip())) for part in parts)
+    return tuple(sorted({label for label in cleaned if label}))
+
+
+def normal(text: str) -> str:
+    """One spelling for accented letters, which macOS and Windows store differently."""
+    return unicodedata.normalize("NFC", text)
+
+
+def is_ignored(name: str, patterns: Sequence[str]) -> bool:
+    """Whether the user asked to leave this out, or an operating system put it there."""
+    name = name.casefold()
+    litter = name.startswith((".", "~$")) or name in ("thumbs.db", "desktop.ini", "__macosx")
+    return litter or any(fnmatchcase(name, pattern.casefold()) for pattern in patterns)
+
+
+def entries(folder: Path, ignore: Sequence[str] = ()) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not is_ignored(path.name, ignore))
+
+
+def fill_gaps(signal: Array) -> Array:
+    """Interpolate over NaN along time. A channel that has no value at all stays NaN."""
+    gaps = np.isnan(signal)
+    if not gaps.any():
+        return signal
+    filled, time = signal.copy(), np.arange(len(signal))
+    for channel in np.flatnonzero(gaps.any(axis=0) & ~gaps.all(axis=0)):
+        known = ~gaps[:, channel]
+        filled[:, channel] = np.interp(time, time[known], signal[known, channel])
+    return filled
+
+
+def resample(signal: Array, length: int) -> Array:
+    """Stretch or shrink (time, channels) to `length` steps, linearly."""
+    if len(signal) == length:
+        return signal
+    position = np.linspace(0, len(signal) - 1, length, dtype="f4")
+    low = position.astype(int)
+    share = (position - low)[:, None].astype("f4")
+    high = np.minimum(low + 1, len(signal) - 1)
+    return signal[low] * (1 - share) + signal[high] * share
+
+
+def _digest(value: Any) -> bytes:
+    if value is None:
+        return b""
+    if isinstance(value, Media):
+        with value.path.open("rb") as file:
+            value = f"{hashlib.file_digest(file, 'sha256').hexdigest()} {value.box}"
+    return hashlib.sha256(value.encode() if isinstance(value, str) else value.tobytes()).digest()
