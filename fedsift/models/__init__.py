@@ -1,0 +1,1 @@
+"""Embedders, encoders and fusion. Only `pretrained`, `precision` and the networks need torch."""

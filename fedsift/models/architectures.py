@@ -1,0 +1,124 @@
+"""The networks that can be an encoder."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fedsift.errors import UserError
+from fedsift.models.pretrained import timm_name
+from fedsift.references import is_reference, resolve
+
+
+class Classifier(nn.Module):
+    """A body that makes `width` features, and the layer that turns them into logits."""
+
+    def __init__(self, body: nn.Module, width: int, last: nn.Module) -> None:
+        super().__init__()
+        self.body, self.width, self.last = body, width, last
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.last(self.body(inputs))
+
+
+def classifier(name: str, shape: tuple[int, ...], classes: int) -> Classifier:
+    """A network for inputs of shape (channels, time), (channels, side, side) or (features,)."""
+    if is_reference(name):
+        module = resolve(name)(shape, classes)
+        if not isinstance(module, nn.Module):
+            raise UserError(f"'{name}' must return a torch.nn.Module.")
+        return Classifier(module, classes, nn.Identity())
+    body: nn.Module
+    if name == "mlp":
+        body, width = nn.Sequential(nn.Linear(shape[0], 64), nn.ReLU()), 64
+    elif name == "cnn":
+        body, width = _CNN(shape[0]), 48
+    elif name == "lstm":
+        body, width = _LastState(shape[0], 128), 128
+    elif name == "resnet9":
+        body, width = _resnet9(shape[0]), 512
+    else:
+        import timm
+
+        body = timm.create_model(timm_name(name), num_classes=0, in_chans=shape[0])
+        with torch.no_grad():
+            width = body.eval()(torch.zeros(1, *shape)).shape[1]
+    return Classifier(body, width, nn.Linear(width, classes))
+
+
+class _CNN(nn.Module):
+    """About 14,000 weights. It has no normalisation, since a signal's level carries meaning.
+
+    Each convolution is a linear layer on sliding windows, which at this size is a third faster.
+    """
+
+    LAYERS = ((32, 8, 4), (48, 3, 2), (48, 3, 2))
+    """Width, taps and stride."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList()
+        for width, taps, _ in self.LAYERS:
+            layer = nn.Linear(channels * taps, width)
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+            self.layers.append(layer)
+            channels = width
+
+    def forward(self, signals: Tensor) -> Tensor:
+        steps = signals.transpose(1, 2)
+        for layer, (_, taps, stride) in zip(self.layers, self.LAYERS, strict=True):
+            if steps.shape[1] < taps:
+                steps = nn.functional.pad(steps, (0, 0, 0, taps - steps.shape[1]))
+            steps = layer(steps.unfold(1, taps, stride).transpose(2, 3).flatten(2)).relu()
+        return steps.mean(1)
+
+
+class _LastState(nn.Module):
+    def __init__(self, channels: int, units: int) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(channels, units, batch_first=True)
+
+    def forward(self, signals: Tensor) -> Tensor:
+        return self.lstm(signals.transpose(1, 2))[0][:, -1]
+
+
+class _Residual(nn.Module):
+    def __init__(self, *blocks: nn.Module) -> None:
+        super().__init__()
+        self.blocks = nn.Sequential(*blocks)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images + self.blocks(images)
+
+
+def _resnet9(channels: int) -> nn.Module:
+    def block(inputs: int, outputs: int, pool: bool = False) -> nn.Module:
+        convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+        pooling = [nn.MaxPool2d(2)] * pool
+        return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(), *pooling)
+
+    return nn.Sequential(
+        block(channels, 64),
+        block(64, 128, pool=True),
+        _Residual(block(128, 128), block(128, 128)),
+        block(128, 256, pool=True),
+        block(256, 512, pool=True),
+        _Residual(block(512, 512), block(512, 512)),
+        nn.AdaptiveMaxPool2d(1),
+        nn.Flatten(),
+    )
+
+
+class Joint(nn.Module):
+    """A branch per modality, and one linear layer over their features or their decisions."""
+
+    def __init__(self, branches: Sequence[Classifier], classes: int, decisions: bool) -> None:
+        super().__init__()
+        self.branches = nn.ModuleList(branches)
+        self._readers = [branch if decisions else branch.body for branch in branches]
+        self.last = nn.Linear(sum(classes if decisions else b.width for b in branches), classes)
+
+    def forward(self, inputs: Sequence[Tensor], present: Tensor) -> Tensor:
+        each = zip(self._readers, inputs, present.T, strict=True)
+        outputs = [read(batch) * has[:, None] for read, batch, has in each]
+        return self.last(torch.cat(outputs, 1))

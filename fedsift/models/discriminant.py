@@ -1,0 +1,95 @@
+"""Linear discriminant analysis from class means: sift's head start, and a site's model alone."""
+
+from typing import Self
+
+import numpy as np
+from scipy.linalg import solve_triangular
+
+from fedsift.protocol import HeadStart
+from fedsift.records import Array, Finite, Record
+
+SHRINKAGE = 0.05
+OWN_SHARE = 0.8
+"""The weight of a site's own class mean against its group's, once it has many samples."""
+STRANGENESS = 0.25
+"""How much further from its mean a sample lies when only other sites have seen its class,
+if all variance lies between sites."""
+SHARPNESS = 25.0
+_TAIL = 4.0
+
+
+class Discriminant(Record):
+    """Scores a class by the log of the Mahalanobis distance to its mean.
+
+    That is a Student's t likelihood. Unlike a Gaussian's, it does not grow overconfident on a
+    sample that is far from everything, so no one modality can shout down the others.
+    """
+
+    means: Finite
+    radii: Finite
+    """Each class's squared distances are divided by this. Zero: the class has no mean."""
+    basis: Finite
+    """With `floor`, the inverse covariance: (I - basis' basis) / floor."""
+    floor: float
+
+    @classmethod
+    def fit(
+        cls, features: Array, targets: Array, multi_label: bool, shared: HeadStart | None = None
+    ) -> Self:
+        """From a site's samples, and from its group's head start if there is one."""
+        features, members = features.astype("f8"), targets.astype("f8")
+        counts = members.sum(axis=0)
+        means = members.T @ features / np.maximum(counts, 1)[:, None]
+        centre = features.sum(axis=0) / max(len(features), 1)
+        labels = members.sum(axis=1, keepdims=True)
+        residuals = features - np.where(labels, members @ means / np.maximum(labels, 1), centre)
+        factor = residuals / np.sqrt(max(len(features) - int((counts > 0).sum()), 1))
+        radii, rest = (counts > 0).astype("f8"), 0.0
+        if shared is not None:
+            telling = counts * shared.individuality
+            own = np.where(shared.support, OWN_SHARE * telling / (telling + 1), 1)[:, None]
+            means = own * means + (1 - own) * shared.means
+            centre *= own.mean()
+            borrowed = (counts == 0) & (shared.support > 0)
+            if multi_label:
+                radii[borrowed] = 1
+            else:
+                strangeness = STRANGENESS * shared.individuality
+                radii[borrowed] = 1 + strangeness * (1 + 1 / shared.support[borrowed])
+            factor, rest = np.r_[factor, shared.spread * shared.scales[:, None]], shared.rest
+        if multi_label:  # each class is judged against the mean of all samples
+            means, radii = np.r_[means, centre[None]], np.r_[radii, 1]
+        floor = max(rest + SHRINKAGE * (rest + (factor**2).sum() / factor.shape[1]), 1e-3)
+        if not factor.any() and not rest:
+            floor = 1.0
+        basis = _woodbury(factor, floor)
+        return cls(means=means.astype("f4"), radii=radii, basis=basis.astype("f4"), floor=floor)
+
+    def scores(self, features: Array, multi_label: bool) -> Array:
+        """Logits. A class without a mean gets a middling one, which leaves it to the encoder."""
+        known = self.radii > 0
+        if not known.any():
+            return np.zeros((len(features), len(known)), "f4")
+        points, means = features.astype("f8"), self.means.astype("f8")
+        along = _squared_distances(points @ self.basis.T, means @ self.basis.T)
+        distances = (_squared_distances(points, means) - along).clip(0) / self.floor
+        sharpness = min(SHARPNESS, (features.shape[1] + _TAIL) / 2)
+        scores = -sharpness * np.log(_TAIL + distances / np.where(known, self.radii, 1))
+        if multi_label:
+            return np.asarray((scores - scores[:, -1:])[:, :-1] * known[:-1], "f4")
+        return np.asarray((scores - scores[:, known].mean(axis=1, keepdims=True)) * known, "f4")
+
+
+def _woodbury(factor: Array, floor: float) -> Array:
+    """The basis that inverts `factor' factor + floor I`, at a cost set by the smaller side."""
+    rows, width = factor.shape
+    if rows > width:
+        factor = np.linalg.cholesky(factor.T @ factor + 1e-6 * floor * np.eye(width)).T
+    if not rows:
+        return factor
+    gram = factor @ factor.T + floor * np.eye(len(factor))
+    return solve_triangular(np.linalg.cholesky(gram), factor, lower=True)
+
+
+def _squared_distances(points: Array, means: Array) -> Array:
+    return (points**2).sum(1)[:, None] - 2 * points @ means.T + (means**2).sum(1)

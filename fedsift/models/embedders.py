@@ -1,0 +1,103 @@
+"""Embedding a modality: each sample once, then from a cache on disk."""
+
+import hashlib
+import os
+import sqlite3
+from collections.abc import Sequence
+from contextlib import closing
+from functools import cache
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from fedsift.data.samples import Column
+from fedsift.errors import UserError
+from fedsift.models.bank import Bank
+from fedsift.protocol import Kind, Moments, Reading, Shape
+from fedsift.records import Array
+from fedsift.schema import standardise
+
+
+class Embedder(Protocol):
+    identity: str
+    """Equal at two sites exactly when weights and preprocessing are."""
+    width: int
+    batch: int
+
+    def embed(self, values: Sequence[Any]) -> Array: ...
+
+
+def describe(column: Column, reading: Reading) -> Shape:
+    """The column's shape, with its embedder's identity. A table is its own embedding."""
+    shape = column.shape()
+    if shape.kind == "table":
+        return shape.but(width=len(shape.channels))
+    embedder = _embedder(shape, reading)
+    return shape.but(embedder=embedder.identity, width=embedder.width)
+
+
+def embed(column: Column, shape: Shape, moments: Moments | None, reading: Reading) -> Array:
+    """(n, width), with zeros for samples that lack the modality."""
+    embeddings = np.zeros((len(column.values), shape.width), "f4")
+    rows = np.flatnonzero(column.present).tolist()
+    if shape.kind == "table":
+        for row in rows:
+            embeddings[row] = standardise(column.values[row], moments)
+        return embeddings
+
+    recipe = f"{shape.embedder} {reading.precision}".encode() + (moments.pack() if moments else b"")
+    keys = {row: hashlib.sha256(recipe + column.digests[row]).digest()[:20] for row in rows}
+    with closing(_open_cache()) as database:
+        missing = []
+        for row, key in keys.items():
+            found = database.execute(
+                "SELECT vector FROM embeddings WHERE key = ?", [key]
+            ).fetchone()
+            if found:
+                embeddings[row] = np.frombuffer(found[0], "<f4")
+            else:
+                missing.append(row)
+        if not missing:
+            return embeddings
+        embedder = _embedder(shape, reading)
+        if embedder.identity != shape.embedder:
+            name = reading.embedders.get(shape.kind, "for signals")
+            raise UserError(f"The embedder {name} is not the one that the run used. Restore it.")
+        for start in range(0, len(missing), embedder.batch):
+            batch = missing[start : start + embedder.batch]
+            values = [column.values[row] for row in batch]
+            if shape.kind == "signal":
+                values = [standardise(value, moments) for value in values]
+            embeddings[batch] = embedder.embed(values)
+            if not np.isfinite(embeddings[batch]).all():
+                raise UserError("The embedder gave NaN or infinity. Try precision=float32.")
+            with database:
+                entries = [(keys[row], embeddings[row].tobytes()) for row in batch]
+                database.executemany("INSERT OR REPLACE INTO embeddings VALUES (?, ?)", entries)
+    return embeddings
+
+
+def _embedder(shape: Shape, reading: Reading) -> Embedder:
+    if shape.kind == "signal":
+        return _bank(len(shape.channels))
+    return _pretrained(shape.kind, reading.embedders[shape.kind], reading.precision)
+
+
+_bank = cache(Bank)
+
+
+@cache
+def _pretrained(kind: Kind, name: str, precision: str) -> Embedder:
+    from fedsift.models.pretrained import Pretrained
+
+    return Pretrained(kind, name, reduce=precision == "auto")
+
+
+def _open_cache() -> sqlite3.Connection:
+    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("FEDSIFT_CACHE") or base / "fedsift")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    database = sqlite3.connect(folder / "embeddings-1.sqlite", timeout=60)
+    database.execute("CREATE TABLE IF NOT EXISTS embeddings (key BLOB PRIMARY KEY, vector BLOB)")
+    return database

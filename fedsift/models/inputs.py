@@ -1,0 +1,72 @@
+"""Samples as the arrays that encoders read, each made when first needed."""
+
+import tempfile
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedsift.data.media import read_pixels
+from fedsift.data.samples import Column, Samples, resample
+from fedsift.models.embedders import embed
+from fedsift.protocol import Moments, Reading, Schema
+from fedsift.records import Array
+from fedsift.schema import standardise
+
+
+@dataclass
+class Inputs:
+    """Every array has a row for each sample, with zeros where the sample lacks the modality."""
+
+    samples: Samples
+    schema: Schema
+    reading: Reading
+    scales: dict[str, Moments]
+    _made: dict[tuple[str, str | int], Array] = field(default_factory=dict)
+
+    def present(self, modality: str) -> Array:
+        return self._column(modality).present
+
+    def embeddings(self, modality: str) -> Array:
+        shape, moments = self.schema.modalities[modality], self.schema.moments.get(modality)
+        return embed(self._column(modality), shape, moments, self.reading)
+
+    def features(self, modality: str) -> Array:
+        """Embeddings, standardised over the federation."""
+        if (modality, "features") not in self._made:
+            features = standardise(self.embeddings(modality), self.scales.get(modality))
+            self._made[modality, "features"] = features * self.present(modality)[:, None]
+        return self._made[modality, "features"]
+
+    def raw(self, modality: str, rows: Array, side: int) -> Array:
+        """(n, channels, time) for a signal, (n, 3, side, side) for an image, else features."""
+        kind = self.schema.modalities[modality].kind
+        if kind not in ("signal", "image"):
+            return self.features(modality)[rows]
+        if (modality, side) not in self._made:
+            made = self._signals(modality) if kind == "signal" else self._pixels(modality, side)
+            self._made[modality, side] = made
+        batch = np.asarray(self._made[modality, side][rows])
+        if kind == "signal":
+            return batch
+        return (batch.astype("f4") / 64 - 2) * self.present(modality)[rows, None, None, None]
+
+    def _column(self, modality: str) -> Column:
+        kind = self.schema.modalities[modality].kind
+        return self.samples.columns.get(modality) or Column(kind, [None] * len(self.samples))
+
+    def _signals(self, modality: str) -> Array:
+        shape, column = self.schema.modalities[modality], self._column(modality)
+        signals = np.zeros((len(self.samples), len(shape.channels), shape.length), "f4")
+        for row in np.flatnonzero(column.present):
+            signal = standardise(column.values[row], self.schema.moments.get(modality))
+            signals[row] = resample(signal, shape.length).T
+        return signals
+
+    def _pixels(self, modality: str, side: int) -> Array:
+        """Decoded once into a nameless file, so that memory does not grow with the images."""
+        column = self._column(modality)
+        with tempfile.TemporaryFile() as file:
+            pixels = np.memmap(file, "u1", "w+", shape=(len(self.samples), 3, side, side))
+        for row in np.flatnonzero(column.present):
+            pixels[row] = read_pixels(column.values[row], side).transpose(2, 0, 1)
+        return pixels

@@ -1,0 +1,149 @@
+"""An encoder that is a torch network. Between calls its weights live outside it, as arrays."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedsift.models.architectures import Joint, classifier
+from fedsift.models.encoders import Lesson, Parts, architecture, parts_of, stacks
+from fedsift.models.inputs import Inputs
+from fedsift.models.precision import device
+from fedsift.protocol import JOINT, Plan, Schema
+from fedsift.records import Array
+
+Blueprint = tuple[str, tuple[int, ...]]
+"""An architecture's name and the shape of its input."""
+
+
+class Network:
+    def __init__(self, plan: Plan, schema: Schema, name: str) -> None:
+        self.name, self._plan, self._schema = name, plan, schema
+        self.modalities = list(schema.modalities) if name == JOINT else [name]
+        self.parts = parts_of(plan, schema, []) if name == JOINT else [name]
+        self._fuses = plan.joint if name == JOINT else None
+        mixed = self._fuses == "inputs" and not stacks(plan, schema)
+        self._blueprints = [self._blueprint(modality, mixed) for modality in self.modalities]
+        blueprints = self._blueprints
+        if self._fuses == "inputs":
+            shapes = [shape for _, shape in blueprints]
+            stacked = (sum(shape[0] for shape in shapes), *max(shape[1:] for shape in shapes))
+            blueprints = [(blueprints[0][0], stacked)]
+        self._recipe = (tuple(blueprints), len(schema.classes), self._fuses)
+
+    def initial(self, rng: np.random.Generator) -> Parts:
+        with _seeded(rng):
+            return self._read(_construct(*self._recipe))
+
+    @torch.no_grad()
+    def logits(self, weights: Parts, inputs: Inputs, rows: Array) -> Array:
+        module = self._load(weights).eval()
+        images = any(len(shape) == 3 for _, shape in self._blueprints)
+        batches = np.array_split(rows, len(rows) // (32 if images else 256) + 1)
+        logits = [self._forward(module, inputs, batch).cpu().numpy() for batch in batches]
+        return np.concatenate(logits)
+
+    def train(self, weights: Parts, inputs: Inputs, lesson: Lesson) -> Parts:
+        plan, module = self._plan, self._load(weights)
+        parameters = [p for p in module.parameters() if p.requires_grad]
+        anchors = [p.detach().clone() for p in parameters] if plan.proximal else []
+        optimizer = (torch.optim.Adam if plan.optimizer == "adam" else torch.optim.SGD)(
+            parameters, lr=plan.learning_rate, fused=device().type != "mps"
+        )
+        targets, offset = _tensor(lesson.targets), _tensor(lesson.offset)
+        with _seeded(lesson.rng):
+            for _ in range(plan.epochs):
+                order = lesson.rng.permutation(len(lesson.rows))
+                # Even batches leave no lone last sample, which BatchNorm cannot take.
+                for batch in np.array_split(order, -(-len(order) // plan.batch_size)):
+                    module.train(len(batch) > 1 or not any(True for _ in module.buffers()))
+                    logits = self._forward(module, inputs, lesson.rows[batch]) + offset
+                    loss = self._loss(logits, targets[batch])
+                    for parameter, anchor in zip(parameters, anchors, strict=False):
+                        loss = loss + plan.proximal / 2 * (parameter - anchor).square().sum()
+                    optimizer.zero_grad()
+                    loss.backward()
+                    optimizer.step()
+        return self._read(module)
+
+    def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if self._schema.multi_label:
+            return functional.binary_cross_entropy_with_logits(logits, targets) * targets.shape[1]
+        return functional.cross_entropy(logits, targets)
+
+    def _blueprint(self, modality: str, embedded: bool) -> Blueprint:
+        shape, side = self._schema.modalities[modality], self._plan.image_size
+        name = "mlp" if embedded else architecture(self._plan, shape.kind)
+        if name == "mlp" or shape.kind not in ("signal", "image"):
+            return name, (shape.width,)
+        return name, (3, side, side) if shape.kind == "image" else (
+            len(shape.channels),
+            shape.length,
+        )
+
+    def _forward(self, module: nn.Module, inputs: Inputs, rows: Array) -> Tensor:
+        side = self._plan.image_size
+        batches = [
+            _tensor(inputs.features(m)[rows] if name == "mlp" else inputs.raw(m, rows, side))
+            for m, (name, _) in zip(self.modalities, self._blueprints, strict=True)
+        ]
+        if isinstance(module, Joint):
+            present = np.stack([inputs.present(m)[rows] for m in self.modalities], axis=1)
+            return module.forward(batches, _tensor(present))
+        if len(batches) > 1 and batches[0].ndim == 3:
+            longest = max(batch.shape[2] for batch in batches)
+            batches = [functional.interpolate(batch, longest, mode="linear") for batch in batches]
+        return module(torch.cat(batches, 1))
+
+    def _pieces(self, module: nn.Module) -> dict[str, nn.Module]:
+        if isinstance(module, Joint):
+            return {JOINT: module.last, **dict(zip(self.modalities, module.branches, strict=True))}
+        return {self.name: module}
+
+    def _load(self, weights: Parts) -> nn.Module:
+        module = _reusable(*self._recipe)
+        for part, piece in self._pieces(module).items():
+            piece.load_state_dict({key: torch.tensor(a) for key, a in weights[part].items()})
+        return module
+
+    def _read(self, module: nn.Module) -> Parts:
+        return {
+            part: {key: tensor.cpu().numpy().copy() for key, tensor in piece.state_dict().items()}
+            for part, piece in self._pieces(module).items()
+        }
+
+
+@torch.no_grad()
+def untrained_features(batches: Iterable[Array], rng: np.random.Generator) -> Array:
+    """What a ResNet-9 with random weights makes of batches of images."""
+    with _seeded(rng):
+        body = classifier("resnet9", (3,), 1).body.eval().to(device())
+    return np.concatenate([body(_tensor(batch)).cpu().numpy() for batch in batches])
+
+
+def _construct(blueprints: tuple[Blueprint, ...], classes: int, fuses: str | None) -> nn.Module:
+    branches = [classifier(name, shape, classes) for name, shape in blueprints]
+    if fuses in (None, "inputs"):
+        return branches[0]
+    return Joint(branches, classes, decisions=fuses == "decisions")
+
+
+@lru_cache(maxsize=16)
+def _reusable(blueprints: tuple[Blueprint, ...], classes: int, fuses: str | None) -> nn.Module:
+    """One module serves all the sites that a process simulates, since they take turns."""
+    return _construct(blueprints, classes, fuses).to(device())
+
+
+@contextmanager
+def _seeded(rng: np.random.Generator) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(int(rng.integers(2**63)))
+        yield
+
+
+def _tensor(array: Array) -> Tensor:
+    return torch.as_tensor(array, dtype=torch.float32, device=device())

@@ -1,0 +1,76 @@
+"""The device to compute on, and the narrowest numbers that it is fast at."""
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+
+@cache
+def device() -> torch.device:
+    if torch.cuda.is_available():
+        torch.backends.cudnn.deterministic = True
+        return torch.device("cuda")
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def reduce_precision(module: nn.Module) -> torch.dtype | None:
+    """Prepare a frozen module for fast inference. Returns the type to autocast to, if any."""
+    if device().type != "cpu":
+        return torch.float16
+    if torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported():
+        return torch.bfloat16
+    if torch.cpu._is_vnni_supported():
+        layers = [
+            (parent, name, child)
+            for parent in module.modules()
+            for name, child in parent.named_children()
+            if type(child) is nn.Linear and min(child.weight.shape) >= 128
+        ]
+        # The first layers see the rawest input, and rounding there costs most of the accuracy.
+        for parent, name, child in layers[len(layers) // 6 :]:
+            setattr(parent, name, Int8Linear(child))
+    return None
+
+
+class Int8Linear(nn.Module):
+    """A linear layer on 8-bit integers, for one sample at a time.
+
+    Transformers have a few channels that are always huge. The first input, a fixed probe, finds
+    them, and part of their size moves into the weights (SmoothQuant, arXiv:2211.10438).
+    """
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias = linear.weight, linear.bias
+        self._packed: Tensor | None = None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        if self._packed is None:
+            self._calibrate(rows)
+            return nn.functional.linear(inputs, self.weight, self.bias)
+        rows = rows * self._smoothing
+        low, high = (float(bound) for bound in rows.aminmax())
+        scale = max(max(high, 0) - min(low, 0), 1e-9) / 254
+        zero = math.ceil(-min(low, 0) / scale) if math.isfinite(scale) else 0
+        # The half turns truncation into rounding.
+        codes = torch.add(zero + 0.5, rows, alpha=1 / scale, out=rows).short().byte()
+        outputs: Tensor = torch.ops.onednn.qlinear_pointwise(
+            codes, scale, zero, self._packed, self._scales, self._zeros,
+            self.bias, 1.0, 0, torch.float32, "none", [], "",
+        )  # fmt: skip
+        return outputs.view(*inputs.shape[:-1], -1)
+
+    def _calibrate(self, rows: Tensor) -> None:
+        seen = rows.abs().amax(0)
+        seen = seen.clamp_min(
+            seen.median() + 1e-9
+        )  # a channel that the probe left quiet may not be
+        self._smoothing = (self.weight.abs().amax(0).clamp_min(1e-9) / seen).sqrt()
+        weight = self.weight / self._smoothing
+        self._scales = weight.abs().amax(1).clamp_min(1e-12) / 127
+        self._zeros = torch.zeros(len(weight), dtype=torch.long)
+        codes = (weight / self._scales[:, None]).round().to(torch.int8)
+        self._packed = torch.ops.onednn.qlinear_prepack(codes, None)

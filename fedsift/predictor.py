@@ -1,0 +1,96 @@
+"""Using a site's model on new data."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedsift import metrics, schema
+from fedsift.data import checks
+from fedsift.data.forms import read_site
+from fedsift.data.samples import Column, Media, Samples
+from fedsift.errors import UserError
+from fedsift.models.inputs import Inputs
+from fedsift.models.model import Model
+from fedsift.records import Array
+
+
+@dataclass(frozen=True)
+class Predictions:
+    samples: list[str]
+    labels: list[str]
+    """The predicted class; with several labels per sample, the classes joined by '|'."""
+    probabilities: Array
+    """(samples, classes), in the order of `Predictor.classes`."""
+    notes: list[str]
+    """What in the data was not used."""
+
+
+class Predictor:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._model = Model.open(Path(path))
+        self.classes = self._model.schema_.classes
+        self.modalities = self._model.modalities
+
+    def predict(self, data: str | os.PathLike[str] | Mapping[str, Any]) -> Predictions:
+        """Answer for every sample, in order. Any modality may be missing, but not all.
+
+        `data` is a path to one site's data, labels optional; or a mapping from modality to an
+        array, or to a list of texts or of file paths.
+        """
+        model = self._model
+        if isinstance(data, Mapping):
+            samples = self._from_memory(data)
+        else:
+            samples = read_site(Path(data), model.reading)
+        samples = self._fitted(samples)
+        inputs = Inputs(samples, model.schema_, model.reading, model.scales)
+        try:
+            probabilities = model.probabilities(inputs, np.arange(len(samples)))
+        except UserError:
+            checks.refuse(checks.undecodable(samples))  # to say which file it was
+            raise
+        decisions = metrics.decide(probabilities, model.schema_.multi_label)
+        labels = ["|".join(self.classes[i] for i in np.flatnonzero(row)) for row in decisions]
+        return Predictions(samples.ids, labels, probabilities, [*map(str, samples.problems)])
+
+    def _from_memory(self, data: Mapping[str, Any]) -> Samples:
+        columns = {}
+        for name in set(data) & set(self.modalities):
+            kind, values = self._model.schema_.modalities[name].kind, data[name]
+            if kind in ("signal", "table"):
+                if np.ndim(values) not in (2, 3):
+                    raise UserError(f"'{name}' must be (n, time, channels) or (n, features).")
+                columns[name] = Column.of_array(np.asarray(values))
+            elif isinstance(values, str):
+                raise UserError(f"'{name}' must be a list with one entry per sample.")
+            elif kind == "text":
+                columns[name] = Column(kind, [value or None for value in values])
+            else:
+                columns[name] = Column(kind, [Media(Path(v)) if v else None for v in values])
+        count, *others = {len(column.values) for column in columns.values()} or {0}
+        if others:
+            raise UserError("Every modality needs one entry per sample; use None or NaN for a gap.")
+        return Samples("data", [str(row) for row in range(count)], [()] * count, columns)
+
+    def _fitted(self, samples: Samples) -> Samples:
+        """The modalities that the model knows, after checking that they have its shapes."""
+        columns = {}
+        for name, column in samples.columns.items():
+            if name not in self.modalities:
+                samples = samples.noting(f"the model does not use '{name}'.")
+            elif column.present.any():
+                expected = self._model.schema_.modalities[name]
+                if cause := schema.mismatch(column.shape(), expected.but(embedder="", width=0)):
+                    raise UserError(f"{samples.source}: '{name}' does not fit the model: {cause}.")
+                columns[name] = column
+        checks.refuse(samples.problems)
+        if not columns:
+            wanted = ", ".join(self.modalities)
+            raise UserError(f"{samples.source} has no sample with any of: {wanted}. Add one.")
+        samples = replace(samples, columns=columns)
+        checks.refuse(checks.readable(samples))
+        return samples
