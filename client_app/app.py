@@ -1,0 +1,60 @@
+"""Flower messages in, replies out. No exception's text leaves a deployed site."""
+
+import logging
+from functools import partial
+
+from flwr.app import Context, Error, Message
+from flwr.clientapp import ClientApp
+
+from client_app.home import home_of
+from client_app.site import Site
+from client_app.store import NoStoreError, Store
+from fedsift import protocol
+from fedsift.errors import UserError
+from fedsift.protocol import Refusal
+from fedsift.transport import unwrap, wrap
+
+log = logging.getLogger("fedsift")
+app = ClientApp()
+_sites: dict[str, dict[str, Site]] = {}
+"""The latest run's sites, with their data, for processes that outlive a message."""
+
+
+def answer(kind: type[protocol.Request], message: Message, context: Context) -> Message:
+    simulated = "data" not in context.node_config
+    try:
+        reply = _answer(kind, unwrap(message.content), context)
+        return Message(wrap(reply), reply_to=message)
+    except NoStoreError:
+        code, reason = Refusal.NO_STORE, "its store no longer has this run"
+    except (UserError, OSError) as error:
+        if simulated:
+            code, reason = Refusal.MISTAKE, str(error)
+        else:
+            log.error("%s", error)
+            code, reason = Refusal.UNABLE, "its data, disk or owner's settings do not allow this"
+    except Exception as error:
+        log.exception("The site could not answer a %s request.", kind.__name__)
+        code, reason = Refusal.UNABLE, f"it failed with {type(error).__name__}"
+    return Message(Error(int(code), reason), reply_to=message)
+
+
+def _answer(kind: type[protocol.Request], blob: bytes, context: Context) -> bytes:
+    request = kind.unpack(blob)
+    home = home_of(context)
+    if request.run not in _sites:
+        _sites.clear()
+    sites = _sites.setdefault(request.run, {})
+    key = str(home.store)
+    if isinstance(request, protocol.Describe) or key not in sites:
+        sites[key] = Site(home, Store(home.store, request.run))
+    site = sites[key]
+    reply = site.answer(request)
+    packed = reply.pack()
+    site.store.log.record(request, len(blob), reply, packed, home.budget)
+    return packed
+
+
+for _kind in protocol.REQUESTS:
+    _category, _action = _kind.message_type.split(".")
+    getattr(app, _category)(_action)(partial(answer, _kind))

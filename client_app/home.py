@@ -1,0 +1,76 @@
+"""Who a site is, and where its data and its store are."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from flwr.app import Context
+
+from fedsift.data import checks
+from fedsift.data.federation import open_federation, prepare, site_name
+from fedsift.data.forms import read_site
+from fedsift.data.samples import Problem, Samples
+from fedsift.errors import UserError
+from fedsift.files import folder_name
+from fedsift.policy import Policy, budget_of
+from fedsift.protocol import Budget, Reading
+from fedsift.settings import Settings
+
+_PLACEMENT = ("data", "name", "store", "partition-id", "num-partitions")
+
+
+@dataclass(frozen=True)
+class Home:
+    name: str
+    store: Path
+    policy: Policy
+    read: Callable[[Reading], Samples]
+    inspect: Callable[[Samples], list[Problem]]
+    peers: int = 0
+
+    @property
+    def budget(self) -> Budget:
+        return budget_of(self.policy)
+
+
+def home_of(context: Context) -> Home:
+    """A node whose own config names `data` is deployed, and takes no path from the coordinator."""
+    node = context.node_config
+    owners = {key: value for key, value in node.items() if key not in _PLACEMENT}
+    if "data" in node:
+        path = Path(str(node["data"])).expanduser()
+        name = str(node.get("name", site_name(path)))
+        usual = Path.home() / ".local/share/fedsift" / folder_name(name)
+        return Home(
+            name=name,
+            store=Path(str(node.get("store", usual))).expanduser(),
+            policy=Policy.parse(owners),
+            read=lambda reading: prepare(read_site(path, reading), name, reading.seed),
+            inspect=checks.inspect,
+        )
+    if "partition-id" not in node:
+        raise UserError("""A SuperNode has no data. Start it with --node-config 'data="PATH"'.""")
+
+    settings = _settings(tuple(context.run_config.items()))
+    federation = open_federation(settings)
+    count, index = len(federation.names), int(node["partition-id"])
+    if node.get("num-partitions", count) != count or index >= count:
+        raise UserError(
+            f"The data has {count} sites, but there are {node.get('num-partitions')} nodes."
+            f' Run with --federation-config "num-supernodes={count}".'
+        )
+    name = federation.names[index]
+    return Home(
+        name=name,
+        store=Path(settings.out_folder(context.run_id)) / "sites" / folder_name(name),
+        policy=Policy.parse({"allow-code": True, "min-class-size": 1} | owners),
+        read=lambda _: federation.samples(name),
+        inspect=lambda _: federation.problems(name),
+        peers=count,
+    )
+
+
+@lru_cache(maxsize=1)
+def _settings(config: tuple[tuple[str, object], ...]) -> Settings:
+    return Settings.of(dict(config))

@@ -1,0 +1,55 @@
+"""A site's own record of all that it sent. It is also what holds the site to its owner's budget."""
+
+import hashlib
+import json
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from fedsift import files
+from fedsift.errors import UserError
+from fedsift.protocol import Budget, Collect, Offer, Reply, Request
+
+
+class SentLog:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def spent(self) -> tuple[int, int]:
+        entries = self._entries()
+        return sum(e["bytes_up"] for e in entries), sum(e["bytes_down"] for e in entries)
+
+    def record(
+        self, request: Request, received: int, reply: Reply, packed: bytes, budget: Budget
+    ) -> None:
+        """Log a reply before it leaves. Raises UserError if the budget does not let it leave."""
+        round = request.round if isinstance(request, Offer | Collect) else None
+        if budget.up is not None and self.spent()[0] + len(packed) > budget.up:
+            raise UserError(f"A reply was held back: it would pass budget-up={budget.up}.")
+        if budget.round_up is not None and round is not None:
+            sent = sum(e["bytes_up"] for e in self._entries() if e["round"] == round)
+            if sent + len(packed) > budget.round_up:
+                raise UserError(f"A reply was held back by round-budget-up={budget.round_up}.")
+        entry = {
+            "format": files.FORMAT,
+            "time": datetime.now(UTC).isoformat(timespec="seconds"),
+            "round": round,
+            "request": type(request).__name__,
+            "bytes_down": received,
+            "reply": type(reply).__name__,
+            "bytes_up": len(packed),
+            "payloads": list(reply.payloads()),
+            "sha256": hashlib.sha256(packed).hexdigest(),
+        }
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(entry) + "\n")
+
+    def _entries(self) -> list[dict[str, Any]]:
+        entries = []
+        with suppress(FileNotFoundError):
+            for line in self._path.read_text(encoding="utf-8").splitlines():
+                with suppress(ValueError):  # a full disk cut it short, and that reply never left
+                    entries.append(json.loads(line[line.rfind('{"format"') :]))
+        return entries
