@@ -1,0 +1,27 @@
+"""`report.html`: one file with no scripts and no links out, made from a run's other outputs."""
+
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from fedsift import files
+from fedsift.report import charts, comparison, words
+from fedsift.report.outputs import read_run
+
+_pages = Environment(
+    loader=PackageLoader("fedsift.report"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_pages.filters |= {"percent": words.percent, "size": words.size, "points": words.points}
+
+
+def write_report(out: Path) -> Path:
+    if (out / "comparison.json").exists():
+        page = _pages.get_template("comparison.html").render(it=comparison.read(out), charts=charts)
+    else:
+        page = _pages.get_template("run.html").render(run=read_run(out), charts=charts)
+    files.write(out / "report.html", page)
+    return out / "report.html"

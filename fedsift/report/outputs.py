@@ -1,0 +1,92 @@
+"""A run's output files, read back, and the sentence that they add up to."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedsift import files
+from fedsift.errors import UserError
+from fedsift.report.words import percent, size
+
+
+@dataclass(frozen=True)
+class Run:
+    summary: dict[str, Any] | None
+    """None while the run lasts."""
+    history: list[dict[str, Any]]
+    groups: dict[str, Any]
+
+    def answer(self) -> str:
+        name, latest = self.groups["strategy"], self.history[-1]
+        if self.summary is None:
+            accuracy = percent(latest["accuracy"])
+            return (
+                f"{name} has not finished: after round {latest['round']}, accuracy is {accuracy}."
+            )
+        summary, sites = self.summary, len(self.summary["sites"])
+        up, down = (size(summary[key] / sites) for key in ("bytes_up", "bytes_down"))
+        cost = f"{up} sent and {down} received per site"
+        if summary["accuracy"] is None:
+            return f"{name} trained {sites} sites for {cost}, but none has test samples to score."
+        gains = [site["gain"] for site in self.sites() if site["gain"] is not None]
+        better, worse = sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
+        return (
+            f"With {name}, accuracy is {percent(summary['accuracy'])}, against"
+            f" {percent(summary['alone_accuracy'])} for training alone: {better} of {sites} sites"
+            f" gained and {worse or 'none'} lost, for {cost}."
+        )
+
+    def sites(self) -> list[dict[str, Any]]:
+        """From the smallest gain to the largest; sites with no score come last."""
+        found = []
+        for name, site in (self.summary or {"sites": {}})["sites"].items():
+            gain = None if site["accuracy"] is None else site["accuracy"] - site["alone_accuracy"]
+            found.append({**site, "name": name, "gain": gain})
+        return sorted(found, key=lambda site: (site["gain"] is None, site["gain"] or 0))
+
+    def curve(self) -> list[tuple[float, float]]:
+        """Bytes per site so far, both ways, against accuracy."""
+        return [
+            ((entry["bytes_up"] + entry["bytes_down"]) / self.groups["sites"], entry["accuracy"])
+            for entry in self.history
+            if entry["accuracy"] is not None
+        ]
+
+    def impact(self) -> dict[str, float]:
+        values = defaultdict(list)
+        for entry in self.history:
+            for modality, impact in entry.get("impact", {}).items():
+                values[modality].append(impact)
+        return {modality: sum(each) / len(each) for modality, each in values.items()}
+
+    def uploads(self) -> list[dict[str, list[str]]]:
+        return [entry["uploads"] for entry in self.history if "uploads" in entry]
+
+    def troubles(self) -> list[dict[str, Any]]:
+        """Each trouble once, with the rounds in which it came up."""
+        rounds = defaultdict(list)
+        for entry in self.history:
+            for trouble in entry["troubles"]:
+                rounds[tuple(trouble.items())].append(
+                    "close" if "close" in entry else entry["round"]
+                )
+        return [dict(trouble, rounds=numbers) for trouble, numbers in rounds.items()]
+
+
+def read_run(out: Path) -> Run:
+    summary = read_json(out / "summary.json") if (out / "summary.json").exists() else None
+    lines = (out / "history.jsonl").read_text(encoding="utf-8").split("\n")[:-1]  # whole ones
+    if not lines:
+        raise UserError(f"The run in {out} stopped before its first checkpoint. Add --resume.")
+    return Run(summary, [json.loads(line) for line in lines], read_json(out / "groups.json"))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = dict(json.loads(path.read_text(encoding="utf-8")))
+    except (ValueError, TypeError):
+        raise UserError(f"{path} is damaged. Restore it from a backup.") from None
+    files.check_format(path, content.get("format"))
+    return content

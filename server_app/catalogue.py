@@ -1,0 +1,61 @@
+"""Finding a strategy by name, and checking every setting before any work starts."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import strategies
+from fedsift.errors import UserError, nearest
+from fedsift.references import is_reference, resolve
+from fedsift.settings import Settings
+from strategies import Strategy
+
+_EXPORTED = [getattr(strategies, name) for name in strategies.__all__]
+BUILT_IN = {each.name: each for each in Strategy.__subclasses__() if each in _EXPORTED}
+
+
+def find(name: str) -> type[Strategy]:
+    if is_reference(name):
+        found = resolve(name)
+        if not (isinstance(found, type) and issubclass(found, Strategy)):
+            raise UserError(f"'{name}' is no strategy. Derive it from strategies.Strategy.")
+        return found
+    if name not in BUILT_IN:
+        raise UserError(
+            f"Setting 'strategy' cannot be '{name}'. Did you mean '{nearest(name, BUILT_IN)}'?"
+            " Your own is written module:Class."
+        )
+    return BUILT_IN[name]
+
+
+def configure(config: Mapping[str, Any], also: Iterable[str] = ()) -> Strategy:
+    """The strategy that `config` names. It may hold options for the built-in ones and `also`."""
+    faults: list[str] = []
+
+    @contextmanager
+    def collecting() -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            faults.append(str(error))
+
+    chosen, known = str(config.get("strategy", Settings().strategy)), dict(BUILT_IN)
+    for name in (*also, chosen):
+        with collecting():
+            known[find(name).name] = find(name)
+    with collecting():
+        Settings.of(config)
+    for name, each in known.items():
+        with collecting():
+            each.Options.under(name, config)
+    keys = [f"{name}.{key}" for name, each in known.items() for key in each.Options.keys()]
+    faults += [
+        f"Unknown setting '{key}'. Did you mean '{nearest(key, keys)}'?"
+        for key in config
+        if "." in key and key.partition(".")[0] not in known
+    ]
+    if faults:
+        raise UserError("\n".join(dict.fromkeys(faults)))
+    strategy = find(chosen)(config)
+    strategy.final_plan()
+    return strategy

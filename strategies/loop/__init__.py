@@ -1,0 +1,1 @@
+"""The one round loop that every strategy runs on."""

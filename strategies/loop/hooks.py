@@ -1,0 +1,73 @@
+"""What the loop shows a strategy, and what it asks of one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from fedsift.protocol import Moments, Plan, Signature
+from fedsift.records import Weights
+from strategies.loop.state import Part
+from strategies.maths.grouping import Grouping
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """The sites that signed one modality, in order of name."""
+
+    modality: str
+    sites: list[str]
+    signatures: list[Signature]
+    scale: Moments | None
+    """Of the modality's embeddings, over the federation."""
+    classes: int
+    rng: np.random.Generator
+
+
+@dataclass(frozen=True)
+class Bid:
+    """One site's offer of one encoder."""
+
+    site: str
+    modality: str
+    group: int
+    samples: int
+    size: int
+    """The bytes that the upload would take."""
+    loss: float
+    impact: float
+    """Shapley impact on the site's fusion, if the plan asks for it."""
+    drift: float
+    waited: int
+    """Rounds since this site's upload of this modality was last used."""
+
+
+@dataclass(frozen=True)
+class Round:
+    number: int
+    bids: list[Bid]
+    """In order of site and modality. Bids that the site's budget cannot cover are not here."""
+    rng: np.random.Generator
+
+
+@dataclass(frozen=True)
+class Update:
+    """An upload that has passed every check."""
+
+    site: str
+    samples: int
+    difference: Callable[[], Weights] = field(repr=False)
+    """Decodes it: the site's trained weights less the group's."""
+
+
+class Hooks(Protocol):
+    name: str
+
+    def final_plan(self) -> Plan: ...
+
+    def group(self, cohort: Cohort) -> Grouping: ...
+
+    def select(self, round: Round) -> list[Bid]: ...
+
+    def average(self, round: Round, part: Part, updates: list[Update]) -> None: ...

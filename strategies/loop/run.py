@@ -1,0 +1,211 @@
+"""A whole run: describe, sign, group, the rounds, the close; or what a checkpoint lacks."""
+
+import json
+import logging
+import math
+import secrets
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from flwr.serverapp import Grid
+
+from fedsift import files, metrics, protocol, schema
+from fedsift.data.federation import reading_of
+from fedsift.errors import RunError, UserError
+from fedsift.models.encoders import check_encoder
+from fedsift.report import write_report
+from fedsift.report.words import percent, size
+from fedsift.settings import Config, Settings
+from strategies.loop import enrolment, results, rounds
+from strategies.loop.hooks import Hooks
+from strategies.loop.journal import Journal
+from strategies.loop.link import Link
+from strategies.loop.session import Session
+from strategies.loop.state import State
+
+log = logging.getLogger("fedsift")
+
+ATTEMPTS = 3
+"""At a round that lacks its quorum."""
+SETTLE_SECONDS = 10.0
+"""With no number of sites to wait for, the run starts when none has arrived for this long."""
+GRACE_SECONDS = 120.0
+"""How long a resumed run and the close wait for absent members, if the deadline is no shorter."""
+_MAY_CHANGE = {"rounds", "resume", "out", "data", "sites", "wait", "deadline", "quorum"}
+
+
+def run(hooks: Hooks, settings: Settings, config: Config, grid: Grid, out: Path) -> dict[str, Any]:
+    """Returns the summary."""
+    journal = Journal(out)
+    try:
+        with journal.open(settings.resume) as state:
+            link = Link(grid, journal)
+            describe = protocol.Describe(
+                run=state.run if state else secrets.token_hex(8),
+                version=protocol.VERSION,
+                reading=reading_of(settings),
+            )
+            if state is None:
+                session = _begin(hooks, settings, config, link, journal, describe)
+            else:
+                _check_resume(state, settings, config, out)
+                if state.round == settings.rounds and (out / "summary.json").exists():
+                    link.meet(describe, settings.deadline)  # a site that is here checks its data
+                    write_report(out)
+                    return dict(json.loads((out / "summary.json").read_text(encoding="utf-8")))
+                session = Session(hooks, settings, state, link, journal, describe)
+                log.info("Going on after round %d.", state.round)
+                _gather(session, everyone=True)
+                (out / "summary.json").unlink(missing_ok=True)
+            return _finish(session)
+    except OSError as error:
+        raise RunError(
+            f"Cannot write in {out}: {error.strerror}. The last checkpoint is whole;"
+            " mend this, then add --resume."
+        ) from error
+
+
+def _begin(
+    hooks: Hooks,
+    settings: Settings,
+    config: Config,
+    link: Link,
+    journal: Journal,
+    describe: protocol.Describe,
+) -> Session:
+    plan = hooks.final_plan()
+    founders = _founders(settings, link, describe)
+    shapes = {site.name: site.modalities for site in founders}
+    if conflicts := schema.conflicts(shapes, {site.name: site.classes for site in founders}):
+        raise UserError("\n".join(conflicts))
+    state = State(run=describe.run, config=config, schema_=schema.build(founders), plan=plan)
+    check_encoder(plan, state.schema_)
+    modalities, classes = ", ".join(state.schema_.modalities), len(state.schema_.classes)
+    log.info("%s: %d sites, %d classes, with %s.", hooks.name, len(founders), classes, modalities)
+    session = Session(hooks, settings, state, link, journal, describe)
+    results.save_groupings(session, enrolment.found(session, founders))
+    _commit(session, {"answered": len(session.enrolled())})
+    return session
+
+
+def _founders(
+    settings: Settings, link: Link, describe: protocol.Describe
+) -> list[protocol.Description]:
+    latest = time.monotonic()
+    wanted = 0 if settings.sites == "auto" else settings.sites
+
+    def complete() -> bool:
+        nonlocal latest, wanted
+        if link.meet(describe, settings.wait):
+            latest = time.monotonic()
+        peers = max((site.peers for site in link.descriptions.values()), default=0)
+        if peers and wanted not in (0, peers):
+            raise UserError(f"Setting 'sites' is {wanted}, but the data has {peers}. Use 'auto'.")
+        wanted = wanted or peers
+        if wanted:
+            return len(link.online()) >= wanted
+        return bool(link.online()) and time.monotonic() > latest + SETTLE_SECONDS
+
+    _wait_until(complete, settings.wait)
+    if len(link.online()) < max(1, math.ceil(settings.quorum * wanted)):
+        raise RunError(
+            f"Only {len(link.online())} of {wanted or 'the'} sites came in {settings.wait:g} s."
+            " Start them, or raise 'wait'."
+        )
+    return [link.descriptions[name] for name in sorted(link.online())]
+
+
+def _finish(session: Session) -> dict[str, Any]:
+    state, out = session.state, session.journal.out
+    report_due = 0.0
+    while state.round < session.settings.rounds:
+        if (started := time.monotonic()) > report_due:  # at most a twentieth of the time
+            write_report(out)
+            report_due = time.monotonic() + max(5.0, 20 * (time.monotonic() - started))
+        entry = None
+        for _ in range(ATTEMPTS):
+            _gather(session, everyone=False)
+            if entry := rounds.play(session, state.round + 1):
+                break
+        if entry is None:
+            raise _no_quorum(session)
+        state.round += 1
+        _commit(session, entry)
+
+    _gather(session, everyone=True)
+    scores = results.close(session)
+    summary = results.summarise(session, scores)
+    entry = {"accuracy": summary["accuracy"], "answered": len(scores), "close": True}
+    session.journal.write(state, state.round + 1, entry)
+    files.write(out / "summary.json", json.dumps(summary, indent=1) + "\n")
+    write_report(out)
+    return summary
+
+
+def _gather(session: Session, everyone: bool) -> None:
+    """Meet whoever has connected, and wait for a quorum; for a short while, for `everyone`."""
+    settings, members = session.settings, session.state.members
+
+    def present(share: float) -> bool:
+        enrolment.admit(session, session.link.meet(session.describe, settings.deadline))
+        return len(session.enrolled()) >= math.ceil(share * len(members))
+
+    if not _wait_until(lambda: present(settings.quorum), settings.wait):
+        raise _no_quorum(session)
+    if everyone and len(session.enrolled()) < len(members):
+        _wait_until(lambda: present(1), min(settings.deadline, GRACE_SECONDS))
+    for name in sorted(set(members) - session.link.online()):
+        session.journal.trouble(name, "dropped out", "it is not connected")
+
+
+def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    end = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > end:
+            return False
+        time.sleep(0.5)
+    return True
+
+
+def _no_quorum(session: Session) -> RunError:
+    causes = [f"\n  {t['site']!r} {t['kind']}: {t['cause']}" for t in session.journal.troubles[-5:]]
+    return RunError(
+        f"Too few sites answered after round {session.state.round} for quorum="
+        f"{session.settings.quorum:g}. When they are back, add --resume.{''.join(causes)}"
+    )
+
+
+def _commit(session: Session, entry: dict[str, Any]) -> None:
+    state, journal = session.state, session.journal
+    members = state.members.values()
+    accuracy = metrics.ratio(
+        sum(min(member.correct, member.description.n_test) for member in members),
+        sum(member.description.n_test for member in members),
+    )
+    journal.commit(state, {"accuracy": accuracy, **entry})
+    log.info(
+        "round %*d/%d  accuracy %s  up %s  down %s",
+        len(str(session.settings.rounds)),
+        state.round,
+        session.settings.rounds,
+        percent(accuracy),
+        size(sum(traffic.up for traffic in journal.traffic.values())),
+        size(sum(traffic.down for traffic in journal.traffic.values())),
+    )
+
+
+def _check_resume(state: State, settings: Settings, config: Config, out: Path) -> None:
+    changes = [
+        f"'{key}' was {was!r} and is now {config.get(key)!r}"
+        for key, was in state.config.items()
+        if key not in _MAY_CHANGE and config.get(key) != was
+    ]
+    if settings.rounds < state.round:
+        changes.append(f"'rounds' is {settings.rounds}, but {state.round} are done")
+    if changes:
+        raise UserError(
+            f"The run in {out} cannot go on: {'; '.join(changes)}."
+            " Set it back, or choose another --out."
+        )

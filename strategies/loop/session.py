@@ -1,0 +1,86 @@
+"""What every stage of a run works with, and the step that all of them send."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from fedsift.protocol import Delivery, Describe, Step
+from fedsift.settings import Settings
+from strategies.loop.budget import Budgets
+from strategies.loop.hooks import Hooks
+from strategies.loop.journal import Journal
+from strategies.loop.link import Link
+from strategies.loop.state import State
+
+S = TypeVar("S", bound=Step)
+
+
+@dataclass
+class Session:
+    hooks: Hooks
+    settings: Settings
+    state: State
+    link: Link
+    journal: Journal
+    describe: Describe
+
+    @cached_property
+    def budgets(self) -> Budgets:
+        return Budgets(self.state, self.journal)
+
+    def enrolled(self) -> list[str]:
+        """The members that are connected and have their enrolment."""
+        members = self.state.members
+        return sorted(
+            name for name in self.link.online() & set(members) if members[name].generation
+        )
+
+    def step(self, kind: type[S], site: str, round: int, **fields: Any) -> S:
+        member = self.state.members[site]
+        base, committed = member.generation, member.committed
+        return kind(run=self.state.run, round=round, base=base, committed=committed, **fields)
+
+    def with_deliveries(self, step: S, site: str, room: float) -> S:
+        """Add what the site is missing, as far as `room` bytes allow."""
+        held = self.state.members[site].held
+        if room < float("inf"):
+            room -= len(step.pack()) + 16
+        for part, group in self.wanted(site):
+            version = held.get(part, {}).get(str(group))
+            if delivery := self.state.parts[part].encoders[group].delivery(part, group, version):
+                size = len(delivery.pack()) if room < float("inf") else 0
+                if size <= room:
+                    step.deliveries.append(delivery)
+                    room -= size
+        return step
+
+    def wanted(self, site: str) -> list[tuple[str, int]]:
+        """The (part, group) encoders that a site should hold."""
+        every = range(self.state.plan.candidates)
+        return [
+            (name, group)
+            for name, part in self.state.parts.items()
+            if site in part.members
+            for group in (every if len(every) > 1 else [part.members[site]])
+        ]
+
+    def current(self, site: str, deliveries: list[Delivery]) -> set[str]:
+        """The parts that a site holds in their latest version, once it has `deliveries`."""
+        held, parts = self.state.members[site].held, self.state.parts
+        coming = {(delivery.part, delivery.group) for delivery in deliveries}
+        wanted = self.wanted(site)
+        return {part for part, _ in wanted} - {
+            part
+            for part, group in wanted
+            if (part, group) not in coming
+            and held.get(part, {}).get(str(group)) != parts[part].encoders[group].version
+        }
+
+    def acknowledge(self, site: str, step: Step) -> None:
+        """The site has answered, so its store has moved on and holds the deliveries."""
+        member = self.state.members[site]
+        member.generation = step.base + 1
+        for delivery in step.deliveries:
+            version = self.state.parts[delivery.part].encoders[delivery.group].version
+            others = member.held.get(delivery.part, {}) if self.state.plan.candidates > 1 else {}
+            member.held[delivery.part] = others | {str(delivery.group): version}

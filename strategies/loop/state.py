@@ -1,0 +1,108 @@
+"""All that the coordinator knows, as one value. The checkpoint is this value on disk."""
+
+from fedsift import codec
+from fedsift.protocol import (
+    Budget,
+    Delivery,
+    Description,
+    HeadStart,
+    Moments,
+    Plan,
+    Schema,
+    Signature,
+)
+from fedsift.records import Finite, Record, Weights
+
+
+class Encoder(Record):
+    """One group's weights for one part, and the history that brings a site up to date."""
+
+    weights: dict[str, Finite]
+    version: int = 0
+    published: dict[str, Finite] | None = None
+    """What sites hold, where rounding makes it differ from `weights`."""
+    steps: list[bytes] = []
+    """The latest coded differences, as many as are together smaller than a snapshot."""
+
+    def move(self, difference: Weights, bits: int) -> None:
+        """What one step rounds away stays in `weights - published`, and goes into the next."""
+        held = self.published or self.weights
+        self.weights = codec.add(self.weights, difference)
+        self.version += 1
+        if bits < 32:
+            step = codec.encode(codec.subtract(self.weights, held), bits)
+            self.published = codec.add(held, codec.decode(step, held, bits))
+            self.steps = [*self.steps, step][-max(1, codec.size(held, 32) // len(step)) :]
+
+    def delivery(self, part: str, group: int, held: int | None) -> Delivery | None:
+        """What a site that holds version `held` is missing."""
+        if held == self.version:
+            return None
+        if held is not None and self.version - held <= len(self.steps):
+            return Delivery(part=part, group=group, steps=self.steps[held - self.version :])
+        snapshot = self.published or self.weights
+        blank = not self.version and not any(array.any() for array in snapshot.values())
+        return Delivery(part=part, group=group, snapshot={} if blank else snapshot)
+
+
+class Part(Record):
+    """A modality's encoder across the federation: who is in which group, and each one's weights."""
+
+    name: str
+    bits: int
+    members: dict[str, int]
+    encoders: list[Encoder]
+    head_starts: list[HeadStart] = []
+    memory: dict[str, float] = {}
+    """A strategy's own numbers. They are saved with the checkpoint."""
+
+    def move(self, group: int, difference: Weights) -> None:
+        """Add `difference` to a group's weights."""
+        self.encoders[group].move(difference, self.bits)
+
+    def split_off(self, sites: list[str]) -> int:
+        """Make these sites a new group, which starts from the first one's weights."""
+        parent = self.encoders[self.members[sites[0]]]
+        self.encoders.append(parent.model_copy())
+        self.members |= dict.fromkeys(sites, len(self.encoders) - 1)
+        return len(self.encoders) - 1
+
+    def groups(self) -> list[list[str]]:
+        found: dict[int, list[str]] = {}
+        for site in sorted(self.members):
+            found.setdefault(self.members[site], []).append(site)
+        return list(found.values())
+
+
+class Member(Record):
+    description: Description
+    budget: Budget
+    signatures: dict[str, Signature] = {}
+    generation: int = 0
+    """The site's steps that the coordinator has seen answered. Zero: it must be enrolled."""
+    committed: int = 0
+    held: dict[str, dict[str, int]] = {}
+    """For each part, the version that the site holds of each group's encoder."""
+    last_used: dict[str, int] = {}
+    correct: int = 0
+
+
+class Traffic(Record):
+    up: int = 0
+    down: int = 0
+    unbooked: tuple[int, int] = (0, 0)
+    """Bytes of undone rounds and reconnections. Budgets count them; the summary does not."""
+
+
+class State(Record):
+    run: str
+    config: dict[str, bool | int | float | str]
+    schema_: Schema
+    plan: Plan
+    round: int = 0
+    scales: dict[str, Moments] = {}
+    members: dict[str, Member] = {}
+    parts: dict[str, Part] = {}
+    traffic: dict[str, Traffic] = {}
+    journal: dict[str, int] = {}
+    """How many bytes of each journal file belong to committed rounds."""

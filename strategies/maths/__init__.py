@@ -1,0 +1,1 @@
+"""Grouping, selection and averaging as pure functions of arrays."""
