@@ -1,0 +1,3 @@
+from fedsift.cli import main
+
+main()

@@ -1,0 +1,38 @@
+"""The `fedsift` command. A user's mistake exits 2, a failed run 1."""
+
+import sys
+
+import typer
+
+from fedsift import logs
+from fedsift.cli import compare, data, deploy, run
+from fedsift.errors import RunError, UserError
+
+app = typer.Typer(
+    help="Federated learning for sites whose data differ and whose links are slow.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    run.run,
+    compare.compare,
+    data.check,
+    data.init,
+    data.predict,
+    run.report,
+    deploy.provision,
+    deploy.serve,
+    deploy.join,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    logs.to_stderr()
+    try:
+        app(prog_name="fedsift")
+    except (UserError, RunError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, RunError) else 2)

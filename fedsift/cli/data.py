@@ -1,0 +1,129 @@
+"""`fedsift check`, `fedsift init` and `fedsift predict`."""
+
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import fedsift
+from fedsift import files
+from fedsift.cli import options
+from fedsift.errors import UserError
+from fedsift.references import resolve
+from fedsift.report.words import printable
+from fedsift.settings import Config, Settings
+from fedsift.study import CLIENT_APP, SERVER_APP, overrides, project_text, read_study, settings_text
+
+if TYPE_CHECKING:
+    from fedsift.data.samples import Column, Samples
+
+_OWN_STRATEGY = '''"""A place for your own strategy. To use it, set strategy = "custom:Custom"."""
+
+from strategies import Bid, Round, Sift
+
+
+class Custom(Sift):
+    def select(self, round: Round) -> list[Bid]:
+        return super().select(round)
+'''
+
+
+def check(
+    path: Annotated[str, typer.Argument(help="One site's data, a folder of sites, or a study.")],
+    sets: options.Sets = None,
+) -> None:
+    """Show what data holds, then everything that is wrong with it."""
+    from fedsift.data.checks import condensed
+    from fedsift.data.federation import open_federation
+
+    is_study = (Path(path) / "pyproject.toml").is_file()
+    config = read_study(Path(path)).config if is_study else {"data": path}
+    sites, problems = open_federation(Settings.of(config | overrides(sets or []))).check()
+    lines = [line for name, samples in sites.items() for line in _describe(name, samples)]
+    fatal = [problem for problem in problems if problem.fatal]
+    lines += [f"Note: {note}" for note in condensed(p for p in problems if not p.fatal)]
+    lines += [f"Problem: {problem}" for problem in fatal] or ["No problems."]
+    print("\n".join(map(printable, lines)))
+    if fatal:
+        raise UserError(f"{path} has {len(fatal)} problem{'s' * (len(fatal) > 1)}, listed above.")
+
+
+def _describe(name: str, samples: "Samples") -> list[str]:
+    counts = Counter(label for labels in samples.labels for label in labels)
+    train, test = len(samples.train_rows), len(samples.test_rows)
+    return [
+        f"{name}: {len(samples)} samples, {train} to train on and {test} to test",
+        *(f"  {m}: {_shape(c)}" for m, c in samples.columns.items() if c.present.any()),
+        "  classes: " + ", ".join(f"{label} {counts[label]}" for label in sorted(counts)),
+    ]
+
+
+def _shape(column: "Column") -> str:
+    text = str(column.kind)
+    if column.kind == "signal":
+        length = f"{'about ' * column.shape().ragged}{column.shape().length}"
+        text += f", {length} x {len(column.channels)}"
+    elif column.kind == "table":
+        text += f", {len(column.channels)} columns ({', '.join(column.channels[:8])})"
+    absent = int((~column.present).sum())
+    return f"{text}; missing in {absent} samples" if absent else text
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write the study.")],
+    data: Annotated[str, typer.Option(metavar="PATH", help="One entry per site.")],
+    strategy: options.Strategy = None,
+    sets: options.Sets = None,
+) -> None:
+    """Write a study that `fedsift run DIR` and `flwr run DIR` both accept."""
+    from fedsift.data import checks
+    from fedsift.data.federation import open_federation
+
+    if (folder / "pyproject.toml").exists():
+        raise UserError(f"{folder / 'pyproject.toml'} exists already. Choose another folder.")
+    if "_" in folder.resolve().name:
+        print(
+            f"Note: `flwr run` may refuse a folder name with an underscore: {folder}",
+            file=sys.stderr,
+        )
+    source = data if data == "watch" else str(Path(data).expanduser().resolve())
+    out = folder.resolve() / "out"
+    study, given = options.study_of(None, sets, data=source, strategy=strategy, out=out)
+    sys.path.append(str(folder.absolute()))
+    config: Config = study.config | given
+    chosen = resolve("server_app.catalogue:configure")(config)
+    sites, problems = open_federation(chosen.settings).check()
+    checks.refuse(problems)
+    inferred: Config = {
+        "strategy": chosen.settings.strategy,
+        "sites": len(sites),
+        "multi-label": any(samples.multi_label for samples in sites.values()),
+    }
+    known = {**resolve("server_app.catalogue:BUILT_IN"), chosen.name: type(chosen)}
+    values = {key: value for each in known.values() for key, value in each(config).config().items()}
+    sections = {"": Settings} | {f"{name}.": each.Options for name, each in known.items()}
+    settings = settings_text(values | inferred, sections)
+    if not any(folder.glob("*.py")):  # Flower refuses a `fab-include` that matches nothing
+        files.write(folder / "custom.py", _OWN_STRATEGY)
+    files.write(
+        folder / "pyproject.toml",
+        project_text(folder.resolve().name, settings, (SERVER_APP, CLIENT_APP), ["/*.py"]),
+    )
+    print(f"Wrote {folder / 'pyproject.toml'}, for {len(sites)} sites. Next: fedsift run {folder}")
+
+
+def predict(
+    model: Annotated[Path, typer.Argument(help="A site's model folder.")],
+    data: Annotated[Path, typer.Argument(help="One site's data, labels optional.")],
+) -> None:
+    """Write CSV: sample, prediction, then one probability per class."""
+    sys.path.append(str(Path.cwd()))
+    predictor = fedsift.load(model)
+    found = predictor.predict(data)
+    for note in found.notes:
+        print(f"Note: {printable(note)}", file=sys.stderr)
+    rows = zip(found.samples, found.labels, found.probabilities.tolist(), strict=True)
+    body = ([sample, label, *(round(p, 6) for p in shares)] for sample, label, shares in rows)
+    sys.stdout.write(files.csv_text([["sample", "prediction", *predictor.classes], *body]))

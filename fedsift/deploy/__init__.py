@@ -1,0 +1,1 @@
+"""A real federation: credentials, the coordinator's process and a site's."""

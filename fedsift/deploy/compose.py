@@ -1,0 +1,70 @@
+"""A compose file that runs a study on one machine, with a container for each site."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fedsift import files
+from fedsift.deploy.credentials import Roster, bundle_folder
+
+IMAGE_USER = 10001
+
+
+def write_compose(folder: Path, roster: Roster, data: Mapping[str, Path], study: Path) -> Path:
+    """Containers run as the user who provisions, so that they can read the keys; never as root."""
+    folder = folder.resolve()
+    user, group = (os.getuid(), os.getgid()) if os.getuid() else (IMAGE_USER, IMAGE_USER)
+
+    def service(
+        command: list[str], state: Path, healthy: str, read: dict[str, Path]
+    ) -> dict[str, Any]:
+        state.mkdir(parents=True, exist_ok=True)
+        if not os.getuid():
+            for path in [state, *read["/keys"].glob("*.key")]:
+                os.chown(path, user, group)
+        mounts = [(state, "/state", False), *((path, at, True) for at, path in read.items())]
+        return {
+            "image": "fedsift",
+            "user": f"{user}:{group}",
+            "command": command,
+            "restart": "on-failure",
+            "init": True,
+            "cap_drop": ["ALL"],
+            "healthcheck": {
+                "test": ["CMD", "grep", "-qE", healthy, "/proc/net/tcp", "/proc/net/tcp6"],
+                "interval": "10s",
+                "start_period": "60s",
+            },
+            "volumes": [
+                # Compose would read a `$` in a path as a variable.
+                {
+                    "type": "bind",
+                    "source": str(path.resolve()).replace("$", "$$"),
+                    "target": at,
+                    "read_only": fixed,
+                }
+                for path, at, fixed in mounts
+            ],
+        }
+
+    serve = ["serve", "/keys", "/study", "--out", "/state", "--resume"]
+    shown = {"/keys": folder / "coordinator", "/study/pyproject.toml": study / "pyproject.toml"}
+    shown |= {f"/study/{path.name}": path for path in sorted(study.glob("*.py"))}
+    services = {
+        roster.host: service(serve, folder / "out", f":{roster.port:04X} 0+:0000 0A", shown)
+    }
+    for number, name in enumerate(sorted(set(roster.sites) & set(data)), 1):
+        inside = "/data" if data[name].is_dir() else "/data.npz"
+        slug = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:40]
+        services[f"site-{number}-{slug}".rstrip("-")] = service(
+            ["join", "/keys", "--data", inside, "--store", "/state"],
+            folder / "stores" / files.folder_name(name),
+            f":{roster.port:04X} 01 ",
+            {"/keys": bundle_folder(folder, name), inside: data[name]},
+        )
+    files.write(folder / "compose.yaml", yaml.safe_dump({"services": services}, sort_keys=False))
+    return folder / "compose.yaml"

@@ -1,0 +1,181 @@
+"""A certificate authority, the coordinator's certificate, a key per site, and the roster.
+
+DIR/authority.key    signs the coordinator's certificate; needed only to renew that
+DIR/coordinator/     ca.crt, server.crt, server.key, roster.json
+DIR/sites/NAME/      a site's bundle: ca.crt, site.key, site.json
+"""
+
+import ipaddress
+import json
+import os
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Annotated, Self
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives import serialization as form
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from pydantic import Field
+
+from fedsift import files, limits
+from fedsift.errors import UserError, nearest
+from fedsift.records import Record
+
+YEARS = 10
+
+
+class Document(Record):
+    format: int = files.FORMAT
+
+    def write(self, path: Path) -> None:
+        files.write(path, self.model_dump_json(indent=1) + "\n")
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            content = json.loads(path.read_text(encoding="utf-8"))
+            files.check_format(path, content["format"])
+            return cls.model_validate(content)
+        except (OSError, ValueError, KeyError, TypeError):
+            raise UserError(
+                f"{path} is missing or damaged. Give a folder that `fedsift provision` made."
+            ) from None
+
+
+class Roster(Document):
+    host: str
+    port: Annotated[int, Field(ge=1, le=65535)]
+    sites: dict[str, str] = {}
+    """Each site's public key, as PEM."""
+
+    @property
+    def address(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Bundle(Document):
+    name: str
+    coordinator: str
+
+
+def provision(
+    folder: Path, host: str | None, port: int | None, add: Sequence[str], revoke: Sequence[str]
+) -> Roster:
+    """Make what is missing and change only what is asked: other sites' bundles stay valid."""
+    path = folder / "coordinator" / "roster.json"
+    if path.exists():
+        roster = Roster.read(path)
+        if host not in (None, roster.host) or port not in (None, roster.port):
+            raise UserError(
+                f"{folder} was made for {roster.address}. Use a new folder for another."
+            )
+    elif host is None:
+        raise UserError(f"{folder} is new. Give --host, the name or address that sites will dial.")
+    else:
+        roster = Roster(host=host, port=port or 9092)
+    for name in revoke:
+        if name not in roster.sites:
+            hint = f" Did you mean '{nearest(name, roster.sites)}'?" if roster.sites else ""
+            raise UserError(f"The roster has no site '{name}'.{hint}")
+    for name in add:
+        if not name.strip() or name != name.strip() or len(name) > limits.NAME_LENGTH:
+            raise UserError(
+                f"'{name}' cannot name a site. Use 1 to 200 characters, with no padding."
+            )
+
+    if not (path.parent / "server.crt").exists():
+        _certify(folder, roster.host)
+    for name in revoke:
+        roster.sites.pop(name, None)
+    for name in add:
+        if name not in roster.sites:
+            roster.sites[name] = _make_bundle(folder, name, roster.address)
+    roster.write(path)
+    return roster
+
+
+def bundle_folder(folder: Path, name: str) -> Path:
+    return folder / "sites" / files.folder_name(name)
+
+
+def _make_bundle(folder: Path, name: str, address: str) -> str:
+    key, bundle = ec.generate_private_key(ec.SECP384R1()), bundle_folder(folder, name)
+    _write_key(bundle / "site.key", key, form.PrivateFormat.OpenSSH)
+    files.write(bundle / "ca.crt", (folder / "coordinator" / "ca.crt").read_bytes())
+    Bundle(name=name, coordinator=address).write(bundle / "site.json")
+    public = key.public_key().public_bytes(
+        form.Encoding.PEM, form.PublicFormat.SubjectPublicKeyInfo
+    )
+    return public.decode()
+
+
+def _certify(folder: Path, host: str) -> None:
+    """Our own process reaches the SuperLink on 127.0.0.1, so the certificate names that too."""
+    try:
+        names = [_subject(each) for each in dict.fromkeys([host, "127.0.0.1", "localhost"])]
+    except ValueError:
+        raise UserError(f"'{host}' is no host name or address. Give it without a port.") from None
+    authority_path, coordinator = folder / "authority.key", folder / "coordinator"
+    if (coordinator / "ca.crt").exists():
+        authority = form.load_pem_private_key(authority_path.read_bytes(), None)
+        assert isinstance(authority, ec.EllipticCurvePrivateKey)
+    else:
+        authority = ec.generate_private_key(ec.SECP384R1())
+        _write_key(authority_path, authority, form.PrivateFormat.PKCS8)
+        signs = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
+        own = [x509.BasicConstraints(ca=True, path_length=0), signs]
+        files.write(coordinator / "ca.crt", _certificate("authority", authority, authority, own))
+    key = ec.generate_private_key(ec.SECP384R1())
+    _write_key(coordinator / "server.key", key, form.PrivateFormat.PKCS8)
+    serves = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
+    own = [x509.BasicConstraints(False, None), x509.SubjectAlternativeName(names), serves]
+    files.write(coordinator / "server.crt", _certificate("coordinator", key, authority, own))
+
+
+def _subject(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        if not host.replace("-", "").replace(".", "").isalnum():
+            raise
+        return x509.DNSName(host)
+
+
+def _certificate(
+    role: str,
+    key: ec.EllipticCurvePrivateKey,
+    authority: ec.EllipticCurvePrivateKey,
+    extensions: Sequence[x509.ExtensionType],
+) -> bytes:
+    def name(role: str) -> x509.Name:
+        return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"fedsift {role}")])
+
+    now = datetime.now(UTC)
+    builder = x509.CertificateBuilder(
+        issuer_name=name("authority"),
+        subject_name=name(role),
+        public_key=key.public_key(),
+        serial_number=x509.random_serial_number(),
+        not_valid_before=now - timedelta(days=1),
+        not_valid_after=now + timedelta(days=365 * YEARS),
+    )
+    identifiers = [
+        x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
+        x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.public_key()),
+    ]
+    for extension in [*extensions, *identifiers]:
+        critical = isinstance(extension, x509.BasicConstraints | x509.KeyUsage)
+        builder = builder.add_extension(extension, critical)
+    return builder.sign(authority, hashes.SHA384()).public_bytes(form.Encoding.PEM)
+
+
+def _write_key(path: Path, key: ec.EllipticCurvePrivateKey, layout: form.PrivateFormat) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    before = os.umask(0o077)
+    try:
+        files.write(path, key.private_bytes(form.Encoding.PEM, layout, form.NoEncryption()))
+    finally:
+        os.umask(before)
