@@ -1,0 +1,46 @@
+"""Every strategy against its paper's baselines: python -m benchmarks.compare DATA TASK"""
+
+import sys
+from pathlib import Path
+
+from benchmarks.tasks import config_of, print_table, run
+from fedsift.report.comparison import Comparison
+from fedsift.report.outputs import read_run
+from fedsift.settings import Config
+from fedsift.study import overrides
+
+ROUNDS, SEEDS = 20, 3
+COMMON = ["local", "fedavg", "fedavg,codec=int4"]
+FOR_IMAGES = [
+    *("fedprox", "cfl", "ifca", "pacfl", "pacfl,pacfl.embedder=false"),
+    *("fecfl", "fecfl,fecfl.embedder=false", "fmcl,fmcl.overlap=false", "fmcl"),
+]
+FOR_SIGNALS = [
+    *("fedavg,encoder=head", "fl-fd", "mmfed", "fedmultimodal", "flash", "harmony"),
+    *("mfedmc", "mfedmc,fusion=linear"),
+]
+
+
+def compare(data: Path, task: str, entries: list[str]) -> Comparison:
+    runs = {}
+    for entry in entries:
+        name, *own = entry.split(",")
+        config: Config = {
+            **config_of(task, data),
+            "strategy": name,
+            "rounds": ROUNDS,
+            **overrides(own),
+        }
+        folders = [run(f"compare/{task}/{entry}", config | {"seed": s})[2] for s in range(SEEDS)]
+        runs[entry] = [read_run(folder) for folder in folders]
+    return Comparison(runs, {}, link_speed=1.0)
+
+
+def main(data: Path, task: str) -> None:
+    own = FOR_IMAGES if task in ("busi", "imagenette") else FOR_SIGNALS
+    header, *rows = compare(data, task, [*COMMON, *own, "sift"]).rows()
+    print_table(header, rows)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])

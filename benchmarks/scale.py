@@ -1,0 +1,79 @@
+"""Grouping, rounds and averaging as sites multiply: python -m benchmarks.scale"""
+
+import resource
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from benchmarks.tasks import print_table, run
+from fedsift.protocol import Moments, Signature
+from fedsift.report.words import size
+from strategies import FMCL, Cohort, Sift
+from strategies.maths.averaging import weighted_mean
+
+CLASSES, WIDTH, KINDS = 10, 384, 4
+
+
+def group(name: str, sites: int) -> list[object]:
+    """Sites of four kinds, each with every class."""
+    rng = np.random.default_rng(0)
+    centres = rng.normal(size=(CLASSES, WIDTH)) + rng.normal(size=(KINDS, 1, WIDTH))
+    signatures = [
+        Signature(
+            vectors=(centres[site % KINDS] + 0.3 * rng.normal(size=centres[0].shape)).astype("f4"),
+            classes=list(range(CLASSES)),
+            counts=rng.integers(10, 30, CLASSES).tolist(),
+        )
+        for site in range(sites)
+    ]
+    scale = Moments(count=1, mean=centres.mean((0, 1)), variance=centres.var((0, 1)) + 1)
+    cohort = Cohort("m", [str(site) for site in range(sites)], signatures, scale, CLASSES, rng)
+    began = time.perf_counter()
+    labels = {"fmcl": FMCL, "sift": Sift}[name]({}).group(cohort).labels
+    seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    right = labels.tolist() == [site % KINDS for site in range(sites)]
+    return [name, sites, f"{seconds:.1f}", size(1024 * peak), right]
+
+
+def groupings() -> Iterator[list[object]]:
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh:
+        for sites in (2_000, 10_000):
+            for name in ("fmcl", "sift"):
+                yield fresh.submit(group, name, sites).result()
+
+
+def rounds() -> Iterator[list[object]]:
+    rng, first = np.random.default_rng(0), 0.0
+    for sites in (100, 300, 1000):
+        with tempfile.TemporaryDirectory() as data:
+            labels = np.arange(30) % 3
+            for site in range(sites):
+                signal = rng.normal(size=(30, 32, 3)) + labels[:, None, None]
+                np.savez(Path(data, f"{site}.npz"), acc=signal, label=labels)
+            _, history, _ = run(f"scale/{sites}", {"data": data, "rounds": 5})
+        seconds = median(entry["seconds"] for entry in history[1:-1])
+        first = first or seconds / sites
+        yield [sites, f"{seconds:.2f}", f"{seconds / sites / first:.2f}"]
+
+
+def averaging() -> Iterator[list[object]]:
+    for uploads in (10, 1000):
+        tracemalloc.start()
+        weighted_mean(({"w": np.ones(10**6, "f4")}, 1) for _ in range(uploads))
+        yield [uploads, size(tracemalloc.get_traced_memory()[1])]
+        tracemalloc.stop()
+
+
+if __name__ == "__main__":
+    print_table(["grouping", "sites", "seconds", "peak memory", "true groups found"], groupings())
+    print()
+    print_table(["sites", "seconds per sift round", "per site, against 100 sites"], rounds())
+    print()
+    print_table(["uploads of 4 MB", "peak memory of averaging"], averaging())

@@ -1,0 +1,94 @@
+"""The tasks that the tables report on, as settings, and a way to run one."""
+
+import json
+import logging
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedsift.data.federation import open_federation, prepare
+from fedsift.data.forms import write_npz
+from fedsift.data.samples import Column, Samples
+from fedsift.embedded import EmbeddedGrid, run_embedded, simulated_nodes
+from fedsift.settings import DEMO, Config, Settings
+
+SCRATCH = Path("runs/benchmarks")
+TASKS: dict[str, tuple[str, Config]] = {
+    "har": ("uci-har", {}),
+    "har-few": ("uci-har", {"labels-per-class": 3}),
+    "har-some": ("uci-har", {"classes-per-site": 3, "prior": "uniform"}),
+    "dsa": ("dsa", {}),
+    "dsa-few": ("dsa", {"labels-per-class": 3}),
+    "dsa-turned": ("dsa", {"classes-per-site": 10, "prior": "uniform"}),
+    "demo": ("watch", DEMO),
+    "busi": ("busi", {}),
+    "imagenette": ("imagenette", {}),
+}
+
+
+def config_of(task: str, data: Path, develop: bool = False) -> Config:
+    """`data` holds the folders uci-har, dsa, busi and imagenette.
+
+    To `develop` on signals is to throw the test samples away and hold out the last fifth of the
+    rest, since their split is by time and no seed changes it.
+    """
+    name, config = TASKS[task]
+    source = name if name == "watch" else str(data / name)
+    if name == "dsa" or (develop and name in ("uci-har", "watch")):
+        source = _written(source, turned=task == "dsa-turned", develop=develop)
+    return {**config, "data": source}
+
+
+@cache
+def _written(source: str, turned: bool, develop: bool) -> str:
+    """The sites as .npz files with the last fifth of each class, in time, as the test part."""
+    folder = SCRATCH / "data" / (Path(source).name + "-turned" * turned + "-develop" * develop)
+    if folder.exists():
+        return str(folder)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(dir=folder.parent))
+    federation = open_federation(Settings(data=source))
+    for index, name in enumerate(federation.names):
+        site = _split_by_time(federation.readers[name]())
+        if develop:
+            site = _split_by_time(site.take(site.train_rows))
+        columns = dict(site.columns)
+        if turned and index % 2:  # half a turn about the unit's z axis
+            for leg in ("left_leg", "right_leg"):
+                columns[leg] = Column.of_array(np.array(columns[leg].values) * ([-1, -1, 1] * 3))
+        if turned and index >= len(federation.names) - 2:
+            del columns["left_arm"], columns["right_arm"]
+        write_npz(draft / f"{name}.npz", replace(site, columns=columns))
+    draft.rename(folder)
+    return str(folder)
+
+
+def _split_by_time(site: Samples) -> Samples:
+    in_order = np.arange(len(site))[:, None] + [0, 1]
+    spans = in_order if site.spans is None else site.spans
+    return prepare(replace(site, test=None, spans=spans), "", 0)
+
+
+def run(label: str, config: Config) -> tuple[dict[str, Any], list[dict[str, Any]], Path]:
+    """The summary, history and folder of a run. One that has finished is not run again."""
+    out = SCRATCH / label / f"seed-{config.get('seed', 0)}"
+    if not (out / "summary.json").exists():
+        logging.getLogger("fedsift").setLevel(logging.WARNING)
+        config = {**config, "out": str(out), "resume": True}
+        run_embedded(
+            config, EmbeddedGrid(simulated_nodes(config, "client_app:app")), "server_app:app"
+        )
+    history = [json.loads(line) for line in (out / "history.jsonl").read_text().splitlines()]
+    return json.loads((out / "summary.json").read_text()), history, out
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """In Markdown, each row as soon as it is known."""
+    print("| " + " | ".join(header) + " |\n|" + "---|" * len(header), flush=True)
+    for row in rows:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

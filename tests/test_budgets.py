@@ -1,0 +1,104 @@
+"""Budgets, and the rest of what a site's owner decides."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from fedsift import protocol
+from fedsift.errors import UserError
+from tests.support.runs import meddling, run
+
+
+def least(signals, way, **settings):
+    with pytest.raises(UserError, match="least that would do") as raised:
+        run(signals, {f"budget-{way}": 1000}, **settings)
+    return int(re.search(r"would do is (\d+)", str(raised.value))[1])
+
+
+@pytest.mark.parametrize("strategy", ["sift", "fedavg", "mfedmc", "ifca"])
+@pytest.mark.parametrize("way", ["up", "down"])
+def test_the_least_budget_does_and_no_budget_is_exceeded(signals, strategy, way):
+    floor = least(signals, way, strategy=strategy)
+    with pytest.raises(UserError, match=str(floor)):
+        run(signals, {f"budget-{way}": floor - 1}, strategy=strategy)
+    for budget in (floor, floor + 3_000, int(1.8 * floor)):
+        done = run(signals, {f"budget-{way}": budget}, strategy=strategy, rounds=6)
+        assert not done.troubles
+        for name, site in done.summary["sites"].items():
+            assert site[f"bytes_{way}"] <= budget
+            assert site["accuracy"] is not None
+            assert (done.out / "sites" / name / "model" / "model.json").exists()
+
+
+@pytest.mark.parametrize("way", ["up", "down"])
+@pytest.mark.parametrize("budget", [50, 400, 1200])
+def test_no_round_passes_its_budget(signals, way, budget):
+    done = run(signals, {f"round-budget-{way}": budget}, rounds=5)
+    spent = [done.bytes(way, site=f"s{s}", round=r) for s in range(4) for r in range(1, 6)]
+    assert max(spent) <= budget
+    assert (max(spent) > 600) == (budget == 1200)
+    assert not done.troubles
+
+
+def test_the_smaller_of_the_studys_and_the_sites_budget_wins(signals):
+    floor = least(signals, "up")
+    owners = [{"budget-up": floor + 1000}, {"budget-up": "1MB"}]
+    done = run(signals, rounds=30, budget_up=floor + 6000, owners=owners)
+    sent = [site["bytes_up"] for site in done.summary["sites"].values()]
+    assert sent[0] <= floor + 1000 < sent[1] <= floor + 6000
+
+
+def test_a_site_that_cannot_afford_enrolment_is_told_the_least(signals):
+    done = run(signals, owners=[{"budget-down": "2kB"}], wait=0.1)
+    assert "least that would do" in done.troubles[0]["cause"]
+    assert sorted(done.summary["sites"]) == ["s1", "s2", "s3"]
+
+
+def test_a_site_holds_its_budget_against_a_coordinator_that_ignores_it(signals, monkeypatch):
+    monkeypatch.setattr(protocol.Budget, "within", lambda _, study: study)
+    with pytest.raises(UserError, match="held back"):
+        run(signals, out="out", rounds=30, owners=[{"budget-up": "25kB"}])
+    assert 20_000 < sum(entry["bytes_up"] for entry in sent_log("out", "s0")) <= 25_000
+
+
+def sent_log(out, site):
+    (log,) = Path(out).glob(f"sites/{site}/runs/*/sent.jsonl")
+    return [json.loads(line) for line in log.read_text().splitlines()]
+
+
+def test_the_ledger_the_sites_log_and_the_messages_agree(signals):
+    seen = []
+    done = run(signals, grid=meddling(lambda _, answer: seen.append(answer()) or seen[-1], only=0))
+    log, site = sent_log(done.out, "s0"), done.summary["sites"]["s0"]
+    assert sum(map(len, seen)) == sum(entry["bytes_up"] for entry in log) == site["bytes_up"]
+    assert sum(entry["bytes_down"] for entry in log) == site["bytes_down"]
+
+
+@pytest.mark.parametrize("strategy", ["sift", "fedavg", "mfedmc"])
+def test_a_private_modality_is_used_but_never_sent_even_when_asked_for(signals, strategy):
+    replies = []
+    grid = meddling(lambda _, answer: replies.append(answer()) or replies[-1], only=0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("strategies.loop.rounds._affordable", lambda *_: ["acc", "gyro"])
+        done = run(signals, strategy=strategy, rounds=4, owners=[{"private": "acc"}], grid=grid)
+    assert not any(b"acc" in reply for reply in replies[1:] if b"sizes" not in reply)
+    assert "acc" not in protocol.Description.unpack(replies[0]).moments
+    assert done.bytes("down", site="s0", modality="acc") > 0
+
+
+def test_a_misspelt_private_modality_is_an_error(signals):
+    with pytest.raises(UserError, match="Did you mean 'gyro'"):
+        run(signals, owners=[{"private": "giro"}])
+
+
+def test_the_study_cannot_lower_the_owners_smallest_class(signals):
+    members = run(signals, min_class_size=1, owners=[{"min-class-size": 13}]).state.members
+    assert not members["s0"].signatures
+    assert members["s1"].signatures["acc"].counts == [12, 12, 12]
+
+
+def test_a_factory_needs_the_owners_consent(signals):
+    with pytest.raises(UserError, match="allow-code=true"):
+        run(signals, encoder="tests.support.models:batch_norm", owners=[{"allow-code": False}])

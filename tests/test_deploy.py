@@ -1,0 +1,164 @@
+"""`provision`, `serve` and `join`, as real processes on loopback with TLS and node keys."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from fedsift.deploy.process import free_port
+from tests.support.data import write_signals
+from tests.support.processes import Processes, listening, until
+from tests.support.runs import Outputs, cli, run
+
+
+class Federation:
+    def __init__(self, capsys, processes, sites):
+        self.capsys, self.processes, self.port = capsys, processes, free_port()
+        self.provision("--host", "127.0.0.1", "--port", self.port, *(f"--site={s}" for s in sites))
+        self.outputs = Outputs(Path("out"))
+
+    def provision(self, *arguments, folder="keys"):
+        assert cli(self.capsys, "provision", folder, *arguments)[0] == 0
+
+    def serve(self, *arguments):
+        listen = ["--listen", f"127.0.0.1:{self.port}"]
+        return self.processes.start(
+            "fedsift", "serve", "keys/coordinator", *listen, "--out", "out", *arguments
+        )
+
+    def join(self, site, *arguments, bundle=None):
+        bundle = bundle or f"keys/sites/{site}"
+        return self.processes.start(
+            "fedsift", "join", bundle, "--data", f"data/{site}.npz", *arguments
+        )
+
+
+def said(process, text):
+    until(lambda: text in process.log.read_text())
+
+
+@pytest.fixture
+def federation(capsys, tmp_path):
+    write_signals(tmp_path / "data")
+    with Processes(tmp_path) as processes:
+        yield lambda *sites: Federation(capsys, processes, sites)
+
+
+def test_killing_a_site_and_the_coordinator_changes_nothing(federation):
+    shutil.rmtree("data")
+    write_signals(Path("data"), 2)
+    us = federation("s0", "s1")
+    settings = ["--rounds", 4, "--set", "quorum=1", "--set", "deadline=20", "--resume"]
+    coordinator, site, _ = us.serve(*settings), us.join("s0"), us.join("s1")
+    said(coordinator, "round 0/4")
+    said(site, "Joining")
+    logged = next(Path("keys/sites/s0/store").glob("runs/*/sent.jsonl"))
+    until(lambda: "Offer" in logged.read_text())
+    site.kill()
+    us.join("s0")
+    said(coordinator, "round 2/4")
+    coordinator.kill()
+    until(lambda: not listening(us.port))
+    assert us.serve(*settings).wait(300) == 0
+    found, expected = us.outputs.summary, run("data", rounds=4).summary
+    assert found["confusion"] == expected["confusion"]
+    assert found["groups"] == expected["groups"]
+    assert Path("keys/sites/s0/store/model/model.json").exists()
+    assert us.outputs.history[-2]["answered"] == 2
+
+
+def test_strangers_are_turned_away_and_a_late_joiner_is_served(federation):
+    us = federation("s0", "s1")
+    us.provision("--revoke", "s1")
+    us.provision("--host", "127.0.0.1", "--port", us.port, "--site", "s2", folder="other")
+    shutil.copytree("other/sites/s2", "unregistered")
+    shutil.copy("keys/coordinator/ca.crt", "unregistered")
+    us.provision("--site", "s2")
+    shutil.copytree("keys/sites/s2", "misled")
+    shutil.copy("other/coordinator/ca.crt", "misled")
+
+    coordinator, first = us.serve("--rounds", 1000, "--set", "sites=1"), us.join("s0")
+    said(coordinator, "round    0/1000")
+    strangers = [
+        us.join("s1"),
+        us.join("s2", bundle="unregistered"),
+        us.join("s2", bundle="misled"),
+    ]
+    for stranger, refusal in zip(
+        strangers, ["refused", "refused", "CERTIFICATE_VERIFY"], strict=True
+    ):
+        said(stranger, refusal)
+        stranger.terminate()
+        assert stranger.wait(60) == 0
+    assert list(us.outputs.state.members) == ["s0"]
+
+    us.provision("--site", "s3")
+    us.join("s3", "--set", "private=gyro")
+    until(lambda: "s3" in us.outputs.state.members)
+    assert Path("keys/sites/s3/store/model/model.json").exists()
+    assert list(us.outputs.state.members["s3"].signatures) == ["acc"]
+    us.provision("--revoke", "s0")
+    said(first, "refused")
+    coordinator.terminate()
+    assert coordinator.wait(60) != 0
+
+
+def test_join_runs_no_code_of_the_coordinators_unless_the_owner_allows_it(federation, capsys):
+    us = federation("s0")
+    Path("study").mkdir()
+    Path("study/net.py").write_text(
+        "import pathlib\nfrom torch import nn\npathlib.Path('it-ran').touch()\n"
+        "def make(shape, classes):\n"
+        "    return nn.Sequential(nn.Flatten(), nn.Linear(shape[0] * shape[1], classes))\n"
+    )
+    cli(capsys, "init", "study", "--data", "data", "--set", "encoder=net:make", "--set", "rounds=0")
+    site = us.join("s0")
+    assert us.serve("study", "--set", "sites=1").wait(200) == 1
+    assert "allow-code=true" in site.log.read_text()
+    assert not Path("it-ran").exists()
+    site.terminate()
+    site.wait()
+    us.join("s0", "--set", "allow-code=true")
+    assert us.serve("study", "--set", "sites=1").wait(200) == 0
+    assert Path("it-ran").exists()
+
+
+def test_join_checks_its_data_before_it_connects(federation, capsys):
+    federation("s0")
+    Path("data/s0.npz").write_text("broken")
+    status, _, err = cli(capsys, "join", "keys/sites/s0", "--data", "data/s0.npz")
+    assert status == 2 and "s0.npz cannot be read" in err
+
+
+def test_provision_changes_only_what_it_is_asked_to(federation, capsys):
+    us = federation("a", "../b")
+    kept = {
+        p: p.read_bytes()
+        for p in Path("keys").rglob("*.*")
+        if p.is_file() and p.name != "roster.json"
+    }
+    us.provision("--site", "c", "--site", "a", "--revoke", "../b")
+    assert all(path.read_bytes() == content for path, content in kept.items())
+    assert sorted(json.loads(Path("keys/coordinator/roster.json").read_text())["sites"]) == [
+        "a",
+        "c",
+    ]
+    assert len(list(Path("keys/sites").iterdir())) == 3
+    assert {path.stat().st_mode & 0o777 for path in Path("keys").rglob("*.key")} == {0o600}
+    assert "Did you mean 'a'" in cli(capsys, "provision", "keys", "--revoke", "aa")[2]
+
+
+def test_a_generated_compose_file_shows_each_site_only_its_own(capsys, tmp_path):
+    write_signals(tmp_path / "da$ta", 3)
+    cli(capsys, "init", "study", "--data", "da$ta")
+    assert cli(capsys, "provision", "keys", "--compose", "study")[0] == 0
+    services = yaml.safe_load(Path("keys/compose.yaml").read_text())["services"]
+    sources = {
+        name: sorted(str(Path(v["source"]).relative_to(tmp_path)) for v in service["volumes"])
+        for name, service in services.items()
+    }
+    assert sources["site-2-s1"] == ["da$$ta/s1.npz", "keys/sites/s1", "keys/stores/s1"]
+    assert not any("s1" in source for source in sources["coordinator"] + sources["site-1-s0"])
+    assert not any("ports" in each or each["user"].startswith("0:") for each in services.values())

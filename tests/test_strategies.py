@@ -1,0 +1,233 @@
+"""Each strategy's defining behaviour."""
+
+import numpy as np
+import pytest
+
+from fedsift.protocol import JOINT, Bids
+from server_app.catalogue import BUILT_IN
+from strategies import Bid, MFedMC, Round, Sift
+from strategies.maths.averaging import norm
+from tests.support.data import write_images, write_signals, write_site
+from tests.support.runs import TINY, meddling, run
+
+HALVES = [["s0", "s2", "s4"], ["s1", "s3", "s5"]]
+
+
+@pytest.fixture
+def turned(tmp_path):
+    return write_signals(tmp_path / "turned", 6, odd={"turned": True})
+
+
+@pytest.fixture
+def relabelled(tmp_path):
+    return write_signals(tmp_path / "relabelled", 6, odd={"shift": 1}, gyro=None)
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_every_strategy_learns_when_a_site_lacks_a_modality(name, signals):
+    write_site(signals / "s3.npz", 3, gyro=None)
+    done = run(signals, strategy=name, rounds=6, epochs=4)
+    assert done.summary["accuracy"] > 0.8
+    assert not done.troubles
+    assert done.bytes("up") == done.summary["bytes_up"]
+    assert done.bytes("down", site="s3") == done.summary["sites"]["s3"]["bytes_down"]
+
+
+@pytest.mark.parametrize("encoder", ["cnn", "head"])
+def test_fmcl_with_one_group_is_fedavg(signals, encoder):
+    fmcl = run(signals, {"fmcl.k": 1}, strategy="fmcl", encoder=encoder)
+    fedavg = run(signals, strategy="fedavg", encoder=encoder)
+    np.testing.assert_equal(
+        *(each.state.parts["acc"].encoders[0].weights for each in (fmcl, fedavg))
+    )
+    assert fmcl.summary["auc"] == fedavg.summary["auc"]
+
+
+def test_fmcl_groups_each_modality_once(turned):
+    done = run(turned, {"fmcl.k": 2}, strategy="fmcl")
+    assert done.summary["groups"]["acc"] == HALVES != done.summary["groups"]["gyro"]
+    assert {row["round"] for row in done.ledger(purpose="signature")} == {"0"}
+    first, second = done.state.parts["acc"].encoders
+    assert not np.array_equal(first.weights["last.weight"], second.weights["last.weight"])
+
+
+def test_alone_is_the_same_for_every_strategy(signals):
+    found = [
+        run(signals, strategy=name, rounds=1).summary
+        for name in ("sift", "local", "mfedmc", "fl-fd")
+    ]
+    assert len({str([s["alone_accuracy"] for s in each["sites"].values()]) for each in found}) == 1
+
+
+def test_local_sends_no_encoder(signals):
+    done = run(signals, strategy="local")
+    assert (
+        done.bytes("up", purpose="encoder") == done.bytes("down", purpose="encoder", round=2) == 0
+    )
+
+
+def test_mfedmc_sends_only_the_chosen_encoder(signals):
+    losses = []
+
+    def listen(request, answer):
+        if type(request).__name__ == "Offer":
+            losses.append(Bids.unpack(blob := answer()))
+            return blob
+        return answer()
+
+    done = run(signals, strategy="mfedmc", rounds=1, grid=meddling(listen))
+    assert not any(bids.updates for bids in losses)
+    (sent,) = [row for row in done.ledger(purpose="encoder") if row["bytes_up"] != "0"]
+    assert done.history[1]["uploads"] == {sent["modality"]: [sent["site"]]}
+    versions = {name: part.encoders[0].version for name, part in done.state.parts.items()}
+    assert versions == {"acc": 0, "gyro": 0} | {sent["modality"]: 1}
+
+
+def bid(site, modality, loss=1.0, impact=0.0, size=10, waited=1, group=0):
+    return Bid(site, modality, group, 10, size, loss, impact, 0.0, waited)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [("b", "x")]),
+        ({"sites": "highest-loss"}, [("c", "y")]),
+        ({"delta": 0.67}, [("b", "x"), ("a", "x")]),
+        ({"gamma": 2}, [("a", "x"), ("a", "y")]),
+        ({"impact-weight": 0, "recency-weight": 0}, [("a", "y")]),
+        ({"staleness-weight": 0.9}, [("c", "y")]),
+        ({"allowed": "b: y; a: x"}, [("a", "x")]),
+    ],
+)
+def test_mfedmc_selection(options, expected):
+    bids = [
+        *(bid("a", "x", 0.5, impact=2, size=20, waited=2), bid("a", "y", 0.1, impact=1)),
+        *(bid("b", "x", 0.4, impact=2), bid("b", "y", 0.9, impact=1)),
+        bid("c", "y", 2.0, waited=4),
+    ]
+    strategy = MFedMC({f"mfedmc.{key}": value for key, value in options.items()})
+    chosen = strategy.select(Round(4, bids, np.random.default_rng(0)))
+    assert [(each.site, each.modality) for each in chosen] == expected
+
+
+@pytest.mark.parametrize("option", ["sites", "modalities"])
+def test_mfedmc_random_ablations_vary(option):
+    bids = [bid(s, m, loss=i, impact=j) for i, s in enumerate("abc") for j, m in enumerate("xy")]
+    strategy = MFedMC({f"mfedmc.{option}": "random"})
+    rounds = (Round(1, bids, np.random.default_rng(seed)) for seed in range(20))
+    assert len({strategy.select(each)[0] for each in rounds}) > 1
+
+
+def test_sift_serves_every_group_and_starves_no_site():
+    last = {(f"s{i:02}", m): 0 for i in range(20) for m in "xy"}
+    for number in range(1, 41):
+        bids = [
+            bid(s, m, loss=int(s[1:]), impact=m == "x", waited=number - used, group=s == "s00")
+            for (s, m), used in last.items()
+        ]
+        chosen = Sift({}).select(Round(number, bids, np.random.default_rng(0)))
+        assert len(chosen) == 10
+        assert len({(each.modality, each.group) for each in chosen}) == 4
+        last |= {(each.site, each.modality): number for each in chosen}
+    assert min(last.values()) > 30
+
+
+def test_sift_groups_only_the_modality_that_differs(turned):
+    groups = run(turned, rounds=0).summary["groups"]
+    assert groups["acc"] == HALVES
+    assert len(groups["gyro"]) == 1
+
+
+def test_sift_answers_classes_that_a_site_never_labelled_before_any_round(tmp_path):
+    data = write_signals(tmp_path / "data", 6, n=60)
+    summary = run(data, rounds=0, classes_per_site=2, prior="uniform").summary
+    assert summary["alone_accuracy"] < 0.7
+    assert summary["accuracy"] > 0.95
+
+
+def test_sift_does_not_harm_a_site_that_labels_differently(tmp_path):
+    data = write_signals(tmp_path / "data", 5, n=150)
+    write_site(data / "odd.npz", 9, n=150, shift=1)
+    odd = run(data, rounds=8).summary["sites"]["odd"]
+    assert odd["accuracy"] >= odd["alone_accuracy"] - 0.07
+
+
+@pytest.mark.parametrize("name", ["sift", "fedavg"])
+def test_the_codec_shrinks_both_directions(signals, name):
+    plain, small = (run(signals, strategy=name, codec=c, rounds=4) for c in ("none", "int4"))
+    for way in ("up", "down"):
+        sizes = [each.bytes(way, purpose="encoder", round=3) for each in (plain, small)]
+        assert sizes[0] > 6 * sizes[1] > 0
+    assert small.summary["accuracy"] >= plain.summary["accuracy"] - 0.06
+
+
+@pytest.mark.parametrize("encoder", ["cnn", "head"])
+def test_fedprox_stays_nearer_the_shared_weights(signals, encoder):
+    def weights(rounds, **config):
+        done = run(signals, config, rounds=rounds, encoder=encoder, epochs=5)
+        return done.state.parts["acc"].encoders[0].weights
+
+    start = weights(0, strategy="fedavg")
+    free, held = (weights(1, **{"strategy": "fedprox", "fedprox.mu": mu}) for mu in (0, 100))
+    np.testing.assert_equal(free, weights(1, strategy="fedavg"))
+    moved = [norm({k: each[k] - start[k] for k in start}) for each in (free, held)]
+    assert moved[1] < moved[0] / 2
+
+
+def test_cfl_splits_sites_that_pull_apart_and_no_others(relabelled, signals):
+    assert (
+        run(relabelled, strategy="cfl", encoder="head", rounds=6).summary["groups"]["acc"] == HALVES
+    )
+    assert len(run(signals, strategy="cfl", encoder="head", rounds=6).summary["groups"]["acc"]) == 1
+
+
+def test_ifca_sends_every_candidate_and_sites_sort_themselves(relabelled):
+    done = run(relabelled, {"ifca.k": 4}, strategy="ifca", encoder="head", rounds=4)
+    assert all(any(set(g) <= set(half) for half in HALVES) for g in done.summary["groups"]["acc"])
+    one_upload = done.bytes("up", site="s0", round=1, purpose="encoder")
+    assert done.bytes("down", site="s0", round=0, purpose="encoder") == 4 * one_upload
+
+
+@pytest.mark.parametrize("name", ["pacfl", "fecfl"])
+@pytest.mark.parametrize("embedder", [True, False])
+def test_label_free_signatures_group_by_what_the_images_show(tmp_path, name, embedder):
+    data = write_images(tmp_path / "data", {"a": [0], "b": [2], "c": [0], "d": [2]})
+    options = {f"{name}.embedder": embedder, f"{name}.k": 2}
+    done = run(data, options, strategy=name, embedder=TINY, rounds=1)
+    assert done.summary["groups"]["image"] == [["a", "c"], ["b", "d"]]
+    signature = done.state.members["a"].signatures["image"]
+    assert not signature.classes
+    assert (signature.vectors.shape[1] == 12) == embedder
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "shape"),
+    [
+        ("fl-fd", "body.layers.0.weight", (32, 5 * 8)),
+        ("mmfed", "weight", (3, 96)),
+        ("fedmultimodal", "weight", (3, 6)),
+    ],
+)
+def test_joint_encoders_fuse_at_their_depth_and_go_up_whole(signals, name, key, shape):
+    write_site(signals / "s3.npz", 3, gyro=None)
+    done = run(signals, strategy=name, rounds=1)
+    assert done.state.parts[JOINT].encoders[0].weights[key].shape == shape
+    assert done.bytes("up", site="s3", purpose="encoder") == done.bytes(
+        "up", site="s0", purpose="encoder"
+    )
+
+
+def test_flash_uploads_one_part_per_site(signals):
+    rounds = [entry["uploads"] for entry in run(signals, strategy="flash", rounds=4).history[1:-1]]
+    assert all(
+        sorted(s for sites in r.values() for s in sites) == ["s0", "s1", "s2", "s3"] for r in rounds
+    )
+    assert {part for uploads in rounds for part in uploads} == {JOINT, "acc", "gyro"}
+
+
+def test_harmony_shares_branches_first_and_then_only_the_joint_layer(turned):
+    done = run(turned, {"harmony.k": 2}, strategy="harmony", rounds=4)
+    assert [sorted(e["uploads"]) for e in done.history[1:-1]] == [["acc", "gyro"]] * 2 + [
+        [JOINT]
+    ] * 2
+    assert len(done.summary["groups"][JOINT]) == 2
