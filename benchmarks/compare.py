@@ -1,11 +1,12 @@
 """Every strategy against its paper's baselines: python -m benchmarks.compare DATA TASK"""
 
 import sys
+from itertools import product
 from pathlib import Path
 
 from benchmarks.tasks import config_of, print_table, run
 from fedsift.report.comparison import Comparison
-from fedsift.report.outputs import read_run
+from fedsift.report.outputs import Run, read_run
 from fedsift.settings import Config
 from fedsift.study import overrides
 
@@ -22,17 +23,13 @@ FOR_SIGNALS = [
 
 
 def compare(data: Path, task: str, entries: list[str]) -> Comparison:
-    runs = {}
-    for entry in entries:
+    runs: dict[str, list[Run]] = {entry: [] for entry in entries}
+    for seed, entry in product(range(SEEDS), entries):
         name, *own = entry.split(",")
-        config: Config = {
-            **config_of(task, data),
-            "strategy": name,
-            "rounds": ROUNDS,
-            **overrides(own),
-        }
-        folders = [run(f"compare/{task}/{entry}", config | {"seed": s})[2] for s in range(SEEDS)]
-        runs[entry] = [read_run(folder) for folder in folders]
+        config: Config = {**config_of(task, data), "strategy": name, "rounds": ROUNDS, "seed": seed}
+        if task == "har" and name not in ("sift", "mfedmc") and "encoder=head" not in own:
+            config["epochs"] = 1  # 30 sites train and upload in every round, so one pass each
+        runs[entry].append(read_run(run(f"compare/{task}/{entry}", config | overrides(own))[2]))
     return Comparison(runs, {}, link_speed=1.0)
 
 

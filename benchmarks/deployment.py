@@ -102,7 +102,7 @@ def history(out: Path) -> list[dict[str, Any]]:
 
 
 def overhead(folder: Path) -> Iterator[list[object]]:
-    """A FedAvg round is one exchange. Its overhead is its time less the same round's in one process."""
+    """A FedAvg round is one exchange. Overhead is its time less that round's in one process."""
     rng, data = np.random.default_rng(0), folder / "images"
     for name in (f"{site}/{label}/{n}.png" for site in SITES for label in "xy" for n in range(8)):
         (data / name).parent.mkdir(parents=True, exist_ok=True)

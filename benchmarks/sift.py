@@ -23,6 +23,7 @@ from strategies import Bid, Cohort, Grouping, Plan, Round, Sift
 from strategies.maths.head_start import head_starts
 
 DEVELOP = "--develop" in sys.argv
+ABLATION_ROUNDS = 12
 TARGETS = {
     **{"har": 98.0, "har-few": 92.0, "har-some": 94.0},
     **{"dsa": 99.0, "dsa-few": 98.0, "dsa-turned": 90.0, "demo": 92.0, "busi": 94.5},
@@ -87,8 +88,11 @@ def configs(data: Path, task: str) -> list[Config]:
     return [config_of(task, data, DEVELOP) | {"seed": seed} for seed in seeds]
 
 
-def results(data: Path, task: str, variant: str = "sift") -> list[Result]:
-    return [run(f"sift/{task}/{variant}", c | ABLATIONS[variant]) for c in configs(data, task)]
+def results(data: Path, task: str, variant: str = "") -> list[Result]:
+    """With no variant, the defaults. The ablation's runs are shorter."""
+    changes = {"rounds": ABLATION_ROUNDS, **ABLATIONS[variant]} if variant else {}
+    label = f"sift{'-develop' * DEVELOP}/{task}/{variant or 'defaults'}"
+    return [run(label, config | changes) for config in configs(data, task)]
 
 
 def mean(runs: list[Result], key: str) -> str:
@@ -192,7 +196,7 @@ def main(data: Path, table: str) -> None:
     elif table == "costs":
         print_table(["cost", "measured"], costs(data))
     else:
-        tasks = ["demo", "har-some", "dsa-turned", "busi"]
+        tasks = ["demo", "dsa-turned", "busi"]
         print_table(["variant", *tasks, "busi rare recall", "demo bytes"], ablation(data, tasks))
 
 

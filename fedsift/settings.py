@@ -76,17 +76,17 @@ class Options(BaseModel):
         if key not in cls.keys():
             hint = f"Did you mean '{prefix}{nearest(key, cls.keys())}'?" if cls.keys() else ""
             return f"Unknown setting '{prefix}{key}'. {hint or 'Remove it.'}"
-        words = _words(cls.keys()[key].annotation)
+        words = words_in(cls.keys()[key].annotation)
         hint = ""
         if words and str(value)[:1].isalpha():
             hint = f" Did you mean '{nearest(str(value), words)}'?"
         return f"Setting '{prefix}{key}' cannot be {value!r}: {cause.lower()}.{hint}"
 
 
-def _words(annotation: Any) -> list[str]:
+def words_in(annotation: Any) -> list[str]:
     if isinstance(annotation, str):
         return [annotation]
-    return [word for inner in get_args(annotation) for word in _words(inner)]
+    return [word for inner in get_args(annotation) for word in words_in(inner)]
 
 
 class Limits(Options):

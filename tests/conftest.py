@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 import fedsift  # noqa: F401 (switches telemetry off before Flower is imported)
-from fedsift.data.federation import open_federation
+from fedsift.data.federation import forget
 from tests.support.data import write_signals
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -19,7 +19,7 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDSIFT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("FLWR_HOME", str(tmp_path / "flwr-home"))
     monkeypatch.chdir(tmp_path)
-    open_federation.cache_clear()
+    forget()
 
 
 @pytest.fixture

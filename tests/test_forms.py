@@ -148,6 +148,11 @@ def test_no_training_window_overlaps_a_test_window(tmp_path, window, stride):
     assert min(test) > 60
 
 
+def test_a_misspelt_label_in_one_row_of_a_recording_is_named(tmp_path):
+    site = recording(tmp_path / "site" / "day.csv", label=lambda row: "Run" if row == 7 else "run")
+    assert "row 9: the label 'Run' is elsewhere 'run'" in faults(read(site, window=20))[0]
+
+
 def pooled(labels, groups=None):
     table = Column.of_array(np.arange(len(labels))[:, None])
     ids = [str(row) for row in range(len(labels))]

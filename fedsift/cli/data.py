@@ -126,4 +126,5 @@ def predict(
         print(f"Note: {printable(note)}", file=sys.stderr)
     rows = zip(found.samples, found.labels, found.probabilities.tolist(), strict=True)
     body = ([sample, label, *(round(p, 6) for p in shares)] for sample, label, shares in rows)
-    sys.stdout.write(files.csv_text([["sample", "prediction", *predictor.classes], *body]))
+    text = files.csv_text([["sample", "prediction", *predictor.classes], *body])
+    sys.stdout.buffer.write(text.encode())

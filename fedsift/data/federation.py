@@ -18,6 +18,11 @@ from fedsift.protocol import Reading
 from fedsift.seeds import generator
 from fedsift.settings import Settings, listed
 
+_DATA_SETTINGS = {
+    *("data", "seed", "sites", "window", "stride", "ignore", "multi_label", "dirichlet"),
+    *("labels_per_class", "classes_per_site", "missing_modalities"),
+}
+
 
 def reading_of(settings: Settings) -> Reading:
     return Reading(
@@ -92,9 +97,18 @@ class Federation:
         return sites, list(dict.fromkeys(problems + _leaks_between(sites)))
 
 
-@lru_cache(maxsize=1)
 def open_federation(settings: Settings) -> Federation:
-    """Cached, since the checks and every simulated site in a process ask for the same one."""
+    """The checks, every simulated site and every strategy in a comparison share one."""
+    return _open(Settings(**settings.model_dump(include=_DATA_SETTINGS)))
+
+
+def forget() -> None:
+    """Read the files again next time."""
+    _open.cache_clear()
+
+
+@lru_cache(maxsize=1)
+def _open(settings: Settings) -> Federation:
     reading = reading_of(settings)
     if not settings.data:
         raise UserError("No data is set. Give --data PATH, or set 'data' in the study.")

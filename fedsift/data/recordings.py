@@ -1,7 +1,8 @@
 """Continuous recordings, cut into windows that span no change of label and no gap in time."""
 
 import re
-from collections import defaultdict
+import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -35,6 +36,7 @@ def read_recordings(source: Path, files: list[Path], reading: Reading) -> Sample
                 raise UserError(f"{file} has the columns {names}; others have {channels[name]}.")
             signals[name] = np.array([*map(sheet.numbers, names)], "f4").T
         row_labels, test = sheet.labels(reading.multi_label), sheet.test()
+        _check_spelling(sheet, row_labels)
         rows = list(_window_starts(sheet, row_labels, test, reading))
         held += 4 * len(rows) * reading.window * sum(s.shape[1] for s in signals.values())
         if held > limits.ARRAY_BYTES:
@@ -82,16 +84,30 @@ def _modalities(sheet: Sheet) -> dict[str, list[str]]:
     found = defaultdict(list)
     for name in sorted(set(sheet.cells) - _RESERVED):
         if not sheet.is_numeric(name):
-            raise UserError(
-                f"{sheet.path}: column '{name}' is not numbers, so it is no channel. Set"
-                f" ignore={name}; or, if each row is a sample, name the file samples.csv."
-            )
+            cause = f"column '{name}' is not numbers, so it is no channel and is left out."
+            sheet.problems.append(Problem(str(sheet.path), cause, fatal=False))
+            continue
         spelled = re.sub(r"[ \-]+", "_", name)
         sheet.cells[spelled] = sheet.cells.pop(name)
         found[spelled.rpartition("_")[0] or spelled].append(spelled)
     if not found:
-        raise UserError(f"{sheet.path} has no channels. Add columns such as acc_x, acc_y.")
+        raise UserError(
+            f"{sheet.path} has no channels. Add columns such as acc_x, acc_y; or, if each row is"
+            " a sample, name the file samples.csv."
+        )
     return {name: sorted(names) for name, names in found.items()}
+
+
+def _check_spelling(sheet: Sheet, labels: list[Labels]) -> None:
+    """A slip in a few rows makes no window of its own, so no later check would see it."""
+    usual: dict[str, Labels] = {}
+    for label, _ in Counter(labels).most_common():
+        letters = unicodedata.normalize("NFKC", "|".join(label)).casefold().rstrip(".")
+        if (known := usual.setdefault("".join(letters.split()), label)) != label:
+            cause = (
+                f"the label '{'|'.join(label)}' is elsewhere '{'|'.join(known)}'. Use one spelling."
+            )
+            sheet.complain(labels.index(label), cause)
 
 
 def _window_starts(
@@ -115,7 +131,7 @@ def _time_gaps(sheet: Sheet) -> list[int]:
     if name is None:
         return []
     text = pd.Series(sheet.cells[name], dtype=object).str.replace(",", ".")
-    time = pd.to_numeric(text, errors="coerce")
+    time = pd.to_numeric(text, errors="coerce").replace([np.inf, -np.inf], np.nan)
     if time.isna().mean() > 0.5:
         # Only steps matter here, so day-first and month-first dates need not be told apart.
         dates = pd.to_datetime(text, errors="coerce", format="mixed", utc=True)

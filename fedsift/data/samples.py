@@ -161,8 +161,8 @@ def parse_labels(text: str, multi_label: bool) -> Labels:
 
 
 def normal(text: str) -> str:
-    """One spelling for accented letters, which macOS and Windows store differently."""
-    return unicodedata.normalize("NFC", text)
+    """One spelling for accented letters, which macOS and Windows store differently, and spaces."""
+    return unicodedata.normalize("NFC", text).replace("\u00a0", " ")
 
 
 def is_ignored(name: str, patterns: Sequence[str]) -> bool:

@@ -12,7 +12,7 @@ from flwr.app import Message
 
 from fedsift import files
 from fedsift.cli import main
-from fedsift.data.federation import open_federation
+from fedsift.data.federation import forget
 from fedsift.embedded import EmbeddedGrid, run_embedded, simulated_nodes
 from fedsift.protocol import REQUESTS
 from fedsift.transport import unwrap, wrap
@@ -56,7 +56,7 @@ def run(data, config=None, *, grid=EmbeddedGrid, owners=(), **settings):
     named = {key.replace("_", "-"): value for key, value in settings.items()}
     config = {"data": data, "out": f"out-{next(_numbers)}", "rounds": 2} | (config or {}) | named
     config |= {key: str(config[key]) for key in ("data", "out")}
-    open_federation.cache_clear()
+    forget()
     run_embedded(config, grid(simulated_nodes(config, "client_app:app", owners)), "server_app:app")
     return Outputs(Path(config["out"]).absolute())
 
@@ -92,7 +92,7 @@ def meddling(meddle, only=None):
 
 def cli(capsys, *arguments):
     """Exit status, stdout and stderr of the `fedsift` command."""
-    open_federation.cache_clear()
+    forget()
     capsys.readouterr()
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
         patch.setattr(sys, "argv", ["fedsift", *map(str, arguments)])
