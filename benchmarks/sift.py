@@ -84,8 +84,8 @@ ABLATIONS: dict[str, Config] = {
 
 
 def configs(data: Path, task: str) -> list[Config]:
-    seeds = range(100 * DEVELOP, 100 * DEVELOP + (5 if task == "busi" else 3))
-    return [config_of(task, data, DEVELOP) | {"seed": seed} for seed in seeds]
+    seeds = range(100 * DEVELOP, 100 * DEVELOP + (5 if task == "busi" or DEVELOP else 3))
+    return [config_of(task, data, seed % 5 if DEVELOP else None) | {"seed": seed} for seed in seeds]
 
 
 def results(data: Path, task: str, variant: str = "") -> list[Result]:

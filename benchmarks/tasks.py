@@ -31,23 +31,27 @@ TASKS: dict[str, tuple[str, Config]] = {
 }
 
 
-def config_of(task: str, data: Path, develop: bool = False) -> Config:
+def config_of(task: str, data: Path, fold: int | None = None) -> Config:
     """`data` holds the folders uci-har, dsa, busi and imagenette.
 
-    To `develop` on signals is to throw the test samples away and hold out the last fifth of the
-    rest, since their split is by time and no seed changes it.
+    The signals' split is by time, and no seed changes it. So for development, a `fold` from 0 to 4
+    throws the test samples away and holds out that fifth of the rest.
     """
     name, config = TASKS[task]
     source = name if name == "watch" else str(data / name)
-    if name == "dsa" or (develop and name in ("uci-har", "watch")):
-        source = _written(source, turned=task == "dsa-turned", develop=develop)
+    if name == "dsa" or (fold is not None and name in ("uci-har", "watch")):
+        source = _written(source, turned=task == "dsa-turned", fold=fold)
     return {**config, "data": source}
 
 
 @cache
-def _written(source: str, turned: bool, develop: bool) -> str:
+def _written(source: str, turned: bool, fold: int | None) -> str:
     """The sites as .npz files with the last fifth of each class, in time, as the test part."""
-    folder = SCRATCH / "data" / (Path(source).name + "-turned" * turned + "-develop" * develop)
+    folder = (
+        SCRATCH
+        / "data"
+        / (Path(source).name + "-turned" * turned + f"-{fold}" * (fold is not None))
+    )
     if folder.exists():
         return str(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -55,8 +59,10 @@ def _written(source: str, turned: bool, develop: bool) -> str:
     federation = open_federation(Settings(data=source))
     for index, name in enumerate(federation.names):
         site = _split_by_time(federation.readers[name]())
-        if develop:
-            site = _split_by_time(site.take(site.train_rows))
+        if fold is not None:
+            rows = [[r for r in site.train_rows if site.labels[r] == (c,)] for c in site.classes]
+            ending_in_fold = [np.roll(each, -(len(each) * (fold + 1) // 5)) for each in rows]
+            site = _split_by_time(site.take(np.concatenate(ending_in_fold)))
         columns = dict(site.columns)
         if turned and index % 2:  # half a turn about the unit's z axis
             for leg in ("left_leg", "right_leg"):

@@ -21,7 +21,7 @@ _sites: dict[str, dict[str, Site]] = {}
 
 
 def answer(kind: type[protocol.Request], message: Message, context: Context) -> Message:
-    simulated = "data" not in context.node_config
+    simulated = "partition-id" in context.node_config and "data" not in context.node_config
     try:
         reply = _answer(kind, unwrap(message.content), context)
         return Message(wrap(reply), reply_to=message)
@@ -36,6 +36,8 @@ def answer(kind: type[protocol.Request], message: Message, context: Context) -> 
     except Exception as error:
         log.exception("The site could not answer a %s request.", kind.__name__)
         code, reason = Refusal.UNABLE, f"it failed with {type(error).__name__}"
+        if simulated and not issubclass(kind, protocol.Step):  # asking again would not help
+            code, reason = Refusal.MISTAKE, f"A site could not start: {error!r}. See above."
     return Message(Error(int(code), reason), reply_to=message)
 
 

@@ -19,6 +19,7 @@ from fedsift.models.fusion import (
     Fusion,
     Linear,
     Weighted,
+    own_share,
 )
 from fedsift.models.inputs import Inputs
 from fedsift.models.model import Experts, expert_logits, gather
@@ -78,7 +79,9 @@ class Learner:
     def fuse(self, evidence: Evidence, round: int) -> Fusion:
         targets = self._targets[self._train]
         if self._weighted:
-            return self._weigh(evidence, USUAL_WEIGHTS)
+            apart = [start.individuality for start in self._head_starts.values()] or [0.5]
+            share = own_share(targets.sum(axis=0), float(np.mean(apart)))
+            return self._weigh(evidence, USUAL_WEIGHTS, share)
         if self._plan.fusion == "forest":
             seed = int(self._rng(round, "forest").integers(2**32))
             return Forest.fit(evidence, targets, self._several, seed)
@@ -91,27 +94,30 @@ class Learner:
         return shapley.impact(fusion.combine, fusion.inputs(evidence), self._rng(round, "shapley"))
 
     @cached_property
-    def experts(self) -> Experts:
-        return self._fit_experts(self._train) if self._weighted else {}
+    def experts(self) -> dict[str, Experts]:
+        return self._fit_experts(self._train)
 
-    def _weigh(self, evidence: Evidence, usual: Array) -> Weighted:
+    def _weigh(self, evidence: Evidence, usual: Array, share: float) -> Weighted:
         fusion = Weighted(
             multi_label=self._several,
             weights=np.tile(usual, (evidence.present.shape[1], 1)),
             prior=self._prior,
             seen=self._targets[self._train].sum(axis=0) > 0,
+            own_share=share,
         )
         held_out = evidence.take(np.isin(self._train, self._held_out))
         return fusion.fit(held_out, self._targets[self._held_out], self._offset)
 
-    def _fit_experts(self, rows: Array) -> Experts:
-        experts = {}
-        for modality in sorted(self._inputs.samples.columns):
-            having = rows[self._inputs.present(modality)[rows]]
-            data = (self._inputs.features(modality)[having], self._targets[having], self._several)
-            own = Discriminant.fit(*data)
-            shared = self._head_starts.get(modality)
-            experts[modality] = [Discriminant.fit(*data, shared) if shared else own, own]
+    def _fit_experts(self, rows: Array) -> dict[str, Experts]:
+        inputs, experts = self._inputs, {}
+        for name in sorted(inputs.samples.columns):
+            having = rows[inputs.present(name)[rows]]
+            labelled, shared = (self._targets[having], self._several), self._head_starts.get(name)
+            experts[name] = Experts(
+                head_start=shared
+                and Discriminant.fit(inputs.features(name)[having], *labelled, shared),
+                own=Discriminant.fit(inputs.embeddings(name)[having], *labelled),
+            )
         return experts
 
     @cached_property
@@ -158,21 +164,15 @@ class Learner:
         return metrics.hits(self._targets[self._test], metrics.decide(probabilities, self._several))
 
     def _alone(self) -> Array:
-        """A discriminant per modality on the site's own scale, weighed as in weighted fusion."""
-        modalities = sorted(self._inputs.samples.columns)
-        present = np.stack([self._inputs.present(name) for name in modalities], axis=1)
-        logits = np.zeros((*present.shape, 3, self._targets.shape[1]), "f4")
-        for index, name in enumerate(modalities):
-            features, has = self._inputs.embeddings(name), present[:, index]
-            if has[self._train].any():
-                features /= np.sqrt(features[self._train[has[self._train]]].var(axis=0).mean()) or 1
-            for fitted, scored in ((self._kept, self._train), (self._train, self._test)):
-                rows = fitted[has[fitted]]
-                own = Discriminant.fit(features[rows], self._targets[rows], self._several)
-                logits[scored, index, OWN] = own.scores(features[scored], self._several)
-        evidence = Evidence(logits, present)
-        fusion = self._weigh(evidence.take(self._train), np.eye(3)[OWN])
-        return fusion.combine(fusion.inputs(evidence.take(self._test))) * fusion.seen
+        """Weighted fusion in which only the site's own model has a say."""
+
+        def evidence(experts: Array, rows: Array) -> Evidence:
+            present = [self._inputs.present(m)[rows] for m in sorted(self._inputs.samples.columns)]
+            return Evidence(experts[:, :, [-1] * 3], np.stack(present, axis=1))
+
+        fusion = self._weigh(evidence(self._held_out_logits, self._train), np.eye(3)[OWN], 1.0)
+        found = fusion.combine(fusion.inputs(evidence(self._test_logits, self._test)))
+        return found * fusion.seen
 
     def _having(self, encoder: Encoder, rows: Array) -> Array:
         present = np.any([self._inputs.present(m) for m in encoder.modalities], axis=0)

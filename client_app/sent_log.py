@@ -4,6 +4,7 @@ import hashlib
 import json
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,9 @@ class SentLog:
         if budget.up is not None and self.spent()[0] + len(packed) > budget.up:
             raise UserError(f"A reply was held back: it would pass budget-up={budget.up}.")
         if budget.round_up is not None and round is not None:
-            sent = sum(e["bytes_up"] for e in self._entries() if e["round"] == round)
+            # A round that a restarted coordinator plays again starts from nothing.
+            latest = takewhile(lambda entry: entry["round"] == round, reversed(self._entries()))
+            sent = sum(entry["bytes_up"] for entry in latest)
             if sent + len(packed) > budget.round_up:
                 raise UserError(f"A reply was held back by round-budget-up={budget.round_up}.")
         entry = {

@@ -275,9 +275,9 @@ class Site:
             modalities=sorted(self._inputs.samples.columns),
             scales=self._inputs.scales,
             weights=weights,
-            experts=self._learner.experts,
+            experts=self._learner.experts if self._setup.plan.fusion == "weighted" else {},
             fusion=fusion,
-        ).save(self.store.model)
+        ).save(self.store.model(final=isinstance(step, protocol.Close)))
         return used, weights, fusion
 
     def _updates(

@@ -1,6 +1,6 @@
 """What a site keeps on disk, so that it can restart between any two messages.
 
-STORE/model/                     the latest model
+STORE/model/                     the last finished model, or else the first enrolment's
 STORE/runs/RUN/sent.jsonl        everything that was sent
 STORE/runs/RUN/terms, sign, enrol    what stays fixed through the run
 STORE/runs/RUN/generation-N      encoders and codec state after the site's N-th step
@@ -38,9 +38,15 @@ class Generation(Record):
 
 class Store:
     def __init__(self, root: Path, run: str) -> None:
-        self.model = root / "model"
+        self._root = root
         self._folder = root / "runs" / run
         self.log = SentLog(self._folder / "sent.jsonl")
+
+    def model(self, final: bool) -> Path:
+        """An earlier run's model is replaced only by a finished one."""
+        return (
+            self._root if final or not (self._root / "model").exists() else self._folder
+        ) / "model"
 
     def save(self, record: Record) -> None:
         files.save(self._path(type(record)), record)

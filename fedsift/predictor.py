@@ -39,7 +39,7 @@ class Predictor:
         """Answer for every sample, in order. Any modality may be missing, but not all.
 
         `data` is a path to one site's data, labels optional; or a mapping from modality to an
-        array, or to a list of texts or of file paths.
+        array or data frame, or to a list of texts or of file paths.
         """
         model = self._model
         if isinstance(data, Mapping):
@@ -62,9 +62,10 @@ class Predictor:
         for name in set(data) & set(self.modalities):
             kind, values = self._model.schema_.modalities[name].kind, data[name]
             if kind in ("signal", "table"):
+                names = [str(title).casefold() for title in getattr(values, "columns", ())]
                 if np.ndim(values) not in (2, 3):
                     raise UserError(f"'{name}' must be (n, time, channels) or (n, features).")
-                columns[name] = Column.of_array(np.asarray(values))
+                columns[name] = Column.of_array(np.asarray(values), names)
             elif isinstance(values, str):
                 raise UserError(f"'{name}' must be a list with one entry per sample.")
             elif kind == "text":
@@ -74,7 +75,10 @@ class Predictor:
         count, *others = {len(column.values) for column in columns.values()} or {0}
         if others:
             raise UserError("Every modality needs one entry per sample; use None or NaN for a gap.")
-        return Samples("data", [str(row) for row in range(count)], [()] * count, columns)
+        samples = Samples("data", [str(row) for row in range(count)], [()] * count, columns)
+        for name in sorted(set(data) - set(columns)):
+            samples = samples.noting(f"the model does not use '{name}'.")
+        return samples
 
     def _fitted(self, samples: Samples) -> Samples:
         """The modalities that the model knows, after checking that they have its shapes."""
@@ -84,6 +88,9 @@ class Predictor:
                 samples = samples.noting(f"the model does not use '{name}'.")
             elif column.present.any():
                 expected = self._model.schema_.modalities[name]
+                if column.kind == expected.kind == "table" and expected.named:
+                    column, note = _in_order(column, expected.channels)
+                    samples = samples.noting(note) if note else samples
                 if cause := schema.mismatch(column.shape(), expected.but(embedder="", width=0)):
                     raise UserError(f"{samples.source}: '{name}' does not fit the model: {cause}.")
                 columns[name] = column
@@ -94,3 +101,17 @@ class Predictor:
         samples = replace(samples, columns=columns)
         checks.refuse(checks.readable(samples))
         return samples
+
+
+def _in_order(table: Column, names: list[str]) -> tuple[Column, str]:
+    """The table with the model's columns, and what the caller should know about that."""
+    if not table.shape().named:
+        fits = len(table.channels) == len(names)
+        note = f"the table's columns have no names, and are taken to be {', '.join(names)}."
+        return replace(table, channels=names if fits else table.channels), note
+    if not set(names) & set(table.channels):
+        return table, ""
+    index = [table.channels.index(name) if name in table.channels else -1 for name in names]
+    values = [v if v is None else np.append(v, np.float32("nan"))[index] for v in table.values]
+    odd = ", ".join(sorted(set(names) ^ set(table.channels)))
+    return Column("table", values, names), odd and f"empty or unknown columns are not used: {odd}."

@@ -30,6 +30,7 @@ JOINT = "(joint)"
 
 Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH)]
 Natural = Annotated[int, Field(ge=0, le=limits.SAMPLES)]
+ByteCount = Annotated[int, Field(ge=0, le=limits.BUDGET)]
 Kind = Literal["image", "signal", "table", "text", "audio"]
 Payload = tuple[str, str, int]
 """Purpose, modality and bytes of one item in a message, for the ledger."""
@@ -75,11 +76,16 @@ class Shape(Record):
     width: Annotated[int, Field(ge=0, le=limits.CHANNELS)] = 0
     """The length of an embedding."""
 
+    @property
+    def named(self) -> bool:
+        """Named channels are in alphabetical order. Others are numbered as they came."""
+        return not "".join(self.channels).isdigit()
+
 
 class Moments(Record):
     """Mean and variance of each channel, over `count` samples."""
 
-    count: Annotated[int, Field(ge=1)]
+    count: Annotated[int, Field(ge=1, le=2**48)]
     mean: Finite
     variance: Finite
 
@@ -104,10 +110,10 @@ class Schema(Record):
 class Budget(Record):
     """Limits on a site's payload bytes. None is no limit."""
 
-    up: int | None
-    down: int | None
-    round_up: int | None
-    round_down: int | None
+    up: ByteCount | None
+    down: ByteCount | None
+    round_up: ByteCount | None
+    round_down: ByteCount | None
 
     def within(self, other: "Budget") -> "Budget":
         """The smaller of each limit."""
@@ -305,7 +311,7 @@ class Description(Reply):
     private: list[Name]
     """Modalities from which nothing but the shape will be sent."""
     budget: Budget
-    spent: tuple[int, int]
+    spent: tuple[ByteCount, ByteCount]
     """Bytes sent and received in this run by the site's own log, undone rounds included."""
 
     @model_validator(mode="after")
@@ -324,7 +330,7 @@ class Initial(Reply):
 
     weights: dict[Name, list[dict[str, Finite]]]
     """Empty if they would not fit the budget."""
-    sizes: dict[Name, int]
+    sizes: dict[Name, ByteCount]
 
 
 class Signature(Record):
@@ -338,7 +344,7 @@ class Signature(Record):
     def _consistent(self) -> Self:
         if self.vectors.ndim != 2 or not self.vectors.size or np.abs(self.vectors).max() > 1e15:
             raise ValueError("a signature is a matrix of moderate numbers")
-        if len(self.counts) != len(set(self.classes)):
+        if not len(self.counts) == len(self.classes) == len(set(self.classes)):
             raise ValueError("a signature has one count per class")
         return self
 
@@ -362,9 +368,9 @@ class Scores(Reply):
 
 
 class RawBid(Record):
-    loss: Annotated[float, Field(ge=0)]
-    impact: Annotated[float, Field(ge=0)] = 0.0
-    drift: float = 0.0
+    loss: Annotated[float, Field(ge=0, le=1e9)]
+    impact: Annotated[float, Field(ge=0, le=1e9)] = 0.0
+    drift: Annotated[float, Field(ge=-1, le=3)] = 0.0
     """Cosine distance of the site's own weights from the shared ones, with `keep_trained`."""
     candidate: Natural = 0
 

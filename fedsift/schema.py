@@ -21,7 +21,9 @@ def pool(moments: Sequence[Moments]) -> Moments:
     mean = np.average(means, axis=0, weights=counts)
     about = [each.variance + (each.mean - mean) ** 2 for each in moments]
     variance = np.average(about, axis=0, weights=counts).clip(max=1e29)
-    return Moments(count=sum(counts), mean=mean.astype("f4"), variance=variance.astype("f4"))
+    return Moments(
+        count=min(sum(counts), 2**48), mean=mean.astype("f4"), variance=variance.astype("f4")
+    )
 
 
 def standardise(values: Array, moments: Moments | None) -> Array:
@@ -92,9 +94,10 @@ def mismatch(shape: Shape, expected: Shape) -> str | None:
         return f"{shape.kind} against {expected.kind}. Give different kinds different names"
     if len(shape.channels) != len(expected.channels):
         counts = f"{len(shape.channels)} against {len(expected.channels)}"
-        return f"{counts} channels. Give the same ones everywhere"
-    named = not "".join(shape.channels).isdigit() and not "".join(expected.channels).isdigit()
-    if named and shape.channels != expected.channels:
+        return f"{counts} channels. Give the same ones everywhere, as NA if need be"
+    if shape.kind == "table" and shape.named != expected.named:
+        return "only one names its columns, so their order is unknown. Use samples.csv for both"
+    if shape.named and expected.named and shape.channels != expected.channels:
         odd = sorted(set(shape.channels) ^ set(expected.channels))
         return f"only one has the columns {', '.join(odd)}. Give the same ones everywhere"
     if shape.length != expected.length and not (shape.ragged or expected.ragged):

@@ -24,7 +24,9 @@ def _bytes(value: Any) -> Any:
     return round(float(match[1]) * _UNITS[match[2]]) if match and match[2] in _UNITS else value
 
 
-Bytes = Annotated[Annotated[int, Field(ge=0)] | Literal["none"], BeforeValidator(_bytes)]
+Bytes = Annotated[
+    Annotated[int, Field(ge=0, le=limits.BUDGET)] | Literal["none"], BeforeValidator(_bytes)
+]
 
 
 def setting(default: Any, description: str) -> Any:

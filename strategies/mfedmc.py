@@ -3,6 +3,7 @@
 A site sends the three numbers behind each encoder's priority, and the priority is worked out here.
 """
 
+import logging
 from typing import Annotated, Literal
 
 import numpy as np
@@ -15,6 +16,7 @@ from strategies.base import Strategy, by_site
 from strategies.loop.hooks import Bid, Round
 from strategies.maths.selection import best, priority, scaled
 
+log = logging.getLogger("fedsift")
 Weight = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -39,6 +41,11 @@ class MFedMC(Strategy):
 
     def select(self, round: Round) -> list[Bid]:
         sites = by_site(round.bids)
+        for site, modalities in self._allowed().items() if round.number == 1 else ():
+            if site not in sites or modalities - {bid.modality for bid in sites[site]}:
+                log.warning(
+                    "mfedmc.allowed names %r with %s, and no such bid came.", site, modalities
+                )
         offers = [offer for bids in sites.values() if (offer := self._offer(round, bids))]
         if not offers:
             return []
@@ -65,8 +72,11 @@ class MFedMC(Strategy):
         if options.modalities == "random":
             scores = round.rng.random(len(bids))
         ranked = [bids[index] for index in best(scores, len(bids))]
-        for rule in options.allowed.split(";"):
-            site, _, modalities = rule.rpartition(":")
-            if site.strip() == bids[0].site:
-                ranked = [bid for bid in ranked if bid.modality in listed(modalities)]
-        return ranked[: options.gamma]
+        allowed = self._allowed().get(bids[0].site)
+        return [bid for bid in ranked if allowed is None or bid.modality in allowed][
+            : options.gamma
+        ]
+
+    def _allowed(self) -> dict[str, set[str]]:
+        rules = [rule.rpartition(":") for rule in self.options.allowed.split(";") if rule.strip()]
+        return {site.strip(): set(listed(modalities)) for site, _, modalities in rules}

@@ -63,6 +63,50 @@ def test_a_site_holds_its_budget_against_a_coordinator_that_ignores_it(signals, 
     assert 20_000 < sum(entry["bytes_up"] for entry in sent_log("out", "s0")) <= 25_000
 
 
+def test_replies_that_never_arrive_still_count(signals):
+    def lost(request, answer):
+        return answer() and None if isinstance(request, protocol.Offer) else answer()
+
+    budget = least(signals, "up", strategy="fedavg", encoder="head") + 20_000
+    settings = {"strategy": "fedavg", "encoder": "head", "rounds": 8, "deadline": 0.02}
+    done = run(signals, budget_up=budget, grid=meddling(lost, only=0), **settings)
+    assert 20_000 < sum(entry["bytes_up"] for entry in sent_log(done.out, "s0")) <= budget
+
+
+@pytest.mark.parametrize(
+    ("kind", "limit"), [(protocol.Close, "budget-up"), (protocol.Offer, "round-budget-up")]
+)
+def test_a_run_at_its_owners_limit_can_be_resumed(signals, kind, limit):
+    def crash(request, answer):
+        reply = answer()
+        if isinstance(request, kind):
+            raise KeyboardInterrupt
+        return reply
+
+    head = {"strategy": "fedavg", "encoder": "head"}
+    budget = least(signals, "up", **head) + 10_000 if limit == "budget-up" else 12_000
+    settings = {"out": "out", "rounds": 5, "quorum": 1, "owners": [{limit: budget}], **head}
+    with pytest.raises(KeyboardInterrupt):
+        run(signals, grid=meddling(crash, only=0), **settings)
+    done = run(signals, resume=True, **settings)
+    assert done.summary["sites"]["s0"]["accuracy"] is not None
+    assert not done.troubles
+
+
+def test_adding_rounds_cannot_pass_a_budget(signals):
+    settings = {"out": "out", "budget_up": least(signals, "up") + 2000, "resume": True}
+    with pytest.raises(UserError, match="has spent its budget"):
+        for rounds in range(8, 20):
+            run(signals, rounds=rounds, **settings)
+    assert sum(entry["bytes_up"] for entry in sent_log("out", "s0")) <= settings["budget_up"]
+    assert Path("out/summary.json").exists()
+
+
+def test_a_tight_round_budget_serves_the_modalities_in_turn(signals):
+    history = run(signals, rounds=8, round_budget_down=1100).history
+    assert {part for entry in history[5:-1] for part in entry["uploads"]} == {"acc", "gyro"}
+
+
 def sent_log(out, site):
     (log,) = Path(out).glob(f"sites/{site}/runs/*/sent.jsonl")
     return [json.loads(line) for line in log.read_text().splitlines()]

@@ -108,6 +108,7 @@ def test_degenerate_sites_do_not_stop_the_run(signals, settings):
     write_site(signals / "one-class.npz", 5, classes=[1])
     write_site(signals / "one-sample.npz", 6, n=1)
     write_site(signals / "no-test.npz", 7, n=33, split=np.array(["train"] * 33))  # 32 + 1
+    write_site(signals / "no-gyro.npz", 8, gyro=np.full((45, 32, 2), np.nan))
     done = run(signals, **settings)
     sites = done.summary["sites"]
     assert sites["one-sample"]["accuracy"] is sites["no-test"]["alone_accuracy"] is None
@@ -263,6 +264,16 @@ def test_sites_with_different_embedders_are_refused(tmp_path):
 
     with pytest.raises(UserError, match="embedders or preprocessing are not the same"):
         run(write_images(tmp_path / "data"), embedder=TINY, grid=meddling(other, only=1))
+
+
+def test_a_broken_embedder_ends_a_simulation_at_once(tmp_path):
+    with pytest.raises(UserError, match="could not start: TypeError"):
+        run(write_images(tmp_path / "data"), embedder=BATCH_NORM)
+
+
+def test_a_signature_names_each_class_once():
+    with pytest.raises(ValueError, match="one count per class"):
+        protocol.Signature(vectors=np.ones((3, 2)), classes=[0, 0, 1], counts=[5, 5])
 
 
 def test_the_text_of_an_exception_stays_at_the_site(signals, monkeypatch):

@@ -10,7 +10,7 @@ from fedsift import limits
 from fedsift.data import checks
 from fedsift.data.federation import open_federation, prepare, reading_of
 from fedsift.data.forms import read_site
-from fedsift.data.media import read_image
+from fedsift.data.media import read_image, read_signal
 from fedsift.data.samples import Column, Media, Samples
 from fedsift.data.splits import dirichlet_sites, hold_out
 from fedsift.errors import UserError
@@ -146,6 +146,23 @@ def test_no_training_window_overlaps_a_test_window(tmp_path, window, stride):
     assert not train & test
     assert {samples.labels[row] for row in samples.test_rows} == {("a",), ("b",)}
     assert min(test) > 60
+
+
+def test_recordings_are_found_in_subfolders_and_among_plots(tmp_path):
+    for site in "ab":
+        (tmp_path / "data" / site).mkdir(parents=True)
+        recording(tmp_path / "data" / site / "1.csv")
+    recording(tmp_path / "data/b/later/1.csv")
+    picture(np.random.default_rng(0), 0).save(tmp_path / "data/a/plot.png")
+    sites, notes = open_federation(Settings(data=str(tmp_path / "data"), window=20)).check()
+    assert {name.partition(":")[0] for name in sites["b"].ids} == {"1.csv", "later/1.csv"}
+    assert any("plot.png: it is not a recording" in str(note) for note in notes)
+
+
+@pytest.mark.parametrize("header", [",x,y", ",0,1"])
+def test_the_index_that_pandas_writes_is_no_channel(tmp_path, header):
+    (tmp_path / "a.csv").write_text(f"{header}\n0,5,6\n1,7,8\n2,9,9\n")
+    assert read_signal(tmp_path / "a.csv")[0].tolist() == [[5, 6], [7, 8], [9, 9]]
 
 
 def test_a_misspelt_label_in_one_row_of_a_recording_is_named(tmp_path):

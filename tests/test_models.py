@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import soundfile
 import timm
@@ -218,6 +219,19 @@ def test_a_model_answers_with_a_modality_missing(signals, strategy):
         model.predict({"acc": fresh[..., :2]})
     with pytest.raises(UserError, match="any of: acc, gyro"):
         model.predict({"other": fresh})
+
+
+def test_a_tables_columns_are_matched_by_name(tmp_path):
+    rng = np.random.default_rng(0)
+    heavy = np.arange(40) % 2
+    table = pd.DataFrame({"Weight": 60 + 30 * heavy + rng.random(40), "age": 60 + rng.random(40)})
+    (tmp_path / "site").mkdir()
+    table.assign(label=heavy).to_csv(tmp_path / "site/samples.csv", index=False)
+    model = fedsift.load(run(tmp_path / "site").out / "sites/site/model")
+    for given in (table, table[["Weight"]], table[["age", "Weight"]].to_numpy()):
+        found = model.predict({"table": given})
+        assert found.labels == [str(label) for label in heavy]
+    assert "taken to be age, weight" in found.notes[0]
 
 
 def test_probabilities_are_calibrated_on_a_hard_task(tmp_path):

@@ -48,6 +48,8 @@ def compare(
     }
     first = next(iter(studies.values())).config
     folder = options.out_folder(first, "compare")
+    if first["out"] != "auto" and "out" not in given:  # the study's own folder is for its run
+        folder = folder.with_name(f"{folder.name}-comparison")
     if not first["resume"] and any(
         (folder / name).exists() for name in ("comparison.json", "checkpoint")
     ):

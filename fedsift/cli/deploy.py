@@ -33,7 +33,8 @@ def provision(
     from fedsift.deploy.compose import write_compose
     from fedsift.settings import Settings
 
-    data = site_paths(Settings.of(read_study(compose).config)) if compose else {}
+    study = read_study(compose) if compose else None
+    data = site_paths(Settings.of(study.config)) if study else {}
     if compose and host not in (None, "coordinator"):
         raise UserError("With --compose, sites dial the host 'coordinator'. Leave --host out.")
     added = [*(site or []), *(name for name in data if name not in (revoke or []))]
@@ -43,8 +44,8 @@ def provision(
     print(f"The coordinator, at {roster.address}, needs {folder / 'coordinator'}")
     for name in roster.sites:
         print(printable(f"Site {name} needs {credentials.bundle_folder(folder, name)}"))
-    if compose:
-        print(f"Start it with: docker compose -f {write_compose(folder, roster, data, compose)} up")
+    if study:
+        print(f"Start it with: docker compose -f {write_compose(folder, roster, data, study)} up")
 
 
 def serve(

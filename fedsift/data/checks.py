@@ -97,6 +97,10 @@ def _labels(samples: Samples) -> Iterator[Problem]:
     for row, labels in enumerate(samples.labels):
         if not labels:
             yield Problem(samples.where(row), "the sample has no label. Label it or remove it.")
+    for label in samples.classes:
+        if label.lower() in ("na", "n/a", "#n/a", "nan", "null", "?"):
+            cause = f"'{label}' is read as a class. If it means no label, remove those samples."
+            yield Problem(samples.source, cause, fatal=False)
     if joined := [label for label in samples.classes if re.search("[|;]", label)]:
         cause = f"'{joined[0]}' is read as one class. If it means several, set multi-label=true."
         yield Problem(samples.source, cause, fatal=False)
@@ -131,7 +135,8 @@ def _decode(samples: Samples, column: Column, masks: bool) -> tuple[list[bytes],
             if paired or (row in two_tone and (named or among_pictures)):
                 faults[row] = (
                     "it looks like a segmentation mask, which would give the label away."
-                    " Remove it, or skip such files with a setting like ignore=*_mask*."
+                    " Remove it, or name such files, or their column, in a setting like"
+                    " ignore=*mask*."
                 )
     return digests, [
         Problem(_file_place(samples, column, row), faults[row]) for row in sorted(faults)

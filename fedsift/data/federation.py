@@ -47,7 +47,13 @@ def site_name(path: Path) -> str:
 
 
 def prepare(samples: Samples, name: str, seed: int) -> Samples:
-    """Leave out the unlabelled stretches of recordings, and hold out test samples."""
+    """Leave out empty modalities and unlabelled stretches, and hold out test samples."""
+    if (
+        0
+        < sum(not column.present.any() for column in samples.columns.values())
+        < len(samples.columns)
+    ):
+        samples = samples.take(range(len(samples)))
     if samples.spans is not None and samples.classes and not samples.multi_label:
         labelled = np.flatnonzero([bool(labels) for labels in samples.labels])
         if dropped := len(samples) - len(labelled):

@@ -2,6 +2,7 @@
 
 import math
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +40,7 @@ def is_site(path: Path, ignore: list[str]) -> bool:
         return not any(entry.suffix.lower() == ".npz" for entry in found)
     inside = (entries(folder, ignore) for folder in folders)
     return any(
-        any(map(_is_image, files)) and not _listing(files) and not any(map(Path.is_dir, files))
+        _mostly_images(files) and not _listing(files) and not any(map(Path.is_dir, files))
         for files in inside
     )
 
@@ -52,13 +53,14 @@ def read_site(path: Path, reading: Reading) -> Samples:
         return read_npz(path, reading)
     if listing := _listing(found):
         return read_listing(listing, reading)
-    recordings = [entry for entry in found if entry.suffix.lower() in (".csv", ".tsv")]
-    if any(entry.is_dir() or _is_image(entry) for entry in found):
-        images = read_class_folders(path, reading.ignore)
-        if len(images):
-            return images
-    if recordings:
-        return read_recordings(path, recordings, reading)
+    files = found if path.is_file() else _walk(path, reading.ignore)
+    if _mostly_images(files):
+        return read_class_folders(path, reading.ignore)
+    if recordings := [file for file in files if _is_sheet(file)]:
+        samples = read_recordings(path, recordings, reading)
+        cause = "it is not a recording and is left out."
+        strays = [Problem(str(file), cause, fatal=False) for file in files if not _is_sheet(file)]
+        return replace(samples, problems=samples.problems + strays)
     raise UserError(
         f"{path} holds no data in a known form. A site is a .npz file, or a folder with class"
         " folders of images, a samples.csv, or recordings as .csv files."
@@ -173,6 +175,15 @@ def _walk(folder: Path, ignore: list[str]) -> list[Path]:
 
 def _is_image(path: Path) -> bool:
     return KINDS.get(path.suffix.lower()) == "image"
+
+
+def _is_sheet(path: Path) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv")
+
+
+def _mostly_images(files: list[Path]) -> bool:
+    """A plot among recordings, or a spreadsheet among scans, does not change what a folder is."""
+    return sum(map(_is_image, files)) > sum(map(_is_sheet, files))
 
 
 def _listing(files: list[Path]) -> Path | None:

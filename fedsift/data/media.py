@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 from fedsift import limits
 from fedsift.data.samples import Media, fill_gaps
-from fedsift.data.sheet import read_sheet
+from fedsift.data.sheet import TIME, read_sheet
 from fedsift.errors import UserError
 from fedsift.protocol import Kind
 from fedsift.records import Array
@@ -81,7 +81,7 @@ def read_signal(path: Path) -> tuple[Array, list[str]]:
         values = values[:, None] if values.ndim == 1 else values
     else:
         sheet = read_sheet(path, header=False)
-        names = sorted(set(sheet.cells) - {"time"})
+        names = sorted(set(sheet.cells) - set(TIME))
         values = np.array([sheet.numbers(name) for name in names], "f4").T
         if fatal := [problem for problem in sheet.problems if problem.fatal]:
             raise UserError(str(fatal[0]))

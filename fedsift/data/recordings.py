@@ -12,7 +12,7 @@ import pandas as pd
 
 from fedsift import limits
 from fedsift.data.samples import Column, Labels, Problem, Samples, fill_gaps
-from fedsift.data.sheet import Sheet, read_sheet
+from fedsift.data.sheet import TIME, Sheet, read_sheet
 from fedsift.errors import UserError
 from fedsift.protocol import Reading
 from fedsift.records import Array
@@ -20,7 +20,7 @@ from fedsift.records import Array
 GAP = 5
 """A step in time this many times the usual one is a break in the recording."""
 
-_RESERVED = {"label", "time", "timestamp", "split", "group"}
+_RESERVED = {"label", "split", "group", *TIME}
 
 
 def read_recordings(source: Path, files: list[Path], reading: Reading) -> Samples:
@@ -44,7 +44,9 @@ def read_recordings(source: Path, files: list[Path], reading: Reading) -> Sample
         for row in rows:
             cuts = {name: signal[row : row + reading.window] for name, signal in signals.items()}
             windows.append({m: fill_gaps(c) for m, c in cuts.items() if not np.isnan(c).all()})
-            ids.append(f"{file.name}:{row}")
+            ids.append(
+                f"{file.name if file == source else file.relative_to(source).as_posix()}:{row}"
+            )
             places.append(sheet.where(row))
             labels.append(row_labels[row])
             sides.append(None if test is None else test[row])
@@ -127,7 +129,7 @@ def _window_starts(
 
 
 def _time_gaps(sheet: Sheet) -> list[int]:
-    name = next((n for n in ("time", "timestamp") if any(sheet.cells.get(n, ()))), None)
+    name = next((n for n in TIME if any(sheet.cells.get(n, ()))), None)
     if name is None:
         return []
     text = pd.Series(sheet.cells[name], dtype=object).str.replace(",", ".")

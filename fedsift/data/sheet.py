@@ -19,6 +19,7 @@ from fedsift.records import Array
 _SEPARATORS = ",;\t|"
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
 _NUMERIC = r"[-+−(<>~'$€£ ]*\d[\d.,'’ \u00a0\u202f]*(?:e[-+]?\d+)?[-%)$€£ ]*"
+TIME = ("time", "timestamp")
 _SIDES = {"train": False, "training": False, "test": True, "testing": True}
 
 
@@ -103,7 +104,8 @@ def read_sheet(path: Path, ignore: Sequence[str] = (), header: bool = True) -> S
     if not rows:
         raise UserError(f"{path} is empty. Give it a header and at least one row.")
     titles = rows[0][1]
-    if header or not all(re.fullmatch(_NUMERIC, cell.lower()) for cell in titles if cell):
+    indexed = not titles[0] and [row[0] for _, row in rows[1:3]] == ["0", "1"]
+    if header or indexed or not all(re.fullmatch(_NUMERIC, c.lower()) for c in titles if c):
         names = [normal(title).casefold() for title in titles]
         rows = [(line, row) for line, row in rows[1:] if row != titles]
     else:
@@ -150,7 +152,8 @@ def _find_header(path: Path) -> tuple[str, int]:
         rows = [row for _, row in islice(_rows(path, separator, strict=False), 50)]
         if not rows:
             return separator, 0
-        widths = [sum(map(bool, row)) for row in rows]
+        # pandas leaves the first cell of its header empty.
+        widths = [sum(map(bool, row[1:])) + 1 for row in rows]
         usual = Counter(widths).most_common(1)[0][0]
         named = [i for i, row in enumerate(rows) if "label" in map(str.casefold, row)]
         wide = [i for i, width in enumerate(widths) if width >= usual]

@@ -10,11 +10,13 @@ import yaml
 
 from fedsift import files
 from fedsift.deploy.credentials import Roster, bundle_folder
+from fedsift.references import is_reference
+from fedsift.study import Study
 
 IMAGE_USER = 10001
 
 
-def write_compose(folder: Path, roster: Roster, data: Mapping[str, Path], study: Path) -> Path:
+def write_compose(folder: Path, roster: Roster, data: Mapping[str, Path], study: Study) -> Path:
     """Containers run as the user who provisions, so that they can read the keys; never as root."""
     folder = folder.resolve()
     user, group = (os.getuid(), os.getgid()) if os.getuid() else (IMAGE_USER, IMAGE_USER)
@@ -30,8 +32,8 @@ def write_compose(folder: Path, roster: Roster, data: Mapping[str, Path], study:
         return {
             "image": "fedsift",
             "user": f"{user}:{group}",
-            "command": command,
-            "restart": "on-failure",
+            "command": [word.replace("$", "$$") for word in command],
+            "restart": "on-failure:5",
             "init": True,
             "cap_drop": ["ALL"],
             "healthcheck": {
@@ -51,9 +53,22 @@ def write_compose(folder: Path, roster: Roster, data: Mapping[str, Path], study:
             ],
         }
 
+    # The user owns the study and every site, so the sites read and run what the study says.
+    named = {k: str(v) for k, v in study.config.items() if k.endswith(("embedder", "encoder"))}
+    local = {key: Path(name) for key, name in named.items() if Path(name).is_absolute()}
+    owners = [
+        f"--set={k}={study.config[k]}" for k in ("ignore", "multi-label") if study.config.get(k)
+    ]
+    owners += ["--set=allow-code=true"] * any(map(is_reference, named.values()))
+    models = {f"/models/{key}": path for key, path in local.items()}
+
     serve = ["serve", "/keys", "/study", "--out", "/state", "--resume"]
-    shown = {"/keys": folder / "coordinator", "/study/pyproject.toml": study / "pyproject.toml"}
-    shown |= {f"/study/{path.name}": path for path in sorted(study.glob("*.py"))}
+    serve += [f"--set={key}=/models/{key}" for key in local]
+    shown = {
+        "/keys": folder / "coordinator",
+        "/study/pyproject.toml": study.folder / "pyproject.toml",
+    }
+    shown |= {f"/study/{path.name}": path for path in sorted(study.folder.glob("*.py"))}
     services = {
         roster.host: service(serve, folder / "out", f":{roster.port:04X} 0+:0000 0A", shown)
     }
@@ -61,10 +76,10 @@ def write_compose(folder: Path, roster: Roster, data: Mapping[str, Path], study:
         inside = "/data" if data[name].is_dir() else "/data.npz"
         slug = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:40]
         services[f"site-{number}-{slug}".rstrip("-")] = service(
-            ["join", "/keys", "--data", inside, "--store", "/state"],
+            ["join", "/keys", "--data", inside, "--store", "/state", *owners],
             folder / "stores" / files.folder_name(name),
             f":{roster.port:04X} 01 ",
-            {"/keys": bundle_folder(folder, name), inside: data[name]},
+            {"/keys": bundle_folder(folder, name), inside: data[name], **models},
         )
     files.write(folder / "compose.yaml", yaml.safe_dump({"services": services}, sort_keys=False))
     return folder / "compose.yaml"

@@ -76,7 +76,7 @@ def _follow(link: SuperLink, roster_file: Path, done: threading.Event) -> None:
 
 
 def _bundle(study: Study) -> dict[str, bytes]:
-    """What sites are sent: no settings or paths, and only the code that they must run."""
+    """Flower sends this to every site, so it holds only the code that sites must run."""
     named = [
         str(value) for key, value in study.config.items() if key.endswith(("embedder", "encoder"))
     ]

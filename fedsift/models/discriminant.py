@@ -36,7 +36,7 @@ class Discriminant(Record):
     def fit(
         cls, features: Array, targets: Array, multi_label: bool, shared: HeadStart | None = None
     ) -> Self:
-        """From a site's samples, and from its group's head start if there is one."""
+        """From a site's samples at any scale; or standardised, with its group's head start."""
         features, members = features.astype("f8"), targets.astype("f8")
         counts = members.sum(axis=0)
         means = members.T @ features / np.maximum(counts, 1)[:, None]
@@ -45,7 +45,9 @@ class Discriminant(Record):
         residuals = features - np.where(labels, members @ means / np.maximum(labels, 1), centre)
         factor = residuals / np.sqrt(max(len(features) - int((counts > 0).sum()), 1))
         radii, rest = (counts > 0).astype("f8"), 0.0
+        unit = float(((features - centre) ** 2).sum() / max(features.size, 1))
         if shared is not None:
+            unit = 1.0
             telling = counts * shared.individuality
             own = np.where(shared.support, OWN_SHARE * telling / (telling + 1), 1)[:, None]
             means = own * means + (1 - own) * shared.means
@@ -59,9 +61,8 @@ class Discriminant(Record):
             factor, rest = np.r_[factor, shared.spread * shared.scales[:, None]], shared.rest
         if multi_label:  # each class is judged against the mean of all samples
             means, radii = np.r_[means, centre[None]], np.r_[radii, 1]
-        floor = max(rest + SHRINKAGE * (rest + (factor**2).sum() / factor.shape[1]), 1e-3)
-        if not factor.any() and not rest:
-            floor = 1.0
+        floor = rest + SHRINKAGE * (rest + (factor**2).sum() / factor.shape[1])
+        floor = max(floor, 1e-3 * unit) if floor else unit or 1.0
         basis = _woodbury(factor, floor)
         return cls(means=means.astype("f4"), radii=radii, basis=basis.astype("f4"), floor=floor)
 

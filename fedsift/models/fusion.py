@@ -15,8 +15,11 @@ from fedsift.models import link
 from fedsift.records import Array, Finite, Record
 
 ENCODER, HEAD_START, OWN = range(3)
-USUAL_WEIGHTS = np.array([1.0, 0.5, 0.1])
+USUAL_WEIGHTS = np.array([1.0, 0.5, 0.6])
 """Of the encoder, the head start and the site's own model, until held-out samples disagree."""
+SELF_SUFFICIENT = 4.0
+"""At this many samples per class, all of whose variance lies between sites, a site trusts its own
+model as much as the federation's."""
 _STIFFNESS = 4.0
 _LINEAR_STIFFNESS = 10.0
 
@@ -50,13 +53,16 @@ class Weighted(Record):
     weights: Finite
     prior: Finite
     seen: Finite
+    own_share: float
+    """Among the seen classes, the own model's say against that of the two shared experts."""
 
     def fit(self, evidence: Evidence, targets: Array, offset: Array) -> Self:
         """Adapt the weights on samples that no expert was fitted to."""
         if not len(targets):
             return self
         classes = slice(None) if self.multi_label else self.seen
-        terms = (evidence.logits * evidence.shares()[:, :, None, None])[..., classes]
+        says = np.array([1 - self.own_share, 1 - self.own_share, self.own_share])
+        terms = (evidence.logits * (evidence.shares()[..., None] * says)[..., None])[..., classes]
         terms = terms.reshape(len(terms), self.weights.size, -1).astype("f8")
         usual, targets, offset = self.weights.ravel(), targets[:, classes], offset[classes]
 
@@ -80,13 +86,21 @@ class Weighted(Record):
 
     def combine(self, inputs: Array) -> Array:
         total = inputs.sum(axis=1)
-        shared, own = total[:, 0] + self.prior, total[:, 1]
+        shared = total[:, 0] + self.prior
+        mixed = shared + self.own_share * (total[:, 1] - total[:, 0])
         if self.multi_label or self.seen.all():
-            return link.probabilities(shared + own, self.multi_label)
+            return link.probabilities(np.where(self.seen, mixed, shared), self.multi_label)
         found = link.probabilities(shared, multi_label=False)
-        among_seen = link.probabilities((shared + own)[:, self.seen], multi_label=False)
+        among_seen = link.probabilities(mixed[:, self.seen], multi_label=False)
         found[:, self.seen] = found[:, self.seen].sum(axis=1, keepdims=True) * among_seen
         return found
+
+
+def own_share(counts: Array, individuality: float) -> float:
+    """Large when sites really differ and even the site's smaller classes have many samples."""
+    seen = counts[counts > 0]
+    telling = individuality * len(seen) / max(np.sum(1 / seen), 1e-9)
+    return float(max(0.1, telling / (telling + SELF_SUFFICIENT)))
 
 
 class Linear(Record):

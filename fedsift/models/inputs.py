@@ -28,7 +28,10 @@ class Inputs:
 
     def embeddings(self, modality: str) -> Array:
         shape, moments = self.schema.modalities[modality], self.schema.moments.get(modality)
-        return embed(self._column(modality), shape, moments, self.reading)
+        if (modality, "embeddings") not in self._made:
+            made = embed(self._column(modality), shape, moments, self.reading)
+            self._made[modality, "embeddings"] = made
+        return self._made[modality, "embeddings"]
 
     def features(self, modality: str) -> Array:
         """Embeddings, standardised over the federation."""

@@ -19,14 +19,21 @@ from fedsift.models.inputs import Inputs
 from fedsift.protocol import Moments, Plan, Reading, Schema
 from fedsift.records import Array, Finite, Record
 
-Experts = dict[str, list[Discriminant]]
-"""For each modality, the head start and the site's own model."""
+
+class Experts(Record):
+    """What weighted fusion has for one modality, beside its encoder."""
+
+    head_start: Discriminant | None
+    own: Discriminant
 
 
-def expert_logits(experts: Experts, inputs: Inputs, rows: Array) -> Array:
-    """(samples, modalities, experts, classes)"""
-    several = inputs.schema.multi_label
-    scores = [[e.scores(inputs.features(m)[rows], several) for e in experts[m]] for m in experts]
+def expert_logits(experts: dict[str, Experts], inputs: Inputs, rows: Array) -> Array:
+    """(samples, modalities, experts, classes). With no head start, the own model stands in."""
+    several, scores = inputs.schema.multi_label, []
+    for name, each in experts.items():
+        own = each.own.scores(inputs.embeddings(name)[rows], several)
+        start = each.head_start
+        scores.append([start.scores(inputs.features(name)[rows], several) if start else own, own])
     return np.moveaxis(np.array(scores), 2, 0)
 
 
@@ -50,7 +57,7 @@ class Model(Record):
     modalities: list[str]
     scales: dict[str, Moments]
     weights: dict[str, dict[str, Finite]]
-    experts: dict[str, list[Discriminant]]
+    experts: dict[str, Experts]
     fusion: Annotated[Fusion, Field(discriminator="kind")]
 
     def probabilities(self, inputs: Inputs, rows: Array) -> Array:

@@ -79,7 +79,8 @@ class Comparison:
         seeds = max(map(len, self.runs.values()))
         return (
             f"Scores are %, mean ± standard deviation of {seeds} seed{'s' * (seeds > 1)}; bytes are"
-            " per site. *Calculated, not measured: each round's busiest site at"
+            " per site. CPU time includes embedding in the first run that needs it."
+            " *Calculated, not measured: each round's busiest site at"
             f" {self.link_speed:g} Mbit/s."
         )
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from fedsift import codec, limits, metrics
 from fedsift.models.encoders import parts_of
-from fedsift.protocol import Description, Sign
+from fedsift.protocol import Describe, Description, Sign
 from fedsift.schema import signature_width
 from strategies.loop.journal import Journal
 from strategies.loop.state import Member, State
@@ -20,8 +20,8 @@ STEP = 100
 
 
 class Budgets:
-    def __init__(self, state: State, journal: Journal) -> None:
-        self._state, self._journal = state, journal
+    def __init__(self, state: State, journal: Journal, describe: Describe) -> None:
+        self._state, self._journal, self._describe = state, journal, len(describe.pack())
         self._classes = len(state.schema_.classes)
 
     def signatures(self, site: Description) -> int:
@@ -58,7 +58,7 @@ class Budgets:
         """
         state = self._state
         sign = Sign(run=state.run, schema_=state.schema_, plan=state.plan)
-        down = len(sign.pack()) + 2 * STEP
+        down = len(sign.pack()) + STEP
         for name, shape in site.modalities.items():
             down += 8 * shape.width + _named(name, 60)
             if state.plan.head_start:
@@ -67,9 +67,8 @@ class Budgets:
                 down += _named(name, 140)
         parts = parts_of(state.plan, state.schema_, site.modalities)
         down += sum(snapshots[part] + state.plan.candidates * _named(part, 40) for part in parts)
-        up = self.signatures(site) + STEP + self.final_scores()
-        spent = self._spent(site.name)
-        return spent[0] + up, spent[1] + down
+        spent, reserve = self._spent(site.name), self._reserve(site)
+        return spent[0] + self.signatures(site) + STEP + reserve[0], spent[1] + down + reserve[1]
 
     def left(self, name: str, member: Member, closing: bool = False) -> tuple[float, float]:
         """What a site may still send and receive now, with the close set aside until it comes."""
@@ -77,10 +76,24 @@ class Budgets:
         if closing:
             return _less(budget.up, up), _less(budget.down, down)
         round_up, round_down = self._journal.this_round(name)
-        return (
-            min(_less(budget.up, up + self.final_scores()), _less(budget.round_up, round_up)),
-            min(_less(budget.down, down + STEP), _less(budget.round_down, round_down)),
+        reserve = (
+            (0, 0)
+            if (budget.up, budget.down) == (None, None)
+            else self._reserve(member.description)
         )
+        return (
+            min(_less(budget.up, up + reserve[0]), _less(budget.round_up, round_up)),
+            min(_less(budget.down, down + reserve[1]), _less(budget.round_down, round_down)),
+        )
+
+    def can_close(self, name: str, member: Member) -> bool:
+        up, down = self.left(name, member, closing=True)
+        return up >= self.final_scores() and down >= STEP
+
+    def _reserve(self, site: Description) -> tuple[int, int]:
+        """The close, with room to reconnect twice and to do it again after a crash."""
+        description = len(site.but(spent=(2**40, 2**40)).pack())
+        return 2 * (self.final_scores() + description), 2 * (STEP + self._describe)
 
     def _spent(self, name: str) -> tuple[int, int]:
         traffic = self._journal.traffic[name]

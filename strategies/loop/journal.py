@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from fedsift import files
 from fedsift.errors import UserError
-from fedsift.protocol import Content, Request
+from fedsift.protocol import Collect, Content, Offer, Request, Uploads
 from strategies.loop.state import State, Traffic
 
 log = logging.getLogger("fedsift")
@@ -29,6 +29,7 @@ class Journal:
         self._checkpoint = out / "checkpoint"
         self._rows: dict[tuple[str, str, str], list[int]] = defaultdict(lambda: [0, 0])
         self._this_round: Counter[tuple[str, int]] = Counter()
+        self._load: Counter[str] = Counter()
         self._clocks = (time.monotonic(), time.process_time())
 
     @contextmanager
@@ -41,6 +42,8 @@ class Journal:
             raise UserError(f"{self.out} is in use by a run. Stop it, or choose another.") from None
         with lock:
             state = None
+            if (self.out / "comparison.json").exists():
+                raise UserError(f"{self.out} holds a comparison. Choose another --out.")
             if resume and self._checkpoint.exists():
                 state = files.load(self._checkpoint, State)
                 self.traffic = state.traffic
@@ -58,7 +61,9 @@ class Journal:
         rest = size - sum(length for *_, length in payloads)
         for purpose, modality, length in [*payloads, (content.purpose, "", rest)]:
             self._rows[site, modality, purpose][side] += length
-        self._this_round[site, side] += size
+        if isinstance(content, Offer | Collect | Uploads):
+            self._this_round[site, side] += size
+        self._load[site] += size
         traffic = self.traffic.setdefault(site, Traffic())
         traffic.up += size * (1 - side)
         traffic.down += size * side
@@ -81,7 +86,7 @@ class Journal:
             "round": round,
             "bytes_up": sum(traffic.up for traffic in self.traffic.values()),
             "bytes_down": sum(traffic.down for traffic in self.traffic.values()),
-            "busiest_site_bytes": max(map(sum, map(self.this_round, self.traffic)), default=0),
+            "busiest_site_bytes": max(self._load.values(), default=0),
             "seconds": clocks[0] - self._clocks[0],
             "cpu_seconds": clocks[1] - self._clocks[1],
             **entry,
@@ -103,6 +108,7 @@ class Journal:
                 lengths[name] = os.fstat(file.fileno()).st_size
         self._rows.clear()
         self._this_round.clear()
+        self._load.clear()
         self.troubles, self._clocks = [], clocks
         return lengths
 

@@ -22,6 +22,7 @@ class Link:
         self._grid, self._journal = grid, journal
         self._nodes: dict[str, int] = {}
         self._met: set[int] = set()
+        self._deployed = False
         self.descriptions: dict[str, Description] = {}
         self.lost_stores: set[str] = set()
 
@@ -36,6 +37,7 @@ class Link:
     def meet(self, request: Describe, seconds: float) -> list[str]:
         """Ask new nodes who they are. Only a site's first description goes in the ledger."""
         registered = {node.node_id: node.name for node in self._grid.get_nodes()}
+        self._deployed |= any(registered.values())
         self._met &= set(registered)
         self._nodes = {name: node for name, node in self._nodes.items() if node in registered}
         blob = request.pack()
@@ -68,6 +70,7 @@ class Link:
                     max(up + size - traffic.up, 0),
                     max(down + len(blob) - traffic.down, 0),
                 )
+            self._deployed |= not description.peers
             self._met.add(node)
             self._nodes[name], self.descriptions[name] = node, description
         return sorted(arrived)
@@ -99,6 +102,9 @@ class Link:
                     self.lost_stores.add(name)
                     self._met.discard(self._nodes[name])
                 answered = message is not None and message.has_content()
+                if answered or message is None:  # bytes may have left the site all the same
+                    up, down = self._journal.traffic[name].unbooked
+                    self._journal.traffic[name].unbooked = (up + largest[name], down)
                 self._journal.trouble(
                     name, "was refused" if answered else "dropped out", str(error)
                 )
@@ -123,6 +129,9 @@ class Link:
             for reply in self._grid.pull_messages(list(waiting)):
                 if (node := waiting.pop(reply.metadata.reply_to_message_id, None)) is not None:
                     answers[node] = reply
+                    mistake = reply.has_error() and reply.error.code == Refusal.MISTAKE
+                    if mistake and not self._deployed:  # no real site may end everyone's run
+                        raise UserError(reply.error.reason)
             if not waiting or time.monotonic() > end:
                 return answers
             time.sleep(pause)
@@ -134,9 +143,7 @@ def _open(message: Message | None, kind: type[R], largest: int) -> tuple[R, int]
     if message is None:
         raise ValueError("it missed the deadline")
     if message.has_error():
-        code, reason = message.error.code, (message.error.reason or "").strip()
-        if code == Refusal.MISTAKE:
-            raise UserError(reason)
+        reason = (message.error.reason or "").strip()
         raise ValueError("".join(filter(str.isprintable, reason[:300])).rstrip("."))
     blob = unwrap(message.content)
     if len(blob) > largest:

@@ -17,6 +17,9 @@ _HEAT_MAP_SITES = 120
 def close(session: Session) -> dict[str, FinalScores]:
     state, steps = session.state, {}
     for site in session.enrolled():
+        if not session.budgets.can_close(site, state.members[site]):
+            session.journal.trouble(site, "dropped out", "restarts have used up its budget")
+            continue
         _, down = session.budgets.left(site, state.members[site], closing=True)
         step = session.step(protocol.Close, site, state.round)
         steps[site] = session.with_deliveries(step, site, down)

@@ -1,5 +1,6 @@
 """One round: offer, select, collect, average."""
 
+import logging
 import math
 from collections import defaultdict
 from functools import partial
@@ -14,6 +15,7 @@ from strategies.loop.session import Session
 from strategies.loop.state import Part
 from strategies.maths.averaging import norm
 
+log = logging.getLogger("fedsift")
 ABSURD = 20
 """An update this many times the size of both the weights and the other updates is refused."""
 
@@ -26,8 +28,12 @@ def play(session: Session, number: int) -> dict[str, Any] | None:
         site: budgets.bids(state.members[site].description) + budgets.uploads(offer.upload)
         for site, offer in offers.items()
     }
+    # A site whose budget leaves no room for an offer is excused, unless it was asked before.
+    unasked = set(session.enrolled()) - set(offers)
+    resting = sum(not any(session.journal.this_round(site)) for site in unasked)
     answers = session.link.ask(offers, protocol.Bids, largest, settings.deadline)
-    resting = len(session.enrolled()) - len(offers)  # their budgets leave no room for an offer
+    if not offers:
+        log.warning("No site's budget leaves room for round %d.", number)
     if len(answers) < math.ceil(settings.quorum * (len(state.members) - resting)):
         return None
     for site, answer in answers.items():

@@ -58,13 +58,22 @@ def run(hooks: Hooks, settings: Settings, config: Config, grid: Grid, out: Path)
                 session = Session(hooks, settings, state, link, journal, describe)
                 log.info("Going on after round %d.", state.round)
                 _gather(session, everyone=True)
-                (out / "summary.json").unlink(missing_ok=True)
+                _reopen(session)
             return _finish(session)
     except OSError as error:
         raise RunError(
             f"Cannot write in {out}: {error.strerror}. The last checkpoint is whole;"
             " mend this, then add --resume."
         ) from error
+
+
+def _reopen(session: Session) -> None:
+    """Take back the summary of a finished run that is to get more rounds."""
+    summary = session.journal.out / "summary.json"
+    for name, member in session.state.members.items():
+        if summary.exists() and not session.budgets.can_close(name, member):
+            raise UserError(f"Site {name!r} has spent its budget for this run. Start a new one.")
+    summary.unlink(missing_ok=True)
 
 
 def _begin(

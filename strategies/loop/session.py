@@ -26,7 +26,7 @@ class Session:
 
     @cached_property
     def budgets(self) -> Budgets:
-        return Budgets(self.state, self.journal)
+        return Budgets(self.state, self.journal, self.describe)
 
     def enrolled(self) -> list[str]:
         """The members that are connected and have their enrolment."""
@@ -41,11 +41,11 @@ class Session:
         return kind(run=self.state.run, round=round, base=base, committed=committed, **fields)
 
     def with_deliveries(self, step: S, site: str, room: float) -> S:
-        """Add what the site is missing, as far as `room` bytes allow."""
-        held = self.state.members[site].held
+        """Add what the site is missing, as far as `room` bytes allow, the longest unused first."""
+        held, used = self.state.members[site].held, self.state.members[site].last_used
         if room < float("inf"):
             room -= len(step.pack()) + 16
-        for part, group in self.wanted(site):
+        for part, group in sorted(self.wanted(site), key=lambda each: used.get(each[0], 0)):
             version = held.get(part, {}).get(str(group))
             if delivery := self.state.parts[part].encoders[group].delivery(part, group, version):
                 size = len(delivery.pack()) if room < float("inf") else 0
