@@ -49,7 +49,8 @@ def classifier(name: str, shape: tuple[int, ...], classes: int) -> Classifier:
 class _CNN(nn.Module):
     """About 14,000 weights. It has no normalisation, since a signal's level carries meaning.
 
-    Each convolution is a linear layer on sliding windows, which at this size is a third faster.
+    Each convolution is a linear layer on gathered windows. At this size, that trains much faster
+    than `Conv1d`, or than unfolding the signal itself.
     """
 
     LAYERS = ((32, 8, 4), (48, 3, 2), (48, 3, 2))
@@ -69,7 +70,9 @@ class _CNN(nn.Module):
         for layer, (_, taps, stride) in zip(self.layers, self.LAYERS, strict=True):
             if steps.shape[1] < taps:
                 steps = nn.functional.pad(steps, (0, 0, 0, taps - steps.shape[1]))
-            steps = layer(steps.unfold(1, taps, stride).transpose(2, 3).flatten(2)).relu()
+            windows = torch.arange(steps.shape[1], device=steps.device).unfold(0, taps, stride)
+            patches = steps.index_select(1, windows.flatten())
+            steps = layer(patches.view(len(steps), len(windows), layer.in_features)).relu_()
         return steps.mean(1)
 
 

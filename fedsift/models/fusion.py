@@ -15,7 +15,7 @@ from fedsift.models import link
 from fedsift.records import Array, Finite, Record
 
 ENCODER, HEAD_START, OWN = range(3)
-USUAL_WEIGHTS = np.array([1.0, 0.5, 0.6])
+USUAL_WEIGHTS = np.array([1.0, 0.5, 1.0])
 """Of the encoder, the head start and the site's own model, until held-out samples disagree."""
 SELF_SUFFICIENT = 4.0
 """At this many samples per class, all of whose variance lies between sites, a site trusts its own
@@ -100,7 +100,7 @@ def own_share(counts: Array, individuality: float) -> float:
     """Large when sites really differ and even the site's smaller classes have many samples."""
     seen = counts[counts > 0]
     telling = individuality * len(seen) / max(np.sum(1 / seen), 1e-9)
-    return float(max(0.1, telling / (telling + SELF_SUFFICIENT)))
+    return float(max(0.05, telling**2 / (telling**2 + SELF_SUFFICIENT**2)))
 
 
 class Linear(Record):
