@@ -38,6 +38,8 @@ def config_of(task: str, data: Path, fold: int | None = None) -> Config:
     throws the test samples away and holds out that fifth of the rest.
     """
     name, config = TASKS[task]
+    if fold is not None and "labels-per-class" in config:
+        fold = 4  # in the others, the few labelled samples lie right beside the held-out ones
     source = name if name == "watch" else str(data / name)
     if name == "dsa" or (fold is not None and name in ("uci-har", "watch")):
         source = _written(source, turned=task == "dsa-turned", fold=fold)

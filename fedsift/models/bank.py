@@ -11,13 +11,13 @@ from fedsift.records import Array
 KERNELS = 32
 TAPS = 7
 DILATIONS = (1, 2, 4, 8)
-WIDTH = 3 * KERNELS * len(DILATIONS)
+WIDTH = 2 * KERNELS * len(DILATIONS)
 _FLOOR = 0.01
 """Responses that vary by less than this share of a channel's deviation are sensor noise."""
 
 
 class Bank:
-    """Each kernel reads a few channels, and is pooled by mean ReLU, log deviation and skew."""
+    """Each kernel reads a few channels, and is pooled by mean ReLU and by log deviation."""
 
     identity = "bank-1"
     width = WIDTH
@@ -58,10 +58,5 @@ class Bank:
             average = np.full(responses.shape[1], 1 / responses.shape[1], "f4")
             pooled.append(average @ np.maximum(responses + biases, 0))
             responses -= (average @ responses)[:, None]
-            squares = responses * responses
-            deviation = np.sqrt(average @ squares) + _FLOOR
-            pooled += [
-                np.log(deviation),
-                np.arcsinh(average @ (squares * responses) / deviation**3),
-            ]
+            pooled.append(np.log(np.sqrt(average @ (responses * responses)) + _FLOOR))
         return np.concatenate(pooled, axis=1)

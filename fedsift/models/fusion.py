@@ -97,10 +97,13 @@ class Weighted(Record):
 
 
 def own_share(counts: Array, individuality: float) -> float:
-    """Large when sites really differ and even the site's smaller classes have many samples."""
+    """Large when sites really differ and even the site's smaller classes have many samples.
+
+    It rises steeply, since a model of a few samples is overconfident and none are held out.
+    """
     seen = counts[counts > 0]
     telling = individuality * len(seen) / max(np.sum(1 / seen), 1e-9)
-    return float(max(0.05, telling**2 / (telling**2 + SELF_SUFFICIENT**2)))
+    return float(max(0.03, telling**3 / (telling**3 + SELF_SUFFICIENT**3)))
 
 
 class Linear(Record):
