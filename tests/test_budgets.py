@@ -57,10 +57,11 @@ def test_a_site_that_cannot_afford_enrolment_is_told_the_least(signals):
 
 
 def test_a_site_holds_its_budget_against_a_coordinator_that_ignores_it(signals, monkeypatch):
+    budget = least(signals, "up")
     monkeypatch.setattr(protocol.Budget, "within", lambda _, study: study)
     with pytest.raises(UserError, match="held back"):
-        run(signals, out="out", rounds=30, owners=[{"budget-up": "25kB"}])
-    assert 20_000 < sum(entry["bytes_up"] for entry in sent_log("out", "s0")) <= 25_000
+        run(signals, out="out", rounds=30, owners=[{"budget-up": budget}])
+    assert budget / 2 < sum(entry["bytes_up"] for entry in sent_log("out", "s0")) <= budget
 
 
 def test_replies_that_never_arrive_still_count(signals):

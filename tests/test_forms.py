@@ -1,5 +1,7 @@
 """Each site form, as people save it."""
 
+from datetime import datetime, timedelta
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -133,6 +135,16 @@ def test_recordings_are_cut_within_labels_and_slow_channels_are_filled(tmp_path)
 def test_no_window_spans_a_gap_in_time(tmp_path, spell):
     site = recording(tmp_path / "site" / "day.csv", 100, lambda row: spell(row + 600 * (row >= 45)))
     assert read(site, window=40, stride=10).spans[:, 0].tolist() == [0, 45, 55]
+
+
+@pytest.mark.parametrize("day", ["%Y-%m-%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y"])
+@pytest.mark.parametrize("evening", [1, 12, 31])
+def test_midnight_is_no_gap_however_dates_are_spelled(tmp_path, day, evening):
+    def spell(row):
+        return f"{datetime(2026, 3, evening, 23, 59, 15) + timedelta(seconds=row):{day} %H:%M:%S}"
+
+    site = recording(tmp_path / "site" / "night.csv", 100, spell)
+    assert read(site, window=40, stride=20).spans[:, 0].tolist() == [0, 20, 40, 60]
 
 
 @pytest.mark.parametrize(("window", "stride"), [(20, 10), (20, 3), (10, 10), (8, 13)])

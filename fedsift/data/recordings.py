@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -135,8 +136,9 @@ def _time_gaps(sheet: Sheet) -> list[int]:
     text = pd.Series(sheet.cells[name], dtype=object).str.replace(",", ".")
     time = pd.to_numeric(text, errors="coerce").replace([np.inf, -np.inf], np.nan)
     if time.isna().mean() > 0.5:
-        # Only steps matter here, so day-first and month-first dates need not be told apart.
-        dates = pd.to_datetime(text, errors="coerce", format="mixed", utc=True)
+        # Read the wrong way round, day-first or month-first dates leap a month at midnight.
+        parse = partial(pd.to_datetime, text, errors="coerce", format="mixed", utc=True)
+        dates = min(parse(), parse(dayfirst=True), key=lambda read: read.diff().abs().sum())
         time = (dates - dates.min()).dt.total_seconds()
     for row in np.flatnonzero(time.isna() & (text != "")).tolist():
         sheet.complain(row, f"'{text[row]}' is not a time. Write seconds, or 2026-01-31 12:00:00.")
