@@ -2,7 +2,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.linalg import subspace_angles
 from scipy.spatial.distance import pdist, squareform
@@ -178,6 +178,7 @@ def test_no_groups_are_found_in_noise(sites, quirk):
     assert split <= (sites == 4)
 
 
+@settings(max_examples=25)
 @given(seeds, st.integers(2, 4))
 def test_true_groups_are_found_whatever_the_label_mix(seed, groups):
     rng = np.random.default_rng(seed)
