@@ -27,8 +27,6 @@ def compare(data: Path, task: str, entries: list[str]) -> Comparison:
     for seed, entry in product(range(SEEDS), entries):
         name, *own = entry.split(",")
         config: Config = {**config_of(task, data), "strategy": name, "rounds": ROUNDS, "seed": seed}
-        if task == "har" and name not in ("sift", "mfedmc") and "encoder=head" not in own:
-            config["epochs"] = 1  # 30 sites train and upload in every round, so one pass each
         runs[entry].append(read_run(run(f"compare/{task}/{entry}", config | overrides(own))[2]))
     return Comparison(runs, {}, link_speed=1.0)
 
