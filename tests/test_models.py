@@ -121,6 +121,25 @@ def test_the_bank_is_frozen_and_takes_any_length():
     )
 
 
+def test_a_text_model_without_its_tokenizer_is_refused(tmp_path):
+    bert(tmp_path)
+    for file in [*tmp_path.glob("tokenizer*"), *tmp_path.glob("vocab*")]:
+        file.unlink()
+    with pytest.raises(UserError, match="tokenizer's files are missing"):
+        Pretrained("text", str(tmp_path), reduce=False)
+
+
+def test_a_tokenizer_that_is_not_cached_yet_is_downloaded(tmp_path, monkeypatch):
+    real = transformers.AutoTokenizer.from_pretrained
+
+    def hub(name, local_files_only=False):
+        return transformers.BertTokenizer() if local_files_only else real(name)
+
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", hub)
+    first, second = Pretrained("text", bert(tmp_path), reduce=False).embed(CLASSES[:2])
+    assert not np.allclose(first, second)
+
+
 @pytest.mark.parametrize("encoder", ["lstm", "mlp", "head"])
 def test_encoders_for_signals_learn(signals, encoder):
     assert run(signals, strategy="fedavg", encoder=encoder, rounds=4).summary["accuracy"] > 0.9

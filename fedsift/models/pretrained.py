@@ -189,9 +189,7 @@ def across_depth(pooled: Tensor, layers: Sequence[Tensor]) -> Tensor:
 
 
 def _text(name: str) -> Loaded:
-    from transformers import AutoTokenizer
-
-    model, tokenizer = _model(name), _cached_first(AutoTokenizer.from_pretrained, name)
+    model, tokenizer = _model(name), _cached_first(_tokenizer, name)
     longest = min(tokenizer.model_max_length, 512)
 
     def forward(text: str) -> Tensor:
@@ -199,6 +197,16 @@ def _text(name: str) -> Loaded:
         return model(**tokens.to(device())).last_hidden_state.mean(1)
 
     return Loaded(model, {"tokens": longest, "vocabulary": tokenizer.get_vocab()}, forward)
+
+
+def _tokenizer(name: str, **options: Any) -> Any:
+    """Without its files, transformers quietly makes one to which every word is unknown."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name, **options)
+    if len(tokenizer.get_vocab().keys() - tokenizer.all_special_tokens) <= 1:
+        raise OSError("its tokenizer's files are missing.")
+    return tokenizer
 
 
 def _audio(name: str) -> Loaded:
