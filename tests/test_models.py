@@ -80,6 +80,16 @@ def test_a_local_folder_embeds_alike_in_any_batch_and_precision(tmp_path, make):
     assert fast.embed(files[3:4])[0] == pytest.approx(found[3], abs=1e-2)
 
 
+def test_text_and_sound_embed_alike_in_sixteen_bits(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedsift.models.pretrained.reduce_precision", lambda _: torch.bfloat16)
+    soundfile.write(tmp_path / "tone.wav", np.sin(np.arange(4000) * 0.3), 8000)
+    cases = [("text", bert, CLASSES[0]), ("audio", whisper, Media(tmp_path / "tone.wav"))]
+    for kind, make, sample in cases:
+        folder = make(tmp_path / kind)
+        exact, fast = (Pretrained(kind, folder, reduce).embed([sample]) for reduce in (False, True))
+        assert 0 < np.linalg.norm(fast - exact) < 0.05 * np.linalg.norm(exact)
+
+
 def test_preprocessing_is_part_of_an_embedders_identity(tmp_path):
     folders = [vit(tmp_path / "a"), vit(tmp_path / "b"), vit(tmp_path / "c", mean=0.4)]
     same, again, other = (Pretrained("image", folder, False).identity for folder in folders)

@@ -218,8 +218,9 @@ def _audio(name: str) -> Loaded:
 
     def forward(sound: Array) -> Tensor:
         sound = np.pad(sound, (0, max(0, rate // 10 - len(sound))))
-        features = extractor(sound, sampling_rate=rate, return_tensors="pt").to(device())
-        frames = model(**features).last_hidden_state
+        with torch.autocast("cpu", enabled=False):  # it passes its spectrogram through NumPy
+            features = extractor(sound, sampling_rate=rate, return_tensors="pt")
+        frames = model(**features.to(device())).last_hidden_state
         heard = len(sound) / getattr(extractor, "n_samples", len(sound))  # Whisper pads to 30 s
         return frames[:, : max(1, round(heard * frames.shape[1]))].mean(1)
 
