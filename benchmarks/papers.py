@@ -10,13 +10,13 @@ from fedsift.settings import Config
 from fedsift.study import read_study
 
 SHRUNK: dict[str, tuple[str, list[str], Config]] = {
-    "fmcl-medical": ("busi", ["fedavg", "fmcl"], {"rounds": 8, "image-size": 16}),
+    "fmcl-medical": ("busi", ["fedavg", "fmcl"], {"rounds": 20, "image-size": 32}),
     "fmcl-imagenette": (
         "imagenette",
         ["fedavg", "fmcl"],
-        {"rounds": 5, "image-size": 32, "embedder": "facebook/dinov2-small"},
+        {"rounds": 15, "image-size": 32, "embedder": "facebook/dinov2-small"},
     ),
-    "mfedmc": ("uci-har", ["fl-fd", "mfedmc"], {"rounds": 3}),
+    "mfedmc": ("uci-har", ["fl-fd", "mfedmc"], {"rounds": 10}),
 }
 
 
