@@ -19,6 +19,7 @@ FOR_IMAGES = [
 FOR_SIGNALS = [
     *("fedavg,encoder=head", "fl-fd", "mmfed", "fedmultimodal", "flash", "harmony"),
     *("mfedmc", "mfedmc,fusion=linear"),
+    "mfedmc,fusion=linear,mfedmc.modalities=random,mfedmc.sites=random",
 ]
 
 
