@@ -148,17 +148,13 @@ def costs(data: Path) -> Iterator[list[object]]:
     for way in ("up", "down"):
         most = max(site[f"bytes_{way}"] for s, *_ in ours for site in s["sites"].values())
         yield [f"UCI-HAR: most bytes {way} of any sift site", size(most)]
-    theirs = [each.history for each in compare.compare(data, "har", ["mfedmc"]).runs["mfedmc"]]
-    savings, shares = [], []
-    for (_, history, _), other in zip(ours, theirs, strict=True):
-        reached = next((e for e in history if e["accuracy"] >= other[-1]["accuracy"]), None)
-        savings.append(_bytes(other[-1]) / _bytes(reached) if reached else 0)
-        shares.append(_cpu_per_round(history) / _cpu_per_round(other))
-    yield [
-        "UCI-HAR: mfedmc's bytes over sift's, to mfedmc's final accuracy",
-        f"{fmean(savings):.1f}",
-    ]
-    yield ["UCI-HAR: CPU time of a sift round over an mfedmc round", f"{fmean(shares):.2f}"]
+    theirs = [run("sift/har/mfedmc", c | {"strategy": "mfedmc"}) for c in configs(data, "har")]
+    pairs = [(own, other) for (_, own, _), (_, other, _) in zip(ours, theirs, strict=True)]
+    for rounds in (10, 20, 30):
+        saving = fmean(_saving(own, other[rounds]) for own, other in pairs)
+        yield [f"UCI-HAR: mfedmc's bytes in {rounds} rounds over sift's to match", f"{saving:.1f}"]
+    share = fmean(_cpu_per_round(own) / _cpu_per_round(other) for own, other in pairs)
+    yield ["UCI-HAR: CPU time of a sift round over an mfedmc round", f"{share:.2f}"]
 
     pair = ["fedavg", "mfedmc,fusion=linear"]
     found = compare.compare(data, "dsa", pair)
@@ -170,6 +166,11 @@ def costs(data: Path) -> Iterator[list[object]]:
 
 def _bytes(entry: dict[str, Any]) -> float:
     return entry["bytes_up"] + entry["bytes_down"]
+
+
+def _saving(history: list[dict[str, Any]], rival: dict[str, Any]) -> float:
+    reached = next((entry for entry in history if entry["accuracy"] >= rival["accuracy"]), None)
+    return _bytes(rival) / _bytes(reached) if reached else 0
 
 
 def _cpu_per_round(history: list[dict[str, Any]]) -> float:
