@@ -96,7 +96,7 @@ def test_preprocessing_is_part_of_an_embedders_identity(tmp_path):
     assert same == again != other
 
 
-@pytest.mark.skipif(not torch.cpu._is_vnni_supported(), reason="this CPU has no 8-bit instructions")
+@pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="this CPU has no 8-bit instructions")
 @torch.no_grad()
 def test_an_outsized_channel_does_not_ruin_eight_bits():
     torch.manual_seed(0)

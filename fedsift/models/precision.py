@@ -21,7 +21,7 @@ def reduce_precision(module: nn.Module) -> torch.dtype | None:
         return torch.float16
     if torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported():
         return torch.bfloat16
-    if torch.cpu._is_vnni_supported():
+    if torch.cpu._is_avx2_supported():
         layers = [
             (parent, name, child)
             for parent in module.modules()
@@ -65,12 +65,13 @@ class Int8Linear(nn.Module):
 
     def _calibrate(self, rows: Tensor) -> None:
         seen = rows.abs().amax(0)
-        seen = seen.clamp_min(
-            seen.median() + 1e-9
-        )  # a channel that the probe left quiet may not be
+        # A channel that the probe left quiet may not stay so.
+        seen = seen.clamp_min(seen.median() + 1e-9)
         self._smoothing = (self.weight.abs().amax(0).clamp_min(1e-9) / seen).sqrt()
         weight = self.weight / self._smoothing
-        self._scales = weight.abs().amax(1).clamp_min(1e-12) / 127
+        # Without VNNI, pairs of products are summed in 16 bits, which 255 * 127 * 2 would overflow.
+        largest = 127 if torch.cpu._is_vnni_supported() else 64
+        self._scales = weight.abs().amax(1).clamp_min(1e-12) / largest
         self._zeros = torch.zeros(len(weight), dtype=torch.long)
         codes = (weight / self._scales[:, None]).round().to(torch.int8)
         self._packed = torch.ops.onednn.qlinear_prepack(codes, None)
