@@ -15,17 +15,7 @@ KILLS = 20
 
 
 def demo(out: Path, seconds: float | None = None) -> None:
-    command = [
-        sys.executable,
-        "-m",
-        "fedsift",
-        "run",
-        "--rounds",
-        "10",
-        "--resume",
-        "--out",
-        str(out),
-    ]
+    command = [sys.executable, "-m", "fedsift", "run", "--rounds=10", "--resume", f"--out={out}"]
     with suppress(subprocess.TimeoutExpired):  # on a timeout, subprocess sends SIGKILL
         subprocess.run(command, check=True, capture_output=True, timeout=seconds)
 
@@ -36,12 +26,12 @@ def main(folder: Path) -> None:
     demo(folder / "unbroken")
     whole, expected = time.monotonic() - began, (folder / "unbroken/summary.json").read_bytes()
     rng, killed, same = random.Random(0), Counter[str](), Counter[str]()
-    for number in range(KILLS):
-        out = folder / str(number)
+    while killed.total() < KILLS:
+        out = Path(tempfile.mkdtemp(dir=folder))
         demo(out, rng.uniform(0, whole))
-        stages = {"summary.json": "after the summary", "checkpoint": "in the rounds or the close"}
-        found = (stage for file, stage in stages.items() if (out / file).exists())
-        stage = next(found, "before the first checkpoint")
+        if (out / "summary.json").exists():
+            continue  # too late to be a test
+        stage = f"{'after' if (out / 'checkpoint').exists() else 'before'} the first checkpoint"
         demo(out)
         killed[stage] += 1
         same[stage] += (out / "summary.json").read_bytes() == expected
