@@ -14,7 +14,7 @@ SHRUNK: dict[str, tuple[str, list[str], Config]] = {
     "fmcl-imagenette": (
         "imagenette",
         ["fedavg", "fmcl"],
-        {"rounds": 15, "image-size": 32, "embedder": "facebook/dinov2-small"},
+        {"rounds": 10, "image-size": 32, "embedder": "facebook/dinov2-small"},
     ),
     "mfedmc": ("uci-har", ["fl-fd", "mfedmc"], {"rounds": 10}),
 }
