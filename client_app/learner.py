@@ -113,11 +113,10 @@ class Learner:
         for name in sorted(inputs.samples.columns):
             having = rows[inputs.present(name)[rows]]
             labelled, shared = (self._targets[having], self._several), self._head_starts.get(name)
-            experts[name] = Experts(
-                head_start=shared
-                and Discriminant.fit(inputs.features(name)[having], *labelled, shared),
-                own=Discriminant.fit(inputs.embeddings(name)[having], *labelled),
-            )
+            own, start = Discriminant.fit(inputs.embeddings(name)[having], *labelled), None
+            if shared:
+                start = Discriminant.fit(inputs.features(name)[having], *labelled, shared)
+            experts[name] = Experts(head_start=start, own=own)
         return experts
 
     @cached_property

@@ -72,7 +72,7 @@ class _CNN(nn.Module):
                 steps = nn.functional.pad(steps, (0, 0, 0, taps - steps.shape[1]))
             windows = torch.arange(steps.shape[1], device=steps.device).unfold(0, taps, stride)
             patches = steps.index_select(1, windows.flatten())
-            steps = layer(patches.view(len(steps), len(windows), layer.in_features)).relu_()
+            steps = layer(patches.view(len(steps), len(windows), taps * steps.shape[2])).relu_()
         return steps.mean(1)
 
 
