@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader, Dataset
 from transformers import AutoModel
 
 from benchmarks.tasks import print_table
-from client_app.signature import class_means
 from fedsift.data.federation import open_federation, reading_of
 from fedsift.data.samples import Column, Media, Samples
 from fedsift.models import embedders
@@ -22,6 +21,7 @@ from fedsift.records import Array
 from fedsift.settings import Settings
 from strategies.maths.distances import overlap_aware
 from strategies.maths.grouping import agglomerate
+from strategies.site.summaries import class_means
 
 
 class Images(Dataset[torch.Tensor]):
@@ -60,10 +60,10 @@ def main(data: Path) -> None:
     sites = [federation.samples(name) for name in federation.names]
     files = [file for site in sites for file in site.columns["image"].values]
     model = AutoModel.from_pretrained(settings.embedder, use_kernels=False).eval()
-    shape = embedders.describe(Column("image", files), reading)
+    shape = embedders.describe(Column.of_items("image", files), reading)
 
     def ours(chunk: list[Media]) -> Array:
-        return embedders.embed(Column("image", chunk), shape, None, reading)
+        return embedders.embed(Column.of_items("image", chunk), shape, None, reading)
 
     ways = {"plain loop": lambda chunk: plain_loop(model, chunk), "fedsift": ours, "again": ours}
     seconds, found = dict.fromkeys(ways, 0.0), {way: [np.empty((0, shape.width))] for way in ways}

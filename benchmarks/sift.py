@@ -20,7 +20,7 @@ from fedsift.data.federation import open_federation
 from fedsift.report.words import size
 from fedsift.settings import Config, Settings
 from strategies import Bid, Cohort, Grouping, Plan, Round, Sift
-from strategies.maths.head_start import head_starts
+from strategies.sift.head_start import head_starts
 
 DEVELOP = "--develop" in sys.argv
 ABLATION_ROUNDS = 12

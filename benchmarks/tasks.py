@@ -1,11 +1,13 @@
 """The tasks that the tables report on, as settings, and a way to run one."""
 
+import hashlib
 import json
 import logging
 import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -49,11 +51,8 @@ def config_of(task: str, data: Path, fold: int | None = None) -> Config:
 @cache
 def _written(source: str, turned: bool, fold: int | None) -> str:
     """The sites as .npz files with the last fifth of each class, in time, as the test part."""
-    folder = (
-        SCRATCH
-        / "data"
-        / (Path(source).name + "-turned" * turned + f"-{fold}" * (fold is not None))
-    )
+    made_by = _digest([_code(), source, turned, fold, _stamps(Path(source))])
+    folder = SCRATCH / "data" / f"{Path(source).name}-{made_by}"
     if folder.exists():
         return str(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -83,8 +82,13 @@ def _split_by_time(site: Samples) -> Samples:
 
 
 def run(label: str, config: Config) -> tuple[dict[str, Any], list[dict[str, Any]], Path]:
-    """The summary, history and folder of a run. One that has finished is not run again."""
-    out = SCRATCH / label / f"seed-{config.get('seed', 0)}"
+    """The summary, history and folder of a run.
+
+    One that has finished is used again only if its code, libraries, settings and data are the same.
+    """
+    data = Path(str(config["data"]))
+    made_by = _digest([_code(), sorted(config.items()), _stamps(data)])
+    out = SCRATCH / label / f"seed-{config.get('seed', 0)}-{made_by}"
     if not (out / "summary.json").exists():
         logging.getLogger("fedsift").setLevel(logging.WARNING)
         config = {**config, "out": str(out), "resume": True}
@@ -93,6 +97,26 @@ def run(label: str, config: Config) -> tuple[dict[str, Any], list[dict[str, Any]
         )
     history = [json.loads(line) for line in (out / "history.jsonl").read_text().splitlines()]
     return json.loads((out / "summary.json").read_text()), history, out
+
+
+@cache
+def _code() -> str:
+    """A digest of every source file that a run could import, and of the libraries' versions."""
+    root = Path(__file__).parents[1]
+    folders = ("benchmarks", "client_app", "fedsift", "server_app", "strategies")
+    sources = [
+        path.read_bytes() for name in folders for path in sorted((root / name).rglob("*.py"))
+    ]
+    return _digest([sources, sorted(f"{each.name} {each.version}" for each in distributions())])
+
+
+def _stamps(data: Path) -> list[tuple[str, int, int]]:
+    found = sorted(path for path in [data, *data.rglob("*")] if path.is_file())
+    return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in found]
+
+
+def _digest(values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:12]
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -50,11 +50,7 @@ def _answer(kind: type[protocol.Request], blob: bytes, context: Context) -> byte
     key = str(home.store)
     if isinstance(request, protocol.Describe) or key not in sites:
         sites[key] = Site(home, Store(home.store, request.run))
-    site = sites[key]
-    reply = site.answer(request)
-    packed = reply.pack()
-    site.store.log.record(request, len(blob), reply, packed, home.budget)
-    return packed
+    return sites[key].answer(request, len(blob))
 
 
 for _kind in protocol.REQUESTS:

@@ -13,8 +13,8 @@ from fedsift.data.forms import read_site
 from fedsift.data.samples import Problem, Samples
 from fedsift.errors import UserError
 from fedsift.files import folder_name
-from fedsift.policy import Policy, budget_of
-from fedsift.protocol import Budget, Reading
+from fedsift.policy import Policy
+from fedsift.protocol import Reading
 from fedsift.settings import Settings
 
 _PLACEMENT = ("data", "name", "store", "partition-id", "num-partitions")
@@ -28,10 +28,6 @@ class Home:
     read: Callable[[Reading], Samples]
     inspect: Callable[[Samples], list[Problem]]
     peers: int = 0
-
-    @property
-    def budget(self) -> Budget:
-        return budget_of(self.policy)
 
 
 def home_of(context: Context) -> Home:

@@ -1,4 +1,4 @@
-"""A site's own record of all that it sent. It is also what holds the site to its owner's budget."""
+"""A site's own record of all that it sent."""
 
 import hashlib
 import json
@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsift import files
-from fedsift.errors import UserError
-from fedsift.protocol import Budget, Collect, Offer, Reply, Request
+from fedsift.protocol import Reply, Request
 
 
 class SentLog:
@@ -21,19 +20,14 @@ class SentLog:
         entries = self._entries()
         return sum(e["bytes_up"] for e in entries), sum(e["bytes_down"] for e in entries)
 
+    def sent_in(self, round: int | None) -> int:
+        """A round that a restarted coordinator plays again starts from nothing."""
+        latest = takewhile(lambda entry: entry["round"] == round, reversed(self._entries()))
+        return sum(entry["bytes_up"] for entry in latest)
+
     def record(
-        self, request: Request, received: int, reply: Reply, packed: bytes, budget: Budget
+        self, request: Request, received: int, reply: Reply, packed: bytes, round: int | None
     ) -> None:
-        """Log a reply before it leaves. Raises UserError if the budget does not let it leave."""
-        round = request.round if isinstance(request, Offer | Collect) else None
-        if budget.up is not None and self.spent()[0] + len(packed) > budget.up:
-            raise UserError(f"A reply was held back: it would pass budget-up={budget.up}.")
-        if budget.round_up is not None and round is not None:
-            # A round that a restarted coordinator plays again starts from nothing.
-            latest = takewhile(lambda entry: entry["round"] == round, reversed(self._entries()))
-            sent = sum(entry["bytes_up"] for entry in latest)
-            if sent + len(packed) > budget.round_up:
-                raise UserError(f"A reply was held back by round-budget-up={budget.round_up}.")
         entry = {
             "format": files.FORMAT,
             "time": datetime.now(UTC).isoformat(timespec="seconds"),

@@ -1,38 +1,38 @@
-"""A site's answer to each request. It follows the plan, within its owner's policy."""
+"""A site's answer to each request: it keeps the run's terms, and asks the plan's recipe."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-import numpy as np
-
-from client_app import signature
+from client_app.holdings import Holdings
 from client_app.home import Home
-from client_app.learner import Learner
+from client_app.release import Release
+from client_app.scoring import Scorer
 from client_app.store import Generation, Store, Terms
-from fedsift import codec, protocol
+from fedsift import protocol
 from fedsift.data import checks
 from fedsift.data.samples import Samples
 from fedsift.errors import UserError
 from fedsift.models import embedders
-from fedsift.models.encoders import Encoder, Parts, build, encoders, uses_embeddings
-from fedsift.models.fusion import Fusion
+from fedsift.models.encoders import build
 from fedsift.models.inputs import Inputs
-from fedsift.models.model import Model
-from fedsift.records import Array, Weights
+from fedsift.policy import budget_of
+from fedsift.records import Record, Weights
 from fedsift.references import is_reference
 from fedsift.seeds import generator
-from fedsift.settings import listed
+from strategies.recipe import Recipe, is_installed, recipe_of
+from strategies.site import summaries
+from strategies.site.learner import Learner
 
 
 class Site:
     def __init__(self, home: Home, store: Store) -> None:
-        self._home, self.store = home, store
-        self._private = set(listed(home.policy.private))
+        self._home, self._store = home, store
 
-    def answer(self, request: protocol.Request) -> protocol.Reply:
+    def answer(self, request: protocol.Request, received: int) -> bytes:
+        """The reply as it may leave the site. `received` is the request's size."""
         reply: protocol.Reply = getattr(self, type(request).__name__.lower())(request)
-        return reply
+        plan = self._setup.plan if isinstance(request, protocol.Step) else None
+        return self._release.send(request, received, reply, plan)
 
     # ---- Joining ----
 
@@ -42,15 +42,15 @@ class Site:
                 f"The coordinator speaks protocol {request.version} and this site"
                 f" {protocol.VERSION}. Install one version of fedsift everywhere."
             )
-        reading = self._home.policy.applied_to(request.reading)
-        self._refuse_code(*reading.embedders.values())
+        if self._store.has(Terms):
+            _same(self._store.load(Terms).reading, request.reading, "way of reading the data")
+        reading = self._permitted(request.reading)
         samples = self._home.read(reading)
         checks.refuse(self._home.inspect(samples))
         self._home.policy.check_private(samples.columns)
-        if not self.store.has(Terms):
-            self.store.save(Terms(reading=request.reading, fingerprint=samples.fingerprint))
+        if not self._store.has(Terms):
+            self._store.save(Terms(reading=request.reading, fingerprint=samples.fingerprint))
         self._samples = self._unchanged(samples)
-        summarised = self._eligible(samples.targets(samples.classes))
         return protocol.Description(
             version=protocol.VERSION,
             name=self._home.name,
@@ -60,25 +60,21 @@ class Site:
             classes=samples.classes,
             multi_label=samples.multi_label,
             modalities={m: embedders.describe(c, reading) for m, c in samples.columns.items()},
-            moments={
-                name: signature.channel_moments(samples.columns[name], rows)
-                for name, rows in summarised.items()
-                if samples.columns[name].channels
-            },
-            private=sorted(self._private),
-            budget=self._home.budget,
-            spent=self.store.log.spent(),
+            moments=summaries.channel_moments(self._release.training, self._release.summarised),
+            private=sorted(self._release.private),
+            budget=budget_of(self._home.policy),
+            spent=self._store.log.spent(),
         )
 
     def draft(self, request: protocol.Draft) -> protocol.Initial:
+        self._agree(request)
         plan, schema = request.plan, request.schema_
-        self._refuse_code(plan.encoder)
         weights: dict[str, list[Weights]] = {part: [] for part in request.parts}
         for name in [protocol.JOINT] if plan.joint else request.parts:
             for candidate in range(plan.candidates):
                 rng = generator(self._reading.seed, "initial", name, candidate)
                 for part, arrays in build(plan, schema, name).initial(rng).items():
-                    weights[part].append(arrays)
+                    weights[part].append(self._recipe.shared_layers(arrays))
         sizes = {
             p: len(protocol.Initial(weights={p: w}, sizes={}).pack()) for p, w in weights.items()
         }
@@ -86,222 +82,125 @@ class Site:
         return protocol.Initial(weights=weights if fits else {}, sizes=sizes)
 
     def sign(self, request: protocol.Sign) -> protocol.Signatures:
-        plan, schema = request.plan, request.schema_
-        self._refuse_code(plan.encoder)
-        self.store.save(request)
-        self._setup = request
-        inputs = Inputs(self._samples, schema, self._reading, {})
-        targets = self._samples.targets(schema.classes)
-        signatures, moments = {}, {}
-        for name, rows in self._eligible(targets).items():
-            wanted = plan.signature == "classes" or plan.fusion == "weighted"
-            if wanted or uses_embeddings(plan, schema, name):
-                embeddings = inputs.embeddings(name)[rows]
-                moments[name] = signature.moments(embeddings)
-            if plan.signature == "classes":
-                if means := signature.class_means(embeddings, targets[rows]):
-                    signatures[name] = means
-            elif plan.signature != "none":
-                signatures[name] = signature.label_free(inputs, name, rows, plan)
-        return protocol.Signatures(signatures=signatures, moments=moments)
+        self._agree(request)
+        inputs = Inputs(self._release.training, request.schema_, self._reading, {})
+        return self._recipe.sign(inputs, self._release.summarised)
 
     def enrol(self, request: protocol.Enrol) -> protocol.Scores:
-        self.store.save(request.but(deliveries=[]))
-        for cached in ("_inputs", "_learner"):
-            vars(self).pop(cached, None)
-        generation = self._deliver(Generation(), request)
-        used, weights, fusion = self._save_model(generation, request)
-        self.store.after(request, generation)
-        return protocol.Scores(correct=self._learner.correct(used, weights, fusion))
+        terms = request.but(deliveries=[], parcels=[])
+        if self._store.has(protocol.Enrol):
+            _same(terms.but(scales=self._store.load(protocol.Enrol).scales), terms, "scales")
+        self._store.save(terms)
+        vars(self).pop("_learner", None)  # an enrolment that was undone may have had another group
+        holdings = Holdings(self._recipe, self._learner, Generation(), request)
+        model = holdings.personal().model()
+        model.save(self._store.model(final=False))
+        self._store.after(request, holdings.generation())
+        return protocol.Scores(correct=self._scorer.correct(model))
 
     # ---- Rounds ----
 
     def offer(self, request: protocol.Offer) -> protocol.Bids:
-        generation = self._deliver(self.store.before(request), request)
-        plan, learner, round = self._setup.plan, self._learner, request.round
-        used = self._encoders(round)
-        weights, candidates = self._current(generation, used)
-        evidence = learner.evidence(used, weights)
-        fusion = learner.fuse(evidence, round)
-        correct = learner.correct(used, weights, fusion)
-
+        plan, holdings = self._setup.plan, self._holdings(request)
+        fit = holdings.personal()
+        correct = self._scorer.correct(fit.model())
         if plan.train == "before-bid":
-            for encoder in used:
-                weights |= learner.train(encoder, weights, round)
-            generation.trained = weights
-            if plan.upload == "on-collect":
-                evidence = learner.evidence(used, weights)
-                fusion = learner.fuse(evidence, round) if plan.impact else fusion
-        impacts = learner.impact(fusion, evidence, round) if plan.impact else np.zeros(len(used))
-        bids = {
-            part: protocol.RawBid(
-                loss=learner.loss(evidence, i),
-                impact=float(impacts[i]),
-                drift=_drift(weights[part], generation.shared[part][0]) if plan.keep_trained else 0,
-                candidate=candidates[part],
-            )
-            for i, encoder in enumerate(used)
-            for part in encoder.parts
-            if plan.upload != "never" and part not in self._withheld
-        }
-        updates = self._updates(generation, request.upload, candidates)
-        self._keep(request, generation, trained=plan.upload == "on-collect")
-        return protocol.Bids(correct=correct, bids=bids, updates=updates)
+            for encoder in holdings.used:
+                holdings.train(encoder)
+            fit = holdings.trained() if plan.upload == "on-collect" else fit
+        bids, uploads = holdings.bids(fit), holdings.uploads(request.upload)
+        self._store.after(request, holdings.generation(plan.upload == "on-collect"))
+        return protocol.Bids(correct=correct, bids=bids, **dict(uploads))
 
     def collect(self, request: protocol.Collect) -> protocol.Uploads:
-        generation = self.store.before(request)
-        used = self._encoders(request.round)
-        weights, candidates = self._current(generation, used)
-        for encoder in used:
+        holdings = self._holdings(request)
+        for encoder in holdings.used:
             if self._setup.plan.train == "on-collect" and set(encoder.parts) & set(request.upload):
-                generation.trained |= self._learner.train(encoder, weights, request.round)
-        updates = self._updates(generation, request.upload, candidates)
-        self._keep(request, generation, trained=False)
-        return protocol.Uploads(updates=updates)
+                holdings.train(encoder)
+        uploads = holdings.uploads(request.upload)
+        self._store.after(request, holdings.generation())
+        return uploads
 
     def close(self, request: protocol.Close) -> protocol.FinalScores:
-        generation = self._deliver(self.store.before(request), request)
-        return self._learner.final_scores(*self._save_model(generation, request))
+        model = self._holdings(request).personal().model()
+        model.save(self._store.model(final=True))
+        return self._scorer.final_scores(model)
 
-    # ---- The run's fixed terms, read from the store when the process is new ----
+    def _holdings(self, step: protocol.Step) -> Holdings:
+        generation = self._store.before(step)
+        return Holdings(self._recipe, self._learner, generation, step)
+
+    # ---- The run's terms: fixed by the first request that names them, and kept in the store ----
+
+    def _agree(self, request: protocol.Setup) -> None:
+        terms = protocol.Sign(run=request.run, schema_=request.schema_, plan=request.plan)
+        if self._store.has(protocol.Sign):
+            _same(self._setup, terms, "plan or schema")
+        else:
+            self._store.save(self._consented(terms))
 
     @cached_property
     def _reading(self) -> protocol.Reading:
-        reading = self._home.policy.applied_to(self.store.load(Terms).reading)
-        self._refuse_code(*reading.embedders.values())
-        return reading
+        return self._permitted(self._store.load(Terms).reading)
+
+    @cached_property
+    def _setup(self) -> protocol.Sign:
+        return self._consented(self._store.load(protocol.Sign))
 
     @cached_property
     def _samples(self) -> Samples:
         return self._unchanged(self._home.read(self._reading))
 
-    @cached_property
-    def _setup(self) -> protocol.Sign:
-        setup = self.store.load(protocol.Sign)
-        self._refuse_code(setup.plan.encoder)
+    def _permitted(self, reading: protocol.Reading) -> protocol.Reading:
+        for name in filter(is_reference, reading.embedders.values()):
+            self._home.policy.check_code(name)
+        return self._home.policy.applied_to(reading)
+
+    def _consented(self, setup: protocol.Sign) -> protocol.Sign:
+        if is_reference(setup.plan.encoder):
+            self._home.policy.check_code(setup.plan.encoder)
+        if not is_installed(setup.plan.recipe):
+            self._home.policy.check_code(setup.plan.recipe)
         return setup
 
-    @cached_property
-    def _inputs(self) -> Inputs:
-        samples = self._samples
-        if self._setup.plan.joint:  # every part of a joint encoder learns from all that it reads
-            columns = {m: c for m, c in samples.columns.items() if m not in self._private}
-            samples = replace(samples, columns=columns)
-        scales = self.store.load(protocol.Enrol).scales
-        return Inputs(samples, self._setup.schema_, self._reading, scales)
-
-    @cached_property
-    def _learner(self) -> Learner:
-        head_starts = self.store.load(protocol.Enrol).head_starts
-        return Learner(self._home.name, self._inputs, self._setup.plan, head_starts)
-
-    @property
-    def _withheld(self) -> set[str]:
-        return set() if self._setup.plan.joint else self._private
-
     def _unchanged(self, samples: Samples) -> Samples:
-        if samples.fingerprint != self.store.load(Terms).fingerprint:
+        if samples.fingerprint != self._store.load(Terms).fingerprint:
             raise UserError(
                 f"The data of site '{self._home.name}' has changed since the run began."
                 " Put it back, or start a new run."
             )
         return samples
 
-    def _refuse_code(self, *names: str) -> None:
-        for name in names:
-            if is_reference(name) and not self._home.policy.allow_code:
-                raise UserError(f"The study asks to run '{name}'. To agree, set allow-code=true.")
+    # ---- What follows from the terms ----
 
-    def _eligible(self, targets: Array) -> dict[str, Array]:
-        """For each modality that may be summarised, the rows that may be."""
-        train, fewest = self._samples.train_rows, self._reading.min_class_size
-        rows = {
-            name: signature.eligible(targets, train[column.present[train]], fewest)
-            for name, column in self._samples.columns.items()
-            if name not in self._private
-        }
-        return {name: found for name, found in rows.items() if len(found)}
+    @cached_property
+    def _release(self) -> Release:
+        training = self._samples.take(self._samples.train_rows, keep_empty=True)
+        return Release(self._home.policy, training, self._reading.min_class_size, self._store.log)
 
-    # ---- Weights in and out ----
+    @cached_property
+    def _recipe(self) -> Recipe:
+        return recipe_of(self._setup.plan)
 
-    def _encoders(self, round: int) -> list[Encoder]:
-        return encoders(self._setup.plan, self._setup.schema_, self._inputs.samples.columns, round)
+    @cached_property
+    def _learner(self) -> Learner:
+        enrolment = self._store.load(protocol.Enrol)
+        return self._recipe.learner(
+            self._home.name, self._inputs(self._release.training), enrolment
+        )
 
-    def _deliver(self, generation: Generation, step: protocol.Step) -> Generation:
-        plan = self._setup.plan
-        for delivery in step.deliveries:
-            part, slot = delivery.part, delivery.group if plan.candidates > 1 else 0
-            held = generation.shared.setdefault(part, [{}] * plan.candidates)
-            if delivery.snapshot == {}:
-                held[slot] = build(plan, self._setup.schema_, part).initial(generator(0))[part]
-            elif delivery.snapshot:
-                held[slot] = delivery.snapshot
-            for blob in delivery.steps:
-                held[slot] = codec.add(held[slot], codec.decode(blob, held[slot], plan.bits))
-            generation.trained.pop(part, None)
-        if not plan.keep_trained:
-            generation.trained = {}
-        return generation
+    @cached_property
+    def _scorer(self) -> Scorer:
+        test = self._samples.take(self._samples.test_rows, keep_empty=True)
+        training = self._samples.take(self._samples.train_rows, keep_empty=True)
+        return Scorer(self._inputs(test), self._inputs(training), self._setup.plan)
 
-    def _current(
-        self, generation: Generation, used: Sequence[Encoder]
-    ) -> tuple[Parts, dict[str, int]]:
-        """The weights to work from, and which candidate each part is."""
-        weights = {part: held[0] for part, held in generation.shared.items()}
-        candidates = dict.fromkeys(weights, 0)
-        for encoder in used if self._setup.plan.candidates > 1 else ():
-            options = [
-                {part: generation.shared[part][index] for part in encoder.parts}
-                for index in range(self._setup.plan.candidates)
-            ]
-            best = int(np.argmin([self._learner.encoder_loss(encoder, each) for each in options]))
-            weights |= options[best]
-            candidates |= dict.fromkeys(encoder.parts, best)
-        if self._setup.plan.keep_trained:
-            weights |= generation.trained
-        return weights, candidates
-
-    def _save_model(
-        self, generation: Generation, step: protocol.Step
-    ) -> tuple[list[Encoder], Parts, Fusion]:
-        used = self._encoders(step.round)
-        weights, _ = self._current(generation, used)
-        fusion = self._learner.fuse(self._learner.evidence(used, weights), step.round)
-        Model(
-            schema_=self._setup.schema_,
-            plan=self._setup.plan,
-            reading=self._reading,
-            round=step.round,
-            modalities=sorted(self._inputs.samples.columns),
-            scales=self._inputs.scales,
-            weights=weights,
-            experts=self._learner.experts if self._setup.plan.fusion == "weighted" else {},
-            fusion=fusion,
-        ).save(self.store.model(final=isinstance(step, protocol.Close)))
-        return used, weights, fusion
-
-    def _updates(
-        self, generation: Generation, parts: list[str], candidates: dict[str, int]
-    ) -> dict[str, bytes]:
-        updates = {}
-        for part in sorted(set(parts) & set(generation.trained) - self._withheld):
-            shared = generation.shared[part][candidates[part]]
-            difference = codec.subtract(generation.trained[part], shared)
-            owed, bits = generation.owed.get(part), self._setup.plan.bits
-            updates[part], generation.owed[part] = codec.compress(difference, owed, bits)
-        return updates
-
-    def _keep(self, step: protocol.Step, generation: Generation, trained: bool) -> None:
-        """Store the generation; trained weights only if they are needed and did not diverge."""
-        generation.trained = {
-            part: arrays
-            for part, arrays in generation.trained.items()
-            if (trained or self._setup.plan.keep_trained)
-            and all(np.isfinite(array).all() for array in arrays.values())
-        }
-        self.store.after(step, generation)
+    def _inputs(self, samples: Samples) -> Inputs:
+        columns = {name: samples.columns[name] for name in self._release.readable(self._setup.plan)}
+        scales = self._store.load(protocol.Enrol).scales
+        return Inputs(replace(samples, columns=columns), self._setup.schema_, self._reading, scales)
 
 
-def _drift(own: Weights, shared: Weights) -> float:
-    a, b = (np.concatenate([w[name].ravel() for name in shared], dtype="f8") for w in (own, shared))
-    return float(np.nan_to_num(1 - a @ b / (np.linalg.norm(a) * np.linalg.norm(b) + 1e-12)))
+def _same(agreed: Record, asked: Record, what: str) -> None:
+    if agreed.pack() != asked.pack():
+        raise UserError(f"The coordinator has changed the run's {what}. Start a new run.")

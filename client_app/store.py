@@ -3,7 +3,7 @@
 STORE/model/                     the last finished model, or else the first enrolment's
 STORE/runs/RUN/sent.jsonl        everything that was sent
 STORE/runs/RUN/terms, sign, enrol    what stays fixed through the run
-STORE/runs/RUN/generation-N      encoders and codec state after the site's N-th step
+STORE/runs/RUN/generation-N      encoders and the recipe's state after the site's N-th step
 """
 
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import TypeVar
 from client_app.sent_log import SentLog
 from fedsift import files
 from fedsift.protocol import Reading, Step
-from fedsift.records import Finite, Record
+from fedsift.records import Finite, Memory, Record
 
 R = TypeVar("R", bound=Record)
 
@@ -34,6 +34,12 @@ class Generation(Record):
     trained: dict[str, dict[str, Finite]] = {}
     owed: dict[str, dict[str, Finite]] = {}
     """What rounding has left out of earlier uploads."""
+    private: dict[str, dict[str, Finite]] = {}
+    """The layers that the recipe keeps at the site."""
+    memory: dict[str, Memory] = {}
+    received: dict[str, dict[str, Finite]] = {}
+    outbox: dict[str, dict[str, Finite]] = {}
+    """A recipe's own state, the arrays that it was sent, and those that wait to be collected."""
 
 
 class Store:

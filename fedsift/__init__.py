@@ -1,12 +1,20 @@
-"""Federated learning on Flower, for sites whose data differ and whose links are slow."""
+"""Federated learning on Flower, for sites whose data differ and whose links are slow.
+
+Each function imports what it needs when it is called, so opening a model loads no strategy.
+"""
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedsift.errors import RunError, UserError
 
 if TYPE_CHECKING:
+    from fedsift.api.results import ComparisonResult, RunResult
     from fedsift.predictor import Predictor
 
-__all__ = ["load"]
+__all__ = ["RunError", "UserError", "compare", "load", "run"]
 
 # Flower reads these when it is imported, and every process that we start inherits them.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
@@ -14,9 +22,49 @@ os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
+_Place = str | os.PathLike[str]
+USUAL_COMPARISON = ("sift", "fmcl", "mfedmc", "fedavg", "local")
 
-def load(path: str | os.PathLike[str]) -> "Predictor":
-    """Open a site's model folder."""
+
+def load(path: _Place) -> "Predictor":
+    """Open a model's folder."""
     from fedsift.predictor import Predictor
 
     return Predictor(path)
+
+
+def run(data: _Place | None = None, *, study: _Place | None = None, **settings: Any) -> "RunResult":
+    """Simulate a federation in this process, as `fedsift run` does. With no data, the demo.
+
+    A keyword is any setting, with underscores for hyphens. `strategy` may be a class, and a
+    strategy's options are a dict under its name: `strategy="fedprox", fedprox={"mu": 1}`.
+    """
+    from fedsift.api import runs, studies
+
+    given = studies.config_from({"data": data, **settings})
+    return runs.run(Path(study) if study else None, given)
+
+
+def compare(
+    data: _Place | None = None,
+    strategies: Sequence[str | type] = USUAL_COMPARISON,
+    *,
+    seeds: int = 3,
+    link_speed: float = 1.0,
+    study: _Place | None = None,
+    **settings: Any,
+) -> "ComparisonResult":
+    """Run each strategy with each of `seeds` seeds on identical splits, as `fedsift compare` does.
+
+    A strategy is a class, a name, or a name with settings of its own: "fedavg,codec=int4".
+    """
+    from fedsift.api import runs, studies
+
+    entries = {}
+    for each in [strategies] if isinstance(strategies, str | type) else strategies:
+        if isinstance(each, str):
+            entries[each] = runs.entry_of(each)
+        else:
+            entries[getattr(each, "name", repr(each))] = studies.config_from({"strategy": each})
+    given = studies.config_from({"data": data, **settings})
+    return runs.compare(Path(study) if study else None, given, entries, seeds, link_speed)

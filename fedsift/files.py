@@ -13,6 +13,9 @@ from fedsift.errors import UserError
 from fedsift.records import Record
 
 FORMAT = 1
+"""Of summaries, histories, rosters and bundles."""
+RECORD_FORMAT = 2
+"""Of checkpoints, stores and models. Format 1 lacks some fields, whose defaults stand for it."""
 _MAGIC = b"fedsift format "
 R = TypeVar("R", bound=Record)
 
@@ -32,22 +35,22 @@ def write(path: Path, data: bytes | str) -> None:
 
 
 def save(path: Path, record: Record) -> None:
-    write(path, b"%s%d\n" % (_MAGIC, FORMAT) + record.pack())
+    write(path, b"%s%d\n" % (_MAGIC, RECORD_FORMAT) + record.pack())
 
 
 def load(path: Path, kind: type[R]) -> R:
     header, _, body = path.read_bytes().partition(b"\n")
     try:
-        check_format(path, int(header.removeprefix(_MAGIC)))
-        return kind.unpack(body)
+        check_format(path, int(header.removeprefix(_MAGIC)), RECORD_FORMAT)
+        return kind.unpack(body, stored=True)
     except ValueError:
         raise UserError(f"{path} is damaged. Restore it from a backup.") from None
 
 
-def check_format(path: Path, found: object) -> None:
-    if found != FORMAT:
+def check_format(path: Path, found: object, latest: int = FORMAT) -> None:
+    if found not in range(1, latest + 1):
         raise UserError(
-            f"{path} has format {found}, and this version reads format {FORMAT}. Upgrade fedsift."
+            f"{path} has format {found}, and this version reads up to {latest}. Upgrade fedsift."
         )
 
 

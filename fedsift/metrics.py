@@ -13,13 +13,6 @@ _EDGES = expit(np.sinh(np.linspace(-4, 4, BINS - 1)))
 """Even in the asinh of the logit: fine near one half, yet able to rank confident answers."""
 
 
-def decide(probabilities: Array, multi_label: bool) -> Array:
-    if multi_label:
-        return probabilities > 0.5
-    chosen: Array = probabilities.argmax(axis=1)[:, None] == np.arange(probabilities.shape[1])
-    return chosen
-
-
 def hits(targets: Array, decisions: Array) -> Array:
     """Which samples are right. With several labels, every one must be."""
     return (targets == decisions).all(axis=1)
@@ -29,13 +22,6 @@ def majority(targets: Array) -> Array:
     """The most frequent row; on a tie, the one with the earliest class."""
     rows, counts = np.unique(~targets, axis=0, return_counts=True)
     return ~rows[counts.argmax()]
-
-
-def confusion(targets: Array, decisions: Array, multi_label: bool) -> Array:
-    if not multi_label:
-        return (targets.T.astype("f8") @ decisions).astype("i4")
-    cells = [[((targets == t) & (decisions == d)).sum(axis=0) for d in (0, 1)] for t in (0, 1)]
-    return np.moveaxis(np.array(cells, "i4"), 2, 0)
 
 
 def histograms(targets: Array, probabilities: Array) -> Array:

@@ -9,8 +9,10 @@ from fedsift.settings import Count, Limits, listed, setting
 
 class Policy(Limits):
     private: str = setting("", "Modalities from which nothing is ever sent: 'audio, notes'.")
-    min_class_size: Count = setting(3, "The fewest samples with which a class enters a signature.")
-    allow_code: bool = setting(False, "Run a module:factory, and the files of the study's bundle.")
+    min_class_size: Count = setting(
+        3, "The fewest samples behind a mean or an update that is sent."
+    )
+    allow_code: bool = setting(False, "Run a study's own code: a recipe or a module:factory.")
     ignore: str = setting("", "Files and columns to leave out, as patterns.")
     multi_label: bool = setting(False, "A sample may have several labels, written 'a|b'.")
 
@@ -22,6 +24,10 @@ class Policy(Limits):
                 raise UserError(
                     f"'private' names '{name}', which is no modality. Did you mean '{hint}'?"
                 )
+
+    def check_code(self, reference: str) -> None:
+        if not self.allow_code:
+            raise UserError(f"The study asks to run '{reference}'. To agree, set allow-code=true.")
 
     def applied_to(self, reading: Reading) -> Reading:
         return reading.but(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsift import metrics, schema
+from fedsift import schema
 from fedsift.data import checks
 from fedsift.data.forms import read_site
 from fedsift.data.samples import Column, Media, Samples
@@ -53,7 +53,7 @@ class Predictor:
         except UserError:
             checks.refuse(checks.undecodable(samples))  # to say which file it was
             raise
-        decisions = metrics.decide(probabilities, model.schema_.multi_label)
+        decisions = model.schema_.labelling.decide(probabilities)
         labels = ["|".join(self.classes[i] for i in np.flatnonzero(row)) for row in decisions]
         return Predictions(samples.ids, labels, probabilities, [*map(str, samples.problems)])
 
@@ -69,9 +69,11 @@ class Predictor:
             elif isinstance(values, str):
                 raise UserError(f"'{name}' must be a list with one entry per sample.")
             elif kind == "text":
-                columns[name] = Column(kind, [value or None for value in values])
+                columns[name] = Column.of_items(kind, [value or None for value in values])
             else:
-                columns[name] = Column(kind, [Media(Path(v)) if v else None for v in values])
+                columns[name] = Column.of_items(
+                    kind, [Media(Path(v)) if v else None for v in values]
+                )
         count, *others = {len(column.values) for column in columns.values()} or {0}
         if others:
             raise UserError("Every modality needs one entry per sample; use None or NaN for a gap.")
@@ -112,6 +114,6 @@ def _in_order(table: Column, names: list[str]) -> tuple[Column, str]:
     if not set(names) & set(table.channels):
         return table, ""
     index = [table.channels.index(name) if name in table.channels else -1 for name in names]
-    values = [v if v is None else np.append(v, np.float32("nan"))[index] for v in table.values]
+    values = np.pad(table.values, ((0, 0), (0, 1)), constant_values=np.nan)[:, index]
     odd = ", ".join(sorted(set(names) ^ set(table.channels)))
     return Column("table", values, names), odd and f"empty or unknown columns are not used: {odd}."

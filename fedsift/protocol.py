@@ -16,15 +16,16 @@ a fixed sentence. No reply has a field for a sample, a per-sample value or fusio
 
 from collections.abc import Iterator
 from enum import IntEnum
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from fedsift import limits
-from fedsift.records import Finite, Record
+from fedsift.labelling import Labelling, labelling
+from fedsift.records import Finite, Record, Weights
 
-VERSION = 1
+VERSION = 2
 JOINT = "(joint)"
 """The part of a joint encoder that belongs to no single modality."""
 
@@ -88,6 +89,8 @@ class Moments(Record):
     count: Annotated[int, Field(ge=1, le=2**48)]
     mean: Finite
     variance: Finite
+    counts: Finite | None = None
+    """Where values are missing, how many each channel has. One with none has no mean."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -95,6 +98,11 @@ class Moments(Record):
             raise ValueError("moments are two vectors of one length")
         if (self.variance < 0).any() or max(abs(self.mean).max(), self.variance.max()) > 1e30:
             raise ValueError("moments are out of range")
+        if self.counts is not None and not (
+            self.counts.shape == self.mean.shape
+            and 0 <= self.counts.min() <= self.counts.max() <= self.count
+        ):
+            raise ValueError("moments have a count for each channel")
         return self
 
 
@@ -105,6 +113,10 @@ class Schema(Record):
     multi_label: bool
     modalities: dict[str, Shape]
     moments: dict[str, Moments]
+
+    @property
+    def labelling(self) -> Labelling:
+        return labelling(self.multi_label)
 
 
 class Budget(Record):
@@ -127,7 +139,12 @@ class Budget(Record):
 
 
 class Plan(Record):
-    """What a strategy asks of sites. A site follows this and never learns the strategy's name."""
+    """What a strategy asks of sites: a recipe, and the choices that every recipe offers."""
+
+    recipe: str = ""
+    """The class that the site runs, as module:name. Empty for the plain one."""
+    options: dict[str, Any] = {}
+    """The strategy's options, if it has a recipe of its own."""
 
     signature: Literal["none", "classes", "mean", "subspace"] = "none"
     signature_of: Literal["embedder", "raw", "untrained"] = "embedder"
@@ -158,6 +175,7 @@ class Plan(Record):
     optimizer: Literal["adam", "sgd"]
     learning_rate: float
     proximal: float = 0.0
+    """Adds `proximal / 2 * |w - shared|^2` to the loss."""
     prior_in_loss: bool = False
     """Add the site's class prior to the logits in training, so the encoder need not learn it."""
     replay: bool = False
@@ -170,6 +188,9 @@ class Plan(Record):
 
 class HeadStart(Record):
     """A group's classifier before any training, in standardised embedder space."""
+
+    MOST_RANK: ClassVar[int] = 96
+    """The most directions of spread that are sent. The rest becomes one number."""
 
     means: Finite
     """(classes, width)"""
@@ -195,7 +216,14 @@ class Delivery(Record):
     """Or the coded differences since the version that the site holds."""
 
     def payload_bytes(self) -> int:
-        return sum(map(len, self.steps)) + sum(a.nbytes for a in (self.snapshot or {}).values())
+        return sum(map(len, self.steps)) + _nbytes(self.snapshot or {})
+
+
+class Parcel(Record):
+    """A method's own arrays for one part. They replace the ones that the site had."""
+
+    part: str
+    arrays: dict[str, Finite]
 
 
 class Content(Record):
@@ -253,9 +281,11 @@ class Step(Request):
     committed: int = 0
     """The generation in the coordinator's checkpoint. Older ones can go."""
     deliveries: list[Delivery] = []
+    parcels: list[Parcel] = []
 
     def payloads(self) -> Iterator[Payload]:
-        return (("encoder", each.part, each.payload_bytes()) for each in self.deliveries)
+        yield from (("encoder", each.part, each.payload_bytes()) for each in self.deliveries)
+        yield from (("arrays", each.part, _nbytes(each.arrays)) for each in self.parcels)
 
 
 class Enrol(Step):
@@ -275,12 +305,15 @@ class Offer(Step):
 
     upload: list[str] = []
     """Parts to send along with the bids."""
+    room: ByteCount = 0
+    """The bytes that the site's budget leaves for a recipe's own arrays."""
 
 
 class Collect(Step):
     message_type = "train.collect"
 
     upload: list[str]
+    room: ByteCount = 0
 
 
 class Close(Step):
@@ -291,11 +324,13 @@ class Close(Step):
 
 
 class Reply(Content):
-    pass
+    by_modality: ClassVar[tuple[str, ...]] = ()
+    """The fields with an entry for each modality or part that is made from its values."""
 
 
 class Description(Reply):
     purpose = "description"
+    by_modality = ("moments",)
 
     version: int
     name: Name
@@ -351,6 +386,7 @@ class Signature(Record):
 
 class Signatures(Reply):
     purpose = "signature"
+    by_modality = ("signatures", "moments")
 
     signatures: dict[Name, Signature]
     moments: dict[Name, Moments]
@@ -368,6 +404,8 @@ class Scores(Reply):
 
 
 class RawBid(Record):
+    samples: Natural
+    """The training samples that have the part's modality."""
     loss: Annotated[float, Field(ge=0, le=1e9)]
     impact: Annotated[float, Field(ge=0, le=1e9)] = 0.0
     drift: Annotated[float, Field(ge=-1, le=3)] = 0.0
@@ -377,16 +415,21 @@ class RawBid(Record):
 
 class Uploads(Reply):
     purpose = "control"
+    by_modality: ClassVar[tuple[str, ...]] = ("updates", "arrays")
 
     updates: dict[Name, bytes] = {}
     """For each part, the coded difference between the trained and the shared weights."""
+    arrays: dict[Name, dict[Name, Finite]] = {}
+    """For each of those parts, what the recipe sends with it: SCAFFOLD's control variate."""
 
     def payloads(self) -> Iterator[Payload]:
-        return (("encoder", part, len(blob)) for part, blob in self.updates.items())
+        yield from (("encoder", part, len(blob)) for part, blob in self.updates.items())
+        yield from (("arrays", part, _nbytes(arrays)) for part, arrays in self.arrays.items())
 
 
 class Bids(Scores, Uploads):
     purpose = "bid"
+    by_modality = ("bids", *Uploads.by_modality)
 
     bids: dict[Name, RawBid] = {}
 
@@ -402,6 +445,10 @@ class FinalScores(Scores):
     """(true, predicted) counts; with several labels per sample, (class, true, predicted)."""
     histograms: Finite
     """(class, is that class, bin) counts of the predicted probability."""
+
+
+def _nbytes(arrays: Weights) -> int:
+    return sum(array.nbytes for array in arrays.values())
 
 
 REQUESTS: tuple[type[Request], ...] = (Describe, Draft, Sign, Enrol, Offer, Collect, Close)

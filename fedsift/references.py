@@ -1,9 +1,19 @@
 """Loading the object that a `module:name` reference points to."""
 
 import importlib
+from operator import attrgetter
 from typing import Any
 
 from fedsift.errors import UserError
+
+_named: dict[str, type] = {}
+"""Classes that `reference_to` has named. Those of a notebook or a function cannot be imported."""
+
+
+def reference_to(kind: type) -> str:
+    reference = f"{kind.__module__}:{kind.__qualname__}"
+    _named[reference] = kind
+    return reference
 
 
 def is_reference(name: str) -> bool:
@@ -11,9 +21,11 @@ def is_reference(name: str) -> bool:
 
 
 def resolve(reference: str) -> Any:
+    if reference in _named:
+        return _named[reference]
     module, _, name = reference.partition(":")
     try:
-        return getattr(importlib.import_module(module.removesuffix(".py")), name)
+        return attrgetter(name)(importlib.import_module(module.removesuffix(".py")))
     except (ImportError, AttributeError, SyntaxError, ValueError, TypeError) as error:
         raise UserError(
             f"Cannot load '{reference}': {error}. Write it as module:name, with the module"

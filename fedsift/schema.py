@@ -15,23 +15,39 @@ THUMBNAIL = 32
 
 
 def pool(moments: Sequence[Moments]) -> Moments:
-    """The moments of the union of disjoint sets of samples."""
-    counts = [each.count for each in moments]
+    """The moments of the union of disjoint sets of samples. For each channel, with n values:
+
+    mean = sum(n mean) / sum(n),  variance = sum(n (variance + (own mean - mean)^2)) / sum(n)
+    """
     means = np.array([each.mean for each in moments], "f8")
-    mean = np.average(means, axis=0, weights=counts)
+    counts = np.ones_like(means) * [
+        np.broadcast_to(each.count if each.counts is None else each.counts, each.mean.shape)
+        for each in moments
+    ]
+    known = counts.sum(axis=0)
+    mean = (counts * means).sum(axis=0) / np.maximum(known, 1)
     about = [each.variance + (each.mean - mean) ** 2 for each in moments]
-    variance = np.average(about, axis=0, weights=counts).clip(max=1e29)
+    variance = ((counts * about).sum(axis=0) / np.maximum(known, 1)).clip(max=1e29)
+    count = min(sum(each.count for each in moments), 2**48)
     return Moments(
-        count=min(sum(counts), 2**48), mean=mean.astype("f4"), variance=variance.astype("f4")
+        count=count,
+        mean=mean.astype("f4"),
+        variance=variance.astype("f4"),
+        counts=None if (known >= count).all() else known.clip(max=count).astype("i8"),
     )
 
 
 def standardise(values: Array, moments: Moments | None) -> Array:
-    """Zero mean and unit variance along the last axis. A missing value becomes the mean."""
+    """Zero mean and unit variance along the last axis.
+
+    A missing value becomes zero, and so does a channel of which the moments know no value.
+    """
     if moments is not None:
         deviation = np.sqrt(moments.variance)
         constant = deviation <= 1e-6 * np.abs(moments.mean) + 1e-15
         values = (values - moments.mean) / np.where(constant, 1, deviation)
+        if moments.counts is not None:
+            values = np.where(moments.counts > 0, values, 0)
     return np.nan_to_num(values.astype("f4"), copy=False)
 
 

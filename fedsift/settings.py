@@ -140,10 +140,12 @@ class Settings(Limits):
     precision: Literal["auto", "float32"] = setting(
         "auto", "'auto' embeds in 16 or 8 bits where the hardware is faster at it."
     )
-    min_class_size: Count = setting(3, "The fewest samples with which a class enters a signature.")
+    min_class_size: Count = setting(
+        3, "The fewest samples behind a mean or an update that is sent."
+    )
 
     encoder: str = setting(
-        "auto", "head, mlp, cnn, lstm, resnet9, a timm model, or module:factory."
+        "auto", "head, mlp, cnn, lstm, resnet9, batch-norm, a timm model, or module:factory."
     )
     image_size: Annotated[int, Field(ge=8, le=2048)] = setting(
         64, "Side in pixels for encoders that read images themselves."
@@ -160,6 +162,10 @@ class Settings(Limits):
     )
     codec: Literal["auto", "none", "int8", "int4"] = setting(
         "auto", "Compression of encoders, both ways. 'auto' is int4 for sift, else none."
+    )
+
+    tracker: str = setting(
+        "", "Also send each round's figures to 'tensorboard', 'tensorboard:FOLDER' or 'mlflow:URI'."
     )
 
     wait: Positive = setting(1800.0, "Seconds to wait for sites to connect and enrol.")

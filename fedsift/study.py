@@ -5,12 +5,13 @@ import re
 import sys
 import textwrap
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fedsift.errors import UserError
+from fedsift.references import is_reference
 from fedsift.settings import Config, Options
 
 SERVER_APP, CLIENT_APP = "server_app:app", "client_app:app"
@@ -24,6 +25,13 @@ class Study:
     config: Config = field(default_factory=dict)
     server_app: str = SERVER_APP
     client_app: str = CLIENT_APP
+    recipe: str = ""
+    """Once the study is checked: its strategy's recipe, unless that came with fedsift."""
+
+    def site_code(self) -> list[str]:
+        """References to the study's own code that sites must run."""
+        named = [v for key, v in self.config.items() if key.endswith(("embedder", "encoder"))]
+        return [name for name in map(str, [*named, self.recipe]) if is_reference(name)]
 
     def make_importable(self) -> None:
         """Let references name the study's own files. Installed packages still come first."""
@@ -86,11 +94,15 @@ def toml_value(value: object) -> str:
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def settings_text(values: Mapping[str, Any], sections: Mapping[str, type[Options]]) -> str:
+def settings_text(
+    values: Mapping[str, Any], sections: Mapping[str, type[Options]], omit: Container[str] = ()
+) -> str:
     """Every setting of each section (keyed by its prefix), with its meaning above it."""
     lines = []
     for prefix, options in sections.items():
         for key, about in options.keys().items():
+            if prefix + key in omit:
+                continue
             lines += textwrap.wrap(
                 about.description or key, 100, initial_indent="# ", subsequent_indent="# "
             )

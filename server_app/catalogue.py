@@ -7,6 +7,7 @@ from typing import Any
 import strategies
 from fedsift.errors import UserError, nearest
 from fedsift.references import is_reference, resolve
+from fedsift.report.tracker import check_tracker
 from fedsift.settings import Settings
 from strategies import Strategy
 
@@ -42,7 +43,7 @@ def configure(config: Mapping[str, Any], also: Iterable[str] = ()) -> Strategy:
     chosen, known = str(config.get("strategy", Settings().strategy)), dict(BUILT_IN)
     for name in (*also, chosen):
         with collecting():
-            known[find(name).name] = find(name)
+            known |= {each.name: each for each in find(name).lineage()}
     with collecting():
         Settings.of(config)
     for name, each in known.items():
@@ -57,5 +58,6 @@ def configure(config: Mapping[str, Any], also: Iterable[str] = ()) -> Strategy:
     if faults:
         raise UserError("\n".join(dict.fromkeys(faults)))
     strategy = find(chosen)(config)
+    check_tracker(strategy.settings.tracker)
     strategy.final_plan()
     return strategy

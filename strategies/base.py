@@ -1,4 +1,4 @@
-"""A strategy: four hooks on the round loop. As it stands here, it is FedAvg."""
+"""A strategy: four hooks on the round loop, and a recipe. As it stands here, it is FedAvg."""
 
 import logging
 from collections import defaultdict
@@ -13,7 +13,9 @@ from flwr.serverapp import strategy as flower
 from fedsift import logs, settings
 from fedsift.errors import UserError
 from fedsift.protocol import Plan
+from fedsift.references import reference_to
 from fedsift.settings import Config, Settings
+from strategies import recipe
 from strategies.loop.hooks import Bid, Cohort, Round, Update
 from strategies.loop.run import run
 from strategies.loop.state import Part
@@ -28,6 +30,8 @@ class Strategy(flower.Strategy):
     """In summaries, and before the dot in its options' keys. By default, the class's name."""
     Options: ClassVar[type[settings.Options]] = settings.Options
     options: Any
+    Recipe: ClassVar[type[recipe.Recipe]] = recipe.Recipe
+    """The site's half."""
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__.lower())
@@ -35,7 +39,27 @@ class Strategy(flower.Strategy):
     def __init__(self, config: Mapping[str, Any]) -> None:
         """`config` is a Flower run config: the core settings, and this strategy's options."""
         self.settings = Settings.of(config)
-        self.options = self.Options.under(self.name, config)
+        inherited = {own: config[key] for own, key in self.inherited() if key in config}
+        self.options = self.Options.under(self.name, inherited | dict(config))
+
+    @classmethod
+    def lineage(cls) -> list[type["Strategy"]]:
+        """The strategies that this one derives from, the furthest first, and then itself."""
+        return [each for each in cls.__mro__[::-1] if issubclass(each, Strategy)][1:]
+
+    @classmethod
+    def inherited(cls) -> list[tuple[str, str]]:
+        """The options that a parent's key sets too, such as ("custom.share", "sift.share").
+
+        The strategy's own key comes first, and one with a default of its own is not inherited.
+        """
+        own = cls.Options.keys()
+        return [
+            (f"{cls.name}.{key}", f"{parent.name}.{key}")
+            for parent in cls.lineage()
+            for key, about in parent.Options.keys().items()
+            if parent.name != cls.name and key in own and own[key].default == about.default
+        ]
 
     # ---- The four hooks ----
 
@@ -57,11 +81,17 @@ class Strategy(flower.Strategy):
         return round.bids
 
     def average(self, round: Round, part: Part, updates: list[Update]) -> None:
-        """Move each group's encoder by the mean of its updates, weighted by sample count."""
+        """Move each group's encoder by the mean of its updates, weighted by their samples."""
         for group, own in by_group(part, updates).items():
             part.move(group, weighted_mean((u.difference(), u.samples) for u in own))
 
     # ---- Running ----
+
+    def check(self, sites: dict[str, list[str]], complete: bool) -> None:
+        """Raise UserError if the options do not fit the founding sites and their modalities.
+
+        Unless `complete`, more sites may come.
+        """
 
     def config(self) -> Config:
         """Every setting and option, defaults included."""
@@ -72,6 +102,9 @@ class Strategy(flower.Strategy):
     def final_plan(self) -> Plan:
         """The strategy's plan, with the user's choice of fusion and codec over its own."""
         plan = self.plan()
+        if self.Recipe is not recipe.Recipe:
+            options = self.options.model_dump(mode="json")
+            plan = plan.but(recipe=reference_to(self.Recipe), options=options)
         if self.settings.fusion != "auto":
             plan = plan.but(fusion=self.settings.fusion)
         if self.settings.codec != "auto":
@@ -80,6 +113,7 @@ class Strategy(flower.Strategy):
             plan = plan.but(upload="on-collect")
         if plan.joint and plan.fusion == "weighted":
             raise UserError(f"'{self.name}' has one joint encoder to weigh. Use fusion=linear.")
+        recipe.recipe_of(plan)
         return plan
 
     def start(

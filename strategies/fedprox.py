@@ -13,7 +13,7 @@ from strategies.base import Strategy
 class FedProx(Strategy):
     class Options(settings.Options):
         mu: Annotated[float, Field(ge=0)] = setting(
-            0.1, "Adds mu / 2 * |w - shared|^2 to the loss."
+            0.1, "Adds mu / 2 * |w - shared|^2 to the loss. A head's features count as of length 1."
         )
 
     options: Options

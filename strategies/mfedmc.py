@@ -1,15 +1,24 @@
 """MFedMC (Yuan et al., arXiv:2401.16685): each site offers its best encoders, and few upload.
 
-A site sends the three numbers behind each encoder's priority, and the priority is worked out here.
+A site sends the three numbers behind each encoder's priority, and the priority is worked out here:
+
+    priority = impact_weight * impact + size_weight * (1 - size) + recency_weight * recency
+
+Impact and size are min-max scaled over the site's encoders. Recency is the rounds since the encoder
+was last offered, taken or not, over the rounds so far. Sites are ranked by their mean loss over
+all their encoders.
 """
 
 import logging
+from collections.abc import Iterable
+from statistics import fmean
 from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
 
 from fedsift import settings
+from fedsift.errors import UserError, nearest
 from fedsift.protocol import Plan
 from fedsift.settings import Count, Share, listed, setting
 from strategies.base import Strategy, by_site
@@ -26,7 +35,7 @@ class MFedMC(Strategy):
         delta: Share = setting(0.2, "The share of sites that upload.")
         impact_weight: Weight = setting(1 / 3, "Of Shapley impact in an encoder's priority.")
         size_weight: Weight = setting(1 / 3, "Of being small.")
-        recency_weight: Weight = setting(1 / 3, "Of not having been used lately.")
+        recency_weight: Weight = setting(1 / 3, "Of not having been offered lately.")
         modalities: Literal["priority", "random"] = setting("priority", "What a site offers.")
         sites: Literal["lowest-loss", "highest-loss", "random"] = setting(
             "lowest-loss", "Which sites upload."
@@ -39,17 +48,22 @@ class MFedMC(Strategy):
     def plan(self) -> Plan:
         return super().plan().but(impact=True, fusion="forest")
 
+    def check(self, sites: dict[str, list[str]], complete: bool) -> None:
+        modalities = {name for own in sites.values() for name in own}
+        for site, allowed in self._allowed().items():
+            if site not in sites and site and not complete:
+                log.warning("mfedmc.allowed names the site %r, which has not come yet.", site)
+            elif site not in sites:
+                raise _misspelt("site", site, sites)
+            for name in sorted(allowed - modalities):
+                raise _misspelt("modality", name, modalities)
+
     def select(self, round: Round) -> list[Bid]:
         sites = by_site(round.bids)
-        for site, modalities in self._allowed().items() if round.number == 1 else ():
-            if site not in sites or modalities - {bid.modality for bid in sites[site]}:
-                log.warning(
-                    "mfedmc.allowed names %r with %s, and no such bid came.", site, modalities
-                )
         offers = [offer for bids in sites.values() if (offer := self._offer(round, bids))]
         if not offers:
             return []
-        loss = scaled([float(np.mean([bid.loss for bid in offer])) for offer in offers])
+        loss = scaled([fmean(bid.loss for bid in sites[offer[0].site]) for offer in offers])
         merit = {
             "lowest-loss": 1 - loss,
             "highest-loss": loss,
@@ -62,21 +76,30 @@ class MFedMC(Strategy):
         return [bid for index in best(scores, count) for bid in offers[index]]
 
     def _offer(self, round: Round, bids: list[Bid]) -> list[Bid]:
-        options = self.options
+        options, site = self.options, bids[0].site
+        offered = round.memory.setdefault("offered", {}).setdefault(site, {})
+        waits = [min(bid.waited, round.number - offered.get(bid.modality, 0)) for bid in bids]
         scores = priority(
             [bid.impact for bid in bids],
             [bid.size for bid in bids],
-            [bid.waited / round.number for bid in bids],
+            [wait / round.number for wait in waits],
             (options.impact_weight, options.size_weight, options.recency_weight),
         )
         if options.modalities == "random":
             scores = round.rng.random(len(bids))
         ranked = [bids[index] for index in best(scores, len(bids))]
-        allowed = self._allowed().get(bids[0].site)
-        return [bid for bid in ranked if allowed is None or bid.modality in allowed][
-            : options.gamma
-        ]
+        allowed = self._allowed().get(site)
+        offer = [bid for bid in ranked if allowed is None or bid.modality in allowed]
+        offered |= {bid.modality: round.number for bid in offer[: options.gamma]}
+        return offer[: options.gamma]
 
     def _allowed(self) -> dict[str, set[str]]:
         rules = [rule.rpartition(":") for rule in self.options.allowed.split(";") if rule.strip()]
         return {site.strip(): set(listed(modalities)) for site, _, modalities in rules}
+
+
+def _misspelt(what: str, name: str, known: Iterable[str]) -> UserError:
+    return UserError(
+        f"Setting 'mfedmc.allowed' names '{name}', which is no {what}. Did you mean"
+        f" '{nearest(name, known)}'? Write it as 'site-a: acc, gyro; site-b: acc'."
+    )

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from fedsift import codec, protocol
-from strategies.loop.state import Encoder
+from strategies.loop.state import GroupWeights
 
 bits = st.sampled_from([4, 8, 32])
 weights = st.dictionaries(
@@ -47,7 +47,7 @@ def test_error_feedback_delivers_everything_in_the_end(difference, bits):
 def test_both_ends_stay_in_step(bits, rounds):
     rng = np.random.default_rng(len(rounds))
     start = {"w": rng.normal(size=(20, 30)).astype("f4"), "count": np.array(0)}
-    encoder, held, version = Encoder(weights=start), start, 0
+    encoder, held, version = GroupWeights(weights=start), start, 0
     for fate in [*rounds, "heard"]:
         encoder.move({"w": rng.normal(size=(20, 30)), "count": np.array(2.0)}, bits)
         if fate == "missed":

@@ -12,6 +12,7 @@ from fedsift import protocol
 from fedsift.embedded import EmbeddedGrid
 from fedsift.errors import RunError, UserError
 from fedsift.models.model import Model
+from server_app.catalogue import BUILT_IN
 from tests.support.data import write_images, write_signals, write_site
 from tests.support.runs import TINY, meddling, request_in, run
 
@@ -153,7 +154,8 @@ def test_a_repeated_message_changes_nothing(signals):
     np.testing.assert_equal(*(Model.open(r.out / "sites/s1/model").weights for r in (once, twice)))
 
 
-def test_test_samples_steer_nothing(tmp_path):
+@pytest.mark.parametrize("strategy", BUILT_IN)
+def test_test_samples_steer_nothing(tmp_path, strategy):
     split = np.array(["train"] * 36 + ["test"] * 9)
     clean = write_signals(tmp_path / "clean", split=split)
     for path in clean.iterdir():
@@ -161,9 +163,9 @@ def test_test_samples_steer_nothing(tmp_path):
         arrays["acc"][36:] *= -7
         arrays["label"][36:] = "run"
         write_site(tmp_path / "spoiled" / path.name, 0, **arrays)
-    models = [
-        run(tmp_path / name).out / "sites/s0/model/model.json" for name in ("clean", "spoiled")
-    ]
+    runs = [run(tmp_path / name, strategy=strategy, epochs=1) for name in ("clean", "spoiled")]
+    models = [each.out / "sites/s0/model/model.json" for each in runs]
+    assert runs[0].summary["confusion"] != runs[1].summary["confusion"]
     assert models[0].read_text() == models[1].read_text()
 
 
@@ -269,6 +271,22 @@ def test_sites_with_different_embedders_are_refused(tmp_path):
 def test_a_broken_embedder_ends_a_simulation_at_once(tmp_path):
     with pytest.raises(UserError, match="could not start: TypeError"):
         run(write_images(tmp_path / "data"), embedder=BATCH_NORM)
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_sites_that_all_fail_to_describe_themselves_end_a_simulation_at_once(signals, resume):
+    asked = []
+    if resume:
+        run(signals, out="out", rounds=1)
+    with pytest.raises(RunError, match="4 sites could not start"):
+        run(
+            signals,
+            out="out",
+            resume=resume,
+            wait=3,
+            grid=meddling(lambda r, _: asked.append(r) or b"?"),
+        )
+    assert len(asked) == 4
 
 
 def test_a_signature_names_each_class_once():

@@ -8,15 +8,17 @@ from scipy.linalg import subspace_angles
 from scipy.spatial.distance import pdist, squareform
 from sklearn.metrics import f1_score, roc_auc_score, silhouette_score
 
-from client_app.signature import class_means, eligible, moments
+from client_app.release import eligible
 from fedsift import metrics, schema
+from fedsift.labelling import ONE_LABEL, SEVERAL_LABELS
 from fedsift.models.discriminant import Discriminant
 from fedsift.protocol import Signature
 from strategies.maths import distances, grouping
 from strategies.maths.averaging import weighted_mean
-from strategies.maths.head_start import head_starts
 from strategies.maths.selection import priority
-from strategies.maths.structure import find_groups
+from strategies.sift.groups import find_groups
+from strategies.sift.head_start import head_starts
+from strategies.site.summaries import class_means, moments
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -130,13 +132,13 @@ def test_scores_from_counts_match_scikit_learn(seed):
     targets = np.eye(4, dtype=bool)[labels]
     odds = np.exp(2 * rng.normal(size=(300, 4)) + 2 * targets)
     found = odds / odds.sum(axis=1, keepdims=True)
-    counts = metrics.confusion(targets, metrics.decide(found, False), False)
+    counts = ONE_LABEL.confusion(targets, ONE_LABEL.decide(found))
     assert metrics.macro_f1(counts) == pytest.approx(
         f1_score(labels, found.argmax(1), average="macro")
     )
     exact = roc_auc_score(labels, found, multi_class="ovr")
     assert metrics.auc(metrics.histograms(targets, found)) == pytest.approx(exact, abs=0.005)
-    several = metrics.confusion(targets, found > 0.5, True)
+    several = SEVERAL_LABELS.confusion(targets, found > 0.5)
     assert metrics.macro_f1(several) == pytest.approx(
         f1_score(targets, found > 0.5, average="macro")
     )
@@ -199,7 +201,7 @@ def test_a_group_borrows_a_class_it_lacks_and_adds_its_own_offset():
 def test_the_discriminant_inverts_its_covariance(samples):
     features = np.random.default_rng(0).normal(size=(samples, 10))
     labels = np.arange(samples) % 2
-    fitted = Discriminant.fit(features, np.eye(2, dtype=bool)[labels], multi_label=False)
+    fitted = Discriminant.fit(features, np.eye(2, dtype=bool)[labels], ONE_LABEL)
     residuals = features - fitted.means[labels]
     covariance = residuals.T @ residuals / (samples - 2) + fitted.floor * np.eye(10)
     inverse = (np.eye(10) - fitted.basis.T @ fitted.basis) / fitted.floor

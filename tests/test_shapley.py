@@ -3,8 +3,9 @@ import pytest
 import shap
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 
-from client_app import shapley
+from fedsift.labelling import ONE_LABEL
 from fedsift.models.fusion import Evidence, Forest
+from strategies.maths import shapley
 
 
 def votes(modalities, n=120):
@@ -24,7 +25,7 @@ def test_our_forest_and_its_values_match_the_tree_explainer(modalities):
     said, labels = votes(modalities)
     targets = np.eye(4, dtype=bool)[labels]
     evidence = Evidence(np.eye(4)[said][:, :, None], np.ones(said.shape, bool))
-    ours = Forest.fit(evidence, targets, multi_label=False, seed=3)
+    ours = Forest.fit(evidence, targets, ONE_LABEL, seed=3)
     theirs = RandomForestRegressor(10, max_features="sqrt", random_state=3).fit(said, 1.0 * targets)
     inputs = ours.inputs(evidence)[:50]
     assert ours.combine(inputs) == pytest.approx(theirs.predict(said[:50]))

@@ -3,11 +3,16 @@
 import numpy as np
 import pytest
 
+import fedsift
+from client_app.release import Release
+from fedsift.errors import UserError
+from fedsift.models.model import Model
 from fedsift.protocol import JOINT, Bids
+from fedsift.references import reference_to
 from server_app.catalogue import BUILT_IN
 from strategies import Bid, MFedMC, Round, Sift
 from strategies.maths.averaging import norm
-from tests.support.data import write_images, write_signals, write_site
+from tests.support.data import waves, write_images, write_signals, write_site
 from tests.support.runs import TINY, meddling, run
 
 HALVES = [["s0", "s2", "s4"], ["s1", "s3", "s5"]]
@@ -24,13 +29,80 @@ def relabelled(tmp_path):
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_every_strategy_learns_when_a_site_lacks_a_modality(name, signals):
+def test_every_strategy_runs_when_a_site_lacks_a_modality(name, signals):
     write_site(signals / "s3.npz", 3, gyro=None)
-    done = run(signals, strategy=name, rounds=6, epochs=4)
-    assert done.summary["accuracy"] > 0.8
+    done = run(signals, strategy=name)
     assert not done.troubles
     assert done.bytes("up") == done.summary["bytes_up"]
     assert done.bytes("down", site="s3") == done.summary["sites"]["s3"]["bytes_down"]
+
+
+def never_labelled(tmp_path, name):
+    """Accuracy on the class that each site has no training sample of, and so must be taught."""
+    labels = np.arange(90) % 3
+    for site in range(6):
+        rng = np.random.default_rng(site)
+        arrays = {m: rng.normal(size=(90, 3)) + 5 * np.eye(3)[labels] for m in ("acc", "gyro")}
+        split = np.where(labels == site % 3, "test", "train")
+        write_site(tmp_path / "data" / f"s{site}.npz", 0, n=90, split=split, **arrays)
+    one_group = {f"{name}.k": 1} if "k" in BUILT_IN[name].Options.keys() else {}
+    config = one_group | TEACHING.get(name, {})
+    settings = {"strategy": name, "prior": "uniform", "rounds": 8, "epochs": 2}
+    return run(tmp_path / "data", settings | config).summary["accuracy"]
+
+
+TEACHING = {
+    "cfl": {"cfl.small": 0.01},
+    "ditto": {"ditto.pull": 3},
+    "fedadam": {"fedadam.rate": 0.1},
+    "mfedmc": {"mfedmc.delta": 1},
+}
+"""Settings under which these take in what other sites know. By default they keep more apart."""
+
+
+@pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"local"}))
+def test_every_strategy_learns_from_other_sites_and_not_when_sharing_is_off(
+    name, tmp_path, monkeypatch
+):
+    assert never_labelled(tmp_path, name) > 0.8
+    monkeypatch.setattr(Release, "_shareable", set())
+    assert never_labelled(tmp_path, name) < 0.5
+
+
+def test_a_modality_is_weighed_by_the_samples_that_have_it(signals):
+    gyro = waves(np.random.default_rng(0), np.arange(400) % 3, channels=2)
+    gyro[2:] = np.nan
+    write_site(signals / "s0.npz", 0, n=400, gyro=gyro, split=["train"] * 400)
+    settings = {"encoder": "head", "rounds": 1, "min_class_size": 1}
+    local, fedavg = (run(signals, strategy=name, **settings) for name in ("local", "fedavg"))
+    own = [Model.open(local.out / f"sites/s{i}/model").weights for i in range(4)]
+    for name, samples in (("acc", 400), ("gyro", 2)):
+        mean = np.average([w[name]["weight"] for w in own], 0, [samples, 36, 36, 36])
+        assert fedavg.state.parts[name].weights(0)["weight"] == pytest.approx(mean, abs=1e-6)
+
+
+def test_a_branch_is_not_averaged_with_sites_that_lack_its_modality(signals):
+    for site in (1, 2, 3):
+        write_site(signals / f"s{site}.npz", site, gyro=None)
+    uploads = run(signals, strategy="mmfed", rounds=1).history[1]["uploads"]
+    assert (uploads["gyro"], len(uploads[JOINT])) == (["s0"], 4)
+
+
+@pytest.mark.parametrize("fusion", ["weighted", "linear", "forest", "sum"])
+def test_every_fusion_follows_the_prior(tmp_path, fusion):
+    rng = np.random.default_rng(0)
+    for site in range(2):
+        labels = (rng.random(400) < 0.1) ^ site
+        table = rng.normal(size=(400, 2)) + 1.0 * labels[:, None]
+        write_site(tmp_path / "data" / f"s{site}.npz", 0, acc=table, gyro=None, label=labels)
+    labels = np.arange(2000) % 2
+    balanced = {"acc": rng.normal(size=(2000, 2)) + labels[:, None]}
+    rare = {}
+    for prior in ("local", "uniform"):
+        done = run(tmp_path / "data", strategy="fedavg", fusion=fusion, prior=prior, rounds=4)
+        found = fedsift.load(done.out / "sites/s0/model").predict(balanced)
+        rare[prior] = found.probabilities[:, 1].mean()
+    assert rare["local"] < 0.3 and rare["uniform"] == pytest.approx(0.5, abs=0.1)
 
 
 @pytest.mark.parametrize("encoder", ["cnn", "head"])
@@ -90,13 +162,13 @@ def bid(site, modality, loss=1.0, impact=0.0, size=10, waited=1, group=0):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({}, [("b", "x")]),
+        ({}, [("a", "x")]),  # b offers the lowest loss, but a has the lowest mean
         ({"sites": "highest-loss"}, [("c", "y")]),
-        ({"delta": 0.67}, [("b", "x"), ("a", "x")]),
+        ({"delta": 0.67}, [("a", "x"), ("b", "x")]),
         ({"gamma": 2}, [("a", "x"), ("a", "y")]),
         ({"impact-weight": 0, "recency-weight": 0}, [("a", "y")]),
         ({"staleness-weight": 0.9}, [("c", "y")]),
-        ({"allowed": "b: y; a: x"}, [("a", "x")]),
+        ({"allowed": "b: y; a: y"}, [("a", "y")]),
     ],
 )
 def test_mfedmc_selection(options, expected):
@@ -108,6 +180,22 @@ def test_mfedmc_selection(options, expected):
     strategy = MFedMC({f"mfedmc.{key}": value for key, value in options.items()})
     chosen = strategy.select(Round(4, bids, np.random.default_rng(0)))
     assert [(each.site, each.modality) for each in chosen] == expected
+
+
+def test_mfedmc_resets_recency_on_an_offer_that_is_not_taken():
+    strategy, memory = MFedMC({"mfedmc.impact-weight": 0.1}), {}
+    for number, loss in ((1, 9.0), (2, 0.1)):  # b is passed over, and then chosen
+        bids = [bid("a", "x"), *(bid("b", m, loss, m == "x", waited=number) for m in "xy")]
+        chosen = strategy.select(Round(number, bids, np.random.default_rng(0), memory))
+    assert [(each.site, each.modality) for each in chosen] == [("b", "y")]
+
+
+@pytest.mark.parametrize(
+    ("allowed", "hint"), [("s0: giro", "'gyro'"), ("S1: acc", "'s1'"), ("acc", "Write it as")]
+)
+def test_a_typo_in_what_mfedmc_allows_is_an_error(signals, allowed, hint):
+    with pytest.raises(UserError, match=hint):
+        run(signals, {"mfedmc.allowed": allowed}, strategy="mfedmc")
 
 
 @pytest.mark.parametrize("option", ["sites", "modalities"])
@@ -145,6 +233,16 @@ def test_sift_answers_classes_that_a_site_never_labelled_before_any_round(tmp_pa
     assert summary["accuracy"] > 0.95
 
 
+def test_a_plan_without_a_head_start_delivers_none(signals):
+    class Without(Sift):
+        def plan(self):
+            return super().plan().but(head_start=False)
+
+    with_one, without = (run(signals, strategy=reference_to(each)) for each in (Sift, Without))
+    assert with_one.bytes("down", purpose="head-start") > 0
+    assert without.bytes("down", purpose="head-start") == 0
+
+
 def test_sift_does_not_harm_a_site_that_labels_differently(tmp_path):
     data = write_signals(tmp_path / "data", 5, n=150)
     write_site(data / "odd.npz", 9, n=150, shift=1)
@@ -172,6 +270,8 @@ def test_fedprox_stays_nearer_the_shared_weights(signals, encoder):
     np.testing.assert_equal(free, weights(1, strategy="fedavg"))
     moved = [norm({k: each[k] - start[k] for k in start}) for each in (free, held)]
     assert moved[1] < moved[0] / 2
+    if encoder == "head":  # where the default must not be lost beside the head's own penalty
+        assert norm(weights(1, strategy="fedprox")) < 0.8 * moved[0]
 
 
 def test_cfl_splits_sites_that_pull_apart_and_no_others(relabelled, signals):

@@ -1,20 +1,11 @@
 """`fedsift compare`: strategies by seeds, on identical splits."""
 
-import json
-import logging
 from typing import Annotated
 
 import typer
 
-from fedsift import files
+from fedsift import USUAL_COMPARISON
 from fedsift.cli import options
-from fedsift.cli.run import simulate
-from fedsift.errors import UserError
-from fedsift.report import comparison, write_report
-from fedsift.report.words import table
-from fedsift.study import overrides
-
-_USUAL = ["sift", "fmcl", "mfedmc", "fedavg", "local"]
 
 
 def compare(
@@ -38,34 +29,9 @@ def compare(
     resume: options.Resume = False,
 ) -> None:
     """Run several strategies over several seeds, and tabulate them."""
-    flags = {"data": data, "rounds": rounds, "seed": seed, "out": out}
-    base, given = options.study_of(study, sets, resume=resume or None, **flags)
-    entries = {entry: entry.split(",") for entry in strategy or _USUAL}
-    names = [name for name, *_ in entries.values()]
-    studies = {
-        entry: options.checked(base, given | {"strategy": name} | overrides(own), names)
-        for entry, (name, *own) in entries.items()
-    }
-    first = next(iter(studies.values())).config
-    folder = options.out_folder(first, "compare")
-    if first["out"] != "auto" and "out" not in given:  # the study's own folder is for its run
-        folder = folder.with_name(f"{folder.name}-comparison")
-    if not first["resume"] and any(
-        (folder / name).exists() for name in ("comparison.json", "checkpoint")
-    ):
-        raise UserError(f"{folder} already holds runs. Add --resume, or choose another --out.")
+    from fedsift.api import runs
 
-    runs: dict[str, list[str]] = {entry: [] for entry in entries}
-    for number in range(int(first["seed"]), int(first["seed"]) + seeds):
-        for entry, each in studies.items():
-            logging.getLogger("fedsift").info("\n%s, seed %d", entry, number)
-            place = f"{files.folder_name(entry)}/seed-{number}"
-            each.config["seed"] = number
-            simulate(each, folder / place)
-            runs[entry].append(place)
-            about = {"format": files.FORMAT, "link_speed": link_speed, "runs": runs}
-            files.write(folder / "comparison.json", json.dumps(about, indent=1))
-            found = comparison.read(folder)
-            files.write(folder / "comparison.csv", files.csv_text(found.spreadsheet()))
-            write_report(folder)
-    print(f"\n{table(found.rows())}\n\n{found.caption()}\nReport: {folder / 'report.html'}")
+    flags = {"data": data, "rounds": rounds, "seed": seed, "out": out}
+    entries = {entry: runs.entry_of(entry) for entry in strategy or USUAL_COMPARISON}
+    given = options.given(sets, resume=resume or None, **flags)
+    print(f"\n{runs.compare(study, given, entries, seeds, link_speed)}")

@@ -11,7 +11,6 @@ import fedsift
 from fedsift import files
 from fedsift.cli import options
 from fedsift.errors import UserError
-from fedsift.references import resolve
 from fedsift.report.words import printable
 from fedsift.settings import Config, Settings
 from fedsift.study import CLIENT_APP, SERVER_APP, overrides, project_text, read_study, settings_text
@@ -78,8 +77,10 @@ def init(
     sets: options.Sets = None,
 ) -> None:
     """Write a study that `fedsift run DIR` and `flwr run DIR` both accept."""
+    from fedsift.api.studies import open_study
     from fedsift.data import checks
     from fedsift.data.federation import open_federation
+    from server_app.catalogue import BUILT_IN, configure
 
     if (folder / "pyproject.toml").exists():
         raise UserError(f"{folder / 'pyproject.toml'} exists already. Choose another folder.")
@@ -90,10 +91,10 @@ def init(
         )
     source = data if data == "watch" else str(Path(data).expanduser().resolve())
     out = folder.resolve() / "out"
-    study, given = options.study_of(None, sets, data=source, strategy=strategy, out=out)
+    given = options.given(sets, data=source, strategy=strategy, out=out)
+    config: Config = open_study(None, given).config | given
     sys.path.append(str(folder.absolute()))
-    config: Config = study.config | given
-    chosen = resolve("server_app.catalogue:configure")(config)
+    chosen = configure(config)
     sites, problems = open_federation(chosen.settings).check()
     checks.refuse(problems)
     inferred: Config = {
@@ -101,10 +102,12 @@ def init(
         "sites": len(sites),
         "multi-label": any(samples.multi_label for samples in sites.values()),
     }
-    known = {**resolve("server_app.catalogue:BUILT_IN"), chosen.name: type(chosen)}
+    known = BUILT_IN | {each.name: each for each in chosen.lineage()}
     values = {key: value for each in known.values() for key, value in each(config).config().items()}
     sections = {"": Settings} | {f"{name}.": each.Options for name, each in known.items()}
-    settings = settings_text(values | inferred, sections)
+    # An inherited option stands once, under its parent's name, since its own key would hide that.
+    inherited = {own for each in known.values() for own, _ in each.inherited()} - set(given)
+    settings = settings_text(values | inferred, sections, inherited)
     if not any(folder.glob("*.py")):  # Flower refuses a `fab-include` that matches nothing
         files.write(folder / "custom.py", _OWN_STRATEGY)
     files.write(

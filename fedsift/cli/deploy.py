@@ -12,8 +12,9 @@ import typer
 from fedsift.cli import options
 from fedsift.cli.run import print_summary
 from fedsift.errors import UserError
+from fedsift.references import resolve
 from fedsift.report.words import printable
-from fedsift.study import Study, overrides, read_study
+from fedsift.study import Study, overrides
 
 
 def provision(
@@ -28,12 +29,13 @@ def provision(
     ] = None,
 ) -> None:
     """Make or change a federation's credentials."""
+    from fedsift.api.studies import checked, open_study
     from fedsift.data.federation import site_paths
     from fedsift.deploy import credentials
     from fedsift.deploy.compose import write_compose
     from fedsift.settings import Settings
 
-    study = read_study(compose) if compose else None
+    study = checked(open_study(compose, {}), {}) if compose else None
     data = site_paths(Settings.of(study.config)) if study else {}
     if compose and host not in (None, "coordinator"):
         raise UserError("With --compose, sites dial the host 'coordinator'. Leave --host out.")
@@ -62,18 +64,19 @@ def serve(
     ] = None,
 ) -> None:
     """Be the coordinator: admit the roster's sites and run the study."""
+    from fedsift.api.studies import checked, open_study, out_folder
     from fedsift.deploy import coordinator
 
     flags = {"strategy": strategy, "rounds": rounds, "seed": seed, "out": out}
-    base, given = options.study_of(study, sets, resume=resume or None, **flags)
-    chosen = options.checked(base if study else Study(Path.cwd()), given)
-    folder = options.out_folder(chosen.config, "run")
+    given = options.given(sets, resume=resume or None, **flags)
+    base = open_study(study, given)
+    chosen = checked(base if study else Study(Path.cwd()), given)
+    folder = out_folder(chosen.config, "run")
     if (credentials / "coordinator").is_dir():
         credentials /= "coordinator"
     _exit_on_sigterm(1)
-    coordinator.serve(
-        credentials, replace(chosen, config=chosen.config | {"out": str(folder)}), listen
-    )
+    chosen = replace(chosen, config=chosen.config | {"out": str(folder)})
+    coordinator.serve(credentials, chosen, resolve(chosen.server_app), listen)
     print_summary(json.loads((folder / "summary.json").read_text(encoding="utf-8")), folder)
 
 
@@ -88,10 +91,11 @@ def join(
     ] = None,
 ) -> None:
     """Be a site: check the data, connect, and keep reconnecting."""
+    from client_app.app import app
     from fedsift.deploy import site
 
     _exit_on_sigterm(0)
-    site.join(bundle, data, store, overrides(sets or []))
+    site.join(bundle, data, store, overrides(sets or []), app)
 
 
 def _exit_on_sigterm(code: int) -> None:

@@ -1,7 +1,5 @@
 """`fedsift run` and `fedsift report`."""
 
-import json
-import logging
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,11 +8,7 @@ import typer
 from fedsift.cli import options
 from fedsift.errors import UserError
 from fedsift.report import write_report
-from fedsift.report.words import percent, size, table
-from fedsift.settings import Settings
-from fedsift.study import Study
-
-_NOTES_SHOWN = 5
+from fedsift.report.words import percent, short, size, table
 
 
 def run(
@@ -28,10 +22,11 @@ def run(
     resume: options.Resume = False,
 ) -> None:
     """Simulate a federation in this process. With no arguments, the demo."""
+    from fedsift.api import runs
+
     flags = {"data": data, "strategy": strategy, "rounds": rounds, "seed": seed, "out": out}
-    chosen = options.checked(*options.study_of(study, sets, resume=resume or None, **flags))
-    folder = options.out_folder(chosen.config, "run")
-    print_summary(simulate(chosen, folder), folder)
+    result = runs.run(study, options.given(sets, resume=resume or None, **flags))
+    print_summary(result.summary, result.out)
 
 
 def report(out: Annotated[Path, typer.Argument(help="A run's output folder.")]) -> None:
@@ -39,23 +34,6 @@ def report(out: Annotated[Path, typer.Argument(help="A run's output folder.")]) 
     if not (out / "history.jsonl").exists() and not (out / "comparison.json").exists():
         raise UserError(f"{out} holds no run. Give the folder that has history.jsonl.")
     print(write_report(out))
-
-
-def simulate(study: Study, out: Path) -> dict[str, Any]:
-    """Check the data, run the study, and return its summary."""
-    from fedsift.data import checks
-    from fedsift.data.federation import open_federation
-    from fedsift.embedded import EmbeddedGrid, run_embedded, simulated_nodes
-
-    config = study.config | {"out": str(out)}
-    _, problems = open_federation(Settings.of(config)).check()
-    checks.refuse(problems)
-    for line in checks.condensed(problems)[:_NOTES_SHOWN]:
-        logging.getLogger("fedsift").info("Note: %s", line)
-    if len(checks.condensed(problems)) > _NOTES_SHOWN:
-        logging.getLogger("fedsift").info("There are more notes; `fedsift check` lists them.")
-    run_embedded(config, EmbeddedGrid(simulated_nodes(config, study.client_app)), study.server_app)
-    return dict(json.loads((out / "summary.json").read_text(encoding="utf-8")))
 
 
 def print_summary(summary: dict[str, Any], out: Path) -> None:
@@ -70,6 +48,6 @@ def print_summary(summary: dict[str, Any], out: Path) -> None:
         ),
         ("Sent per site", size(summary["bytes_up"] / sites)),
         ("Received per site", size(summary["bytes_down"] / sites)),
-        ("Report", str(out / "report.html")),
+        ("Report", str(short(out) / "report.html")),
     ]
     print("\n" + table(rows))

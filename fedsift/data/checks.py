@@ -26,12 +26,16 @@ def readable(samples: Samples) -> list[Problem]:
     found += [Problem(samples.where(row), cause) for row in np.flatnonzero(~present).tolist()]
     for name, column in samples.columns.items():
         if column.kind in ("signal", "table"):
-            found += [
-                Problem(samples.where(row), f"'{name}' holds infinity or a number above 1e14.")
-                for row, value in enumerate(column.values)
-                if value is not None and (np.abs(value) > 1e14).any()
-            ]
+            cause = f"'{name}' holds infinity or a number above 1e14."
+            found += [Problem(samples.where(row), cause) for row in _too_large(column)]
     return found
+
+
+def _too_large(column: Column) -> list[int]:
+    if column.dense:
+        return np.unique(np.nonzero(np.abs(column.values) > 1e14)[0]).tolist()
+    rows = np.flatnonzero(column.present).tolist()
+    return [row for row in rows if (np.abs(column.values[row]) > 1e14).any()]
 
 
 def inspect(samples: Samples) -> list[Problem]:

@@ -87,7 +87,7 @@ def read_class_folders(root: Path, ignore: list[str]) -> Samples:
         source=str(base),
         ids=["/".join(part) for part in parts],
         labels=[(normal(part[0]),) if len(part) > 1 else () for part in parts],
-        columns={"image": Column("image", [Media(file) for file in images])},
+        columns={"image": Column.of_items("image", [Media(file) for file in images])},
         problems=problems,
     )
 
@@ -130,7 +130,7 @@ def read_npz(path: Path, reading: Reading) -> Samples:
 
 def write_npz(path: Path, samples: Samples) -> None:
     """The inverse of `read_npz`, for whole signals and tables with one label each."""
-    arrays = {name: np.array(column.values) for name, column in samples.columns.items()}
+    arrays = {name: column.values for name, column in samples.columns.items()}
     arrays["label"] = np.array([label for (label,) in samples.labels])
     arrays["split"] = np.where(np.isin(range(len(samples)), samples.test_rows), "test", "train")
     np.savez(path, allow_pickle=False, **arrays)

@@ -30,7 +30,7 @@ def read_listing(path: Path, reading: Reading) -> Samples:
         elif sheet.is_numeric(name):
             numeric.append(name)
         else:
-            columns[name] = Column("text", [normal(cell) or None for cell in cells])
+            columns[name] = Column.of_items("text", [normal(cell) or None for cell in cells])
     if numeric:
         if "table" in columns:
             raise UserError(f"{path}: 'table' names the numeric columns. Rename that column.")
@@ -94,4 +94,4 @@ def _files(sheet: Sheet, name: str, kind: Kind) -> Column:
                 values[row] = Media(locate(cell))
         except UserError as error:
             sheet.complain(row, f"'{cell}': {error}")
-    return Column(kind, values, channels)
+    return Column.of_items(kind, values, channels)

@@ -70,7 +70,9 @@ def read_recordings(source: Path, files: list[Path], reading: Reading) -> Sample
         places=places,
         labels=labels,
         columns={
-            name: Column("signal", [window.get(name) for window in windows], channels[name])
+            name: Column.of_items(
+                "signal", [window.get(name) for window in windows], channels[name]
+            )
             for name in sorted(channels)
             if any(name in window for window in windows)
         },

@@ -40,41 +40,87 @@ class Media:
 
 @dataclass(frozen=True)
 class Column:
-    """One modality. Each value is an array, a text or a `Media`; None where a sample lacks it."""
+    """One modality, as one array with a row per sample.
+
+    A table is (n, features) and a signal (n, time, channels), in float32. A row that is all NaN
+    lacks the modality. Texts, `Media` and signals of unequal length are objects, or None.
+    """
 
     kind: Kind
-    values: list[Any]
+    values: Array
     channels: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of_items(cls, kind: Kind, items: Sequence[Any], channels: Sequence[str] = ()) -> "Column":
+        """From a value, or None, for each sample."""
+        shapes = {item.shape for item in items if isinstance(item, np.ndarray)}
+        if len(shapes) != 1:
+            return cls(kind, np.fromiter(items, object, len(items)), list(channels))
+        gap = np.full(shapes.pop(), np.nan, "f4")
+        values = np.array([gap if item is None else item for item in items], "f4")
+        return cls(kind, values, list(channels))
+
+    @classmethod
+    def of_array(cls, array: Array, channels: Sequence[str] = ()) -> "Column":
+        """A signal from (n, time, channels), or a table from (n, features)."""
+        array = array.astype("f4", copy=False)
+        names = list(channels) or [str(index) for index in range(array.shape[-1])]
+        if array.ndim == 3 and np.isnan(array).any():
+            array = np.array([fill_gaps(signal) for signal in array])
+        return cls("table" if array.ndim == 2 else "signal", array, names)
+
+    @property
+    def dense(self) -> bool:
+        return self.values.dtype != object
 
     @cached_property
     def present(self) -> Array:
+        if self.dense:
+            return np.asarray(self.known.any(axis=1))
         return np.array([value is not None for value in self.values], bool)
+
+    @cached_property
+    def known(self) -> Array:
+        """(n, channels): whether a sample has any value in a channel or a table's column."""
+        if self.dense:
+            gaps = np.isnan(self.values)
+            return np.asarray(~(gaps if gaps.ndim == 2 else gaps.all(axis=1)))
+        known = np.zeros((len(self.values), len(self.channels)), bool)
+        for row in np.flatnonzero(self.present) if self.channels else ():
+            known[row] = ~np.isnan(self.values[row]).all(axis=0)
+        return known
 
     @cached_property
     def digests(self) -> list[bytes]:
         """A hash of each value's content; empty where there is none."""
-        return [_digest(value) for value in self.values]
+        pairs = zip(self.values, self.present, strict=True)
+        return [_digest(value) if present else b"" for value, present in pairs]
 
     def shape(self) -> Shape:
         shape = Shape(kind=self.kind, channels=self.channels)
         if self.kind != "signal":
             return shape
-        lengths = [len(value) for value in self.values if value is not None]
+        if self.dense:
+            return shape.but(length=self.values.shape[1])
+        lengths = [len(value) for value in self.values[self.present]]
         return shape.but(length=int(np.median(lengths)), ragged=len(set(lengths)) > 1)
 
-    @classmethod
-    def of_array(cls, array: Array, channels: Sequence[str] = ()) -> "Column":
-        """A signal from (n, time, channels), or a table from (n, features).
+    def readings(self, rows: Array) -> Array:
+        """(n, channels): a table's rows, or every time step of these rows' signals."""
+        if self.dense:
+            return self.values[rows].reshape(-1, len(self.channels))
+        return np.concatenate(list(self.values[rows]))
 
-        A sample that is all NaN lacks the modality.
-        """
-        array = array.astype("f4", copy=False)
-        names = list(channels) or [str(index) for index in range(array.shape[-1])]
-        absent = np.asarray(np.isnan(array).all(axis=tuple(range(1, array.ndim))))
-        values = [None if gone else value for value, gone in zip(array, absent, strict=True)]
-        if array.ndim == 2:
-            return cls("table", values, names)
-        return cls("signal", [None if v is None else fill_gaps(v) for v in values], names)
+    def without(self, cells: Array) -> "Column":
+        """The column with NaN wherever `cells`, of the shape of `known`, is true."""
+        if self.dense:
+            hidden = cells if self.values.ndim == 2 else cells[:, None]
+            return replace(self, values=np.where(hidden, np.float32("nan"), self.values))
+        values = self.values.copy()
+        for row in np.flatnonzero(cells.any(axis=1)):
+            left = (self.known[row] & ~cells[row]).any()
+            values[row] = np.where(cells[row], np.float32("nan"), values[row]) if left else None
+        return replace(self, values=values)
 
 
 @dataclass(frozen=True)
@@ -130,8 +176,8 @@ class Samples:
             targets[row, [index[label] for label in labels]] = True
         return targets
 
-    def take(self, rows: Iterable[int]) -> "Samples":
-        """These samples only. A modality that none of them has is dropped."""
+    def take(self, rows: Iterable[int], keep_empty: bool = False) -> "Samples":
+        """These samples only. A modality that none of them has is dropped, unless `keep_empty`."""
         chosen = list(rows)
 
         def pick(values: Any) -> Any:
@@ -142,7 +188,7 @@ class Samples:
         columns = {name: replace(c, values=pick(c.values)) for name, c in self.columns.items()}
         return replace(
             self,
-            columns={name: column for name, column in columns.items() if column.present.any()},
+            columns={m: c for m, c in columns.items() if keep_empty or c.present.any()},
             **{
                 name: pick(getattr(self, name))
                 for name in ("ids", "labels", "places", "test", "groups", "spans")
@@ -200,8 +246,6 @@ def resample(signal: Array, length: int) -> Array:
 
 
 def _digest(value: Any) -> bytes:
-    if value is None:
-        return b""
     if isinstance(value, Media):
         with value.path.open("rb") as file:
             value = f"{hashlib.file_digest(file, 'sha256').hexdigest()} {value.box}"

@@ -10,7 +10,6 @@ import yaml
 
 from fedsift import files
 from fedsift.deploy.credentials import Roster, bundle_folder
-from fedsift.references import is_reference
 from fedsift.study import Study
 
 IMAGE_USER = 10001
@@ -59,7 +58,7 @@ def write_compose(folder: Path, roster: Roster, data: Mapping[str, Path], study:
     owners = [
         f"--set={k}={study.config[k]}" for k in ("ignore", "multi-label") if study.config.get(k)
     ]
-    owners += ["--set=allow-code=true"] * any(map(is_reference, named.values()))
+    owners += ["--set=allow-code=true"] * bool(study.site_code())
     models = {f"/models/{key}": path for key, path in local.items()}
 
     serve = ["serve", "/keys", "/study", "--out", "/state", "--resume"]

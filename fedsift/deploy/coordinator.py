@@ -7,17 +7,18 @@ import threading
 import time
 from pathlib import Path
 
+from flwr.serverapp import ServerApp
+
 from fedsift.deploy.credentials import Roster
 from fedsift.deploy.process import flower, free_port
 from fedsift.deploy.runtime import SuperLink, Unreachable
 from fedsift.errors import RunError, UserError
-from fedsift.references import is_reference, resolve
 from fedsift.study import CLIENT_APP, SERVER_APP, Study, project_text
 
 log = logging.getLogger("fedsift")
 
 
-def serve(credentials: Path, study: Study, listen: str | None) -> None:
+def serve(credentials: Path, study: Study, app: ServerApp, listen: str | None) -> None:
     """Flower's own state is not kept: after a restart, sites reconnect and the checkpoint rules."""
     roster_file = credentials / "roster.json"
     roster, port = Roster.read(roster_file), free_port()
@@ -49,7 +50,7 @@ def serve(credentials: Path, study: Study, listen: str | None) -> None:
         try:
             with link.run(_bundle(study)) as (grid, context):
                 context.run_config = config
-                resolve(study.server_app)(grid, context)
+                app(grid, context)
         except Unreachable as error:
             raise RunError("The SuperLink stopped answering. Start again with --resume.") from error
         finally:
@@ -77,10 +78,7 @@ def _follow(link: SuperLink, roster_file: Path, done: threading.Event) -> None:
 
 def _bundle(study: Study) -> dict[str, bytes]:
     """Flower sends this to every site, so it holds only the code that sites must run."""
-    named = [
-        str(value) for key, value in study.config.items() if key.endswith(("embedder", "encoder"))
-    ]
-    modules = [name.partition(":")[0].removesuffix(".py") for name in named if is_reference(name)]
+    modules = [name.partition(":")[0].removesuffix(".py") for name in study.site_code()]
     paths = [study.folder / f"{module}.py" for module in modules]
     own = {path.name: path.read_bytes() for path in paths if path.is_file()}
     own["README.md"] = b"A fedsift study.\n"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from filelock import FileLock, Timeout
+from flwr.clientapp import ClientApp
 
 from fedsift.data import checks
 from fedsift.data.federation import prepare, reading_of
@@ -17,16 +18,14 @@ from fedsift.deploy.process import flower, free_port
 from fedsift.deploy.runtime import Unreachable, WarmRunner
 from fedsift.errors import UserError
 from fedsift.policy import Policy
-from fedsift.references import resolve
 from fedsift.schema import conflicts
 from fedsift.settings import Config, Settings
-from fedsift.study import CLIENT_APP
 
 log = logging.getLogger("fedsift")
 RETRY_SECONDS = 5
 
 
-def join(folder: Path, data: Path, store: Path | None, owners: Config) -> NoReturn:
+def join(folder: Path, data: Path, store: Path | None, owners: Config, app: ClientApp) -> NoReturn:
     bundle, policy = Bundle.read(folder / "site.json"), Policy.parse(owners)
     _check(bundle.name, data, policy)
     store = (store or folder / "store").absolute()
@@ -39,9 +38,7 @@ def join(folder: Path, data: Path, store: Path | None, owners: Config) -> NoRetu
         raise UserError(f"{store} is in use by another `fedsift join`. Stop that one.") from None
     with lock, tempfile.TemporaryDirectory() as home:
         port = free_port()
-        runner = WarmRunner(
-            port, resolve(CLIENT_APP), config, Path(home) if policy.allow_code else None
-        )
+        runner = WarmRunner(port, app, config, Path(home) if policy.allow_code else None)
         arguments = [
             *("--superlink", bundle.coordinator, "--root-certificates", folder / "ca.crt"),
             *("--auth-supernode-private-key", folder / "site.key"),

@@ -31,8 +31,10 @@ def classifier(name: str, shape: tuple[int, ...], classes: int) -> Classifier:
     body: nn.Module
     if name == "mlp":
         body, width = nn.Sequential(nn.Linear(shape[0], 64), nn.ReLU()), 64
-    elif name == "cnn":
-        body, width = _CNN(shape[0]), 48
+    elif name == "mlp-bn":
+        body, width = nn.Sequential(nn.Linear(shape[0], 64), nn.BatchNorm1d(64), nn.ReLU()), 64
+    elif name in ("cnn", "cnn-bn"):
+        body, width = _CNN(shape[0], batch_norm=name == "cnn-bn"), 48
     elif name == "lstm":
         body, width = _LastState(shape[0], 128), 128
     elif name == "resnet9":
@@ -47,7 +49,7 @@ def classifier(name: str, shape: tuple[int, ...], classes: int) -> Classifier:
 
 
 class _CNN(nn.Module):
-    """About 14,000 weights. It has no normalisation, since a signal's level carries meaning.
+    """About 14,000 weights. It normalises no sample on its own, since a level carries meaning.
 
     Each convolution is a linear layer on gathered windows. At this size, that trains much faster
     than `Conv1d`, or than unfolding the signal itself.
@@ -56,23 +58,27 @@ class _CNN(nn.Module):
     LAYERS = ((32, 8, 4), (48, 3, 2), (48, 3, 2))
     """Width, taps and stride."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, batch_norm: bool) -> None:
         super().__init__()
-        self.layers = nn.ModuleList()
+        self.layers, self.norms = nn.ModuleList(), nn.ModuleList()
         for width, taps, _ in self.LAYERS:
             layer = nn.Linear(channels * taps, width)
             nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
             self.layers.append(layer)
+            self.norms.append(nn.BatchNorm1d(width) if batch_norm else nn.Identity())
             channels = width
 
     def forward(self, signals: Tensor) -> Tensor:
         steps = signals.transpose(1, 2)
-        for layer, (_, taps, stride) in zip(self.layers, self.LAYERS, strict=True):
+        for layer, norm, (_, taps, stride) in zip(
+            self.layers, self.norms, self.LAYERS, strict=True
+        ):
             if steps.shape[1] < taps:
                 steps = nn.functional.pad(steps, (0, 0, 0, taps - steps.shape[1]))
             windows = torch.arange(steps.shape[1], device=steps.device).unfold(0, taps, stride)
             patches = steps.index_select(1, windows.flatten())
-            steps = layer(patches.view(len(steps), len(windows), taps * steps.shape[2])).relu_()
+            steps = layer(patches.view(len(steps), len(windows), taps * steps.shape[2]))
+            steps = norm(steps.flatten(0, 1)).view_as(steps).relu()
         return steps.mean(1)
 
 

@@ -1,72 +1,75 @@
-"""Linear discriminant analysis from class means: sift's head start, and a site's model alone."""
+"""Linear discriminant analysis from class means: the experts of weighted fusion."""
 
 from typing import Self
 
 import numpy as np
 from scipy.linalg import solve_triangular
 
+from fedsift.labelling import Labelling
 from fedsift.protocol import HeadStart
 from fedsift.records import Array, Finite, Record
 
 SHRINKAGE = 0.05
+"""The share of the mean variance that is added to every dimension's."""
 OWN_SHARE = 0.8
 """The weight of a site's own class mean against its group's, once it has many samples."""
-STRANGENESS = 0.25
+UNSEEN_INFLATION = 0.25
 """How much further from its mean a sample lies when only other sites have seen its class,
 if all variance lies between sites."""
-SHARPNESS = 25.0
-_TAIL = 4.0
+MOST_EXPONENT = 25.0
+"""Caps (width + degrees) / 2, since an embedding has far fewer free dimensions than its width."""
+DEGREES_OF_FREEDOM = 4.0
 
 
 class Discriminant(Record):
-    """Scores a class by the log of the Mahalanobis distance to its mean.
+    """Scores class c by the log-likelihood of a multivariate Student's t:
 
-    That is a Student's t likelihood. Unlike a Gaussian's, it does not grow overconfident on a
+        score[c] = -(width + degrees) / 2 * log(degrees + mahalanobis(x, means[c])^2 / radii[c])
+
+    Unlike a Gaussian's, it does not grow overconfident on a
     sample that is far from everything, so no one modality can shout down the others.
     """
 
     means: Finite
+    """(classes, width)"""
     radii: Finite
     """Each class's squared distances are divided by this. Zero: the class has no mean."""
     basis: Finite
-    """With `floor`, the inverse covariance: (I - basis' basis) / floor."""
+    """(rank, width). With `floor`, the inverse covariance: (I - basis' basis) / floor."""
     floor: float
 
     @classmethod
     def fit(
-        cls, features: Array, targets: Array, multi_label: bool, shared: HeadStart | None = None
+        cls, features: Array, targets: Array, labels: Labelling, shared: HeadStart | None = None
     ) -> Self:
         """From a site's samples at any scale; or standardised, with its group's head start."""
         features, members = features.astype("f8"), targets.astype("f8")
         counts = members.sum(axis=0)
         means = members.T @ features / np.maximum(counts, 1)[:, None]
         centre = features.sum(axis=0) / max(len(features), 1)
-        labels = members.sum(axis=1, keepdims=True)
-        residuals = features - np.where(labels, members @ means / np.maximum(labels, 1), centre)
+        held = members.sum(axis=1, keepdims=True)
+        residuals = features - np.where(held, members @ means / np.maximum(held, 1), centre)
         factor = residuals / np.sqrt(max(len(features) - int((counts > 0).sum()), 1))
         radii, rest = (counts > 0).astype("f8"), 0.0
         unit = float(((features - centre) ** 2).sum() / max(features.size, 1))
         if shared is not None:
             unit = 1.0
-            telling = counts * shared.individuality
-            own = np.where(shared.support, OWN_SHARE * telling / (telling + 1), 1)[:, None]
+            effective = counts * shared.individuality
+            own = np.where(shared.support, OWN_SHARE * effective / (effective + 1), 1)[:, None]
             means = own * means + (1 - own) * shared.means
             centre *= own.mean()
             borrowed = (counts == 0) & (shared.support > 0)
-            if multi_label:
-                radii[borrowed] = 1
-            else:
-                strangeness = STRANGENESS * shared.individuality
-                radii[borrowed] = 1 + strangeness * (1 + 1 / shared.support[borrowed])
+            inflation = UNSEEN_INFLATION * shared.individuality * labels.exclusive
+            radii[borrowed] = 1 + inflation * (1 + 1 / shared.support[borrowed])
             factor, rest = np.r_[factor, shared.spread * shared.scales[:, None]], shared.rest
-        if multi_label:  # each class is judged against the mean of all samples
+        if not labels.exclusive:  # each class is judged against the mean of all samples
             means, radii = np.r_[means, centre[None]], np.r_[radii, 1]
         floor = rest + SHRINKAGE * (rest + (factor**2).sum() / factor.shape[1])
         floor = max(floor, 1e-3 * unit) if floor else unit or 1.0
         basis = _woodbury(factor, floor)
         return cls(means=means.astype("f4"), radii=radii, basis=basis.astype("f4"), floor=floor)
 
-    def scores(self, features: Array, multi_label: bool) -> Array:
+    def scores(self, features: Array, labels: Labelling) -> Array:
         """Logits. A class without a mean gets a middling one, which leaves it to the encoder."""
         known = self.radii > 0
         if not known.any():
@@ -74,9 +77,9 @@ class Discriminant(Record):
         points, means = features.astype("f8"), self.means.astype("f8")
         along = _squared_distances(points @ self.basis.T, means @ self.basis.T)
         distances = (_squared_distances(points, means) - along).clip(0) / self.floor
-        sharpness = min(SHARPNESS, (features.shape[1] + _TAIL) / 2)
-        scores = -sharpness * np.log(_TAIL + distances / np.where(known, self.radii, 1))
-        if multi_label:
+        exponent = min(MOST_EXPONENT, (features.shape[1] + DEGREES_OF_FREEDOM) / 2)
+        scores = -exponent * np.log(DEGREES_OF_FREEDOM + distances / np.where(known, self.radii, 1))
+        if not labels.exclusive:
             return np.asarray((scores - scores[:, -1:])[:, :-1] * known[:-1], "f4")
         return np.asarray((scores - scores[:, known].mean(axis=1, keepdims=True)) * known, "f4")
 

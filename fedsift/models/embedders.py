@@ -41,13 +41,13 @@ def embed(column: Column, shape: Shape, moments: Moments | None, reading: Readin
     """(n, width), with zeros for samples that lack the modality."""
     embeddings = np.zeros((len(column.values), shape.width), "f4")
     rows = np.flatnonzero(column.present).tolist()
-    if shape.kind == "table":
-        for row in rows:
-            embeddings[row] = standardise(column.values[row], moments)
+    if not rows:
         return embeddings
+    if shape.kind == "table":
+        return standardise(column.values, moments)
 
-    recipe = f"{shape.embedder} {reading.precision}".encode() + (moments.pack() if moments else b"")
-    keys = {row: hashlib.sha256(recipe + column.digests[row]).digest()[:20] for row in rows}
+    method = f"{shape.embedder} {reading.precision}".encode() + (moments.pack() if moments else b"")
+    keys = {row: hashlib.sha256(method + column.digests[row]).digest()[:20] for row in rows}
     with closing(_open_cache()) as database:
         missing = []
         for row, key in keys.items():

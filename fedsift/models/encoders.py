@@ -4,9 +4,9 @@ An encoder's weights are split into *parts*, the units that are shared. Usually 
 part, named after its modality. A joint encoder also has the part `JOINT`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,7 +17,9 @@ from fedsift.records import Array, Weights
 from fedsift.references import is_reference
 
 Parts = dict[str, Weights]
-_BUILT_IN = ("auto", "head", "mlp", "cnn", "lstm", "resnet9")
+_BUILT_IN = ("auto", "head", "mlp", "cnn", "lstm", "resnet9", "batch-norm")
+ON_EMBEDDINGS = ("head", "mlp", "mlp-bn")
+"""The architectures that read embeddings. The others read signals or pixels."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,13 @@ class Lesson:
     rng: np.random.Generator
     centres: Array | None = None
     """Class means to replay; NaN for a class that nobody signed."""
+    pull: float = 0.0
+    anchor: Parts | None = None
+    """`pull / 2 * |w - anchor|^2` is added to the loss. With no anchor, it is the start."""
+    loss: Callable[[Any, Any, Array], Any] | None = None
+    """In place of cross-entropy: from tensors of logits and targets, and positions in `rows`."""
+    gradient: Callable[[Parts, Parts], Parts] | None = None
+    """From the weights and the loss's gradient at each step, the gradient to follow."""
 
 
 class Encoder(Protocol):
@@ -50,6 +59,8 @@ def architecture(plan: Plan, kind: Kind) -> str:
     name = plan.encoder
     if not _suits(name, kind):
         name = plan.signal_encoder if kind == "signal" else "head"
+    if name == "batch-norm":
+        return "cnn-bn" if kind == "signal" else "mlp-bn"
     return "mlp" if name == "head" and plan.joint else name
 
 
@@ -66,7 +77,7 @@ def check_encoder(plan: Plan, schema: Schema) -> None:
 
 
 def _suits(name: str, kind: Kind) -> bool:
-    if name in ("head", "mlp") or is_reference(name):
+    if name in ("head", "mlp", "batch-norm") or is_reference(name):
         return True
     return name != "auto" and kind == ("signal" if name in ("cnn", "lstm") else "image")
 
@@ -85,14 +96,15 @@ def is_head(plan: Plan, schema: Schema, part: str) -> bool:
 def uses_embeddings(plan: Plan, schema: Schema, modality: str) -> bool:
     kind = schema.modalities[modality].kind
     mixed = plan.joint == "inputs" and not stacks(plan, schema)
-    reads_raw = kind in ("signal", "image") and architecture(plan, kind) not in ("head", "mlp")
+    reads_raw = kind in ("signal", "image") and architecture(plan, kind) not in ON_EMBEDDINGS
     return mixed or not reads_raw
 
 
 def stacks(plan: Plan, schema: Schema) -> bool:
     """Whether the modalities are all raw signals, or all raw images, and so can be stacked."""
     kind, *others = {shape.kind for shape in schema.modalities.values()}
-    return not others and kind in ("signal", "image") and architecture(plan, kind) != "mlp"
+    raw = kind in ("signal", "image") and architecture(plan, kind) not in ON_EMBEDDINGS
+    return raw and not others
 
 
 def encoders(plan: Plan, schema: Schema, modalities: Iterable[str], round: int) -> list[Encoder]:

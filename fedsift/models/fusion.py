@@ -10,8 +10,7 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 from scipy.optimize import minimize
 
-from fedsift.metrics import decide
-from fedsift.models import link
+from fedsift.labelling import ONE_LABEL, Labelling, labelling
 from fedsift.records import Array, Finite, Record
 
 ENCODER, HEAD_START, OWN = range(3)
@@ -20,8 +19,10 @@ USUAL_WEIGHTS = np.array([1.0, 0.5, 1.0])
 SELF_SUFFICIENT = 4.0
 """At this many samples per class, all of whose variance lies between sites, a site trusts its own
 model as much as the federation's."""
-_STIFFNESS = 4.0
-_LINEAR_STIFFNESS = 10.0
+WEIGHTED_L2_PENALTY = 4.0
+"""On the logarithm of each weight over its usual value."""
+LINEAR_L2_PENALTY = 10.0
+"""On the difference from the plain mean of the encoders' logits."""
 
 
 class Evidence(NamedTuple):
@@ -40,7 +41,15 @@ class Evidence(NamedTuple):
         )
 
 
-class Weighted(Record):
+class _Fusion(Record):
+    multi_label: bool
+
+    @property
+    def labels(self) -> Labelling:
+        return labelling(self.multi_label)
+
+
+class Weighted(_Fusion):
     """A weight per modality and expert, plus the site's class prior.
 
     The site's own model only shifts probability among the classes that the site has seen, so it
@@ -49,32 +58,29 @@ class Weighted(Record):
     """
 
     kind: Literal["weighted"] = "weighted"
-    multi_label: bool
     weights: Finite
     prior: Finite
     seen: Finite
     own_share: float
-    """Among the seen classes, the own model's say against that of the two shared experts."""
+    """Among the seen classes, the own model's weight against that of the two shared experts."""
 
     def fit(self, evidence: Evidence, targets: Array, offset: Array) -> Self:
         """Adapt the weights on samples that no expert was fitted to."""
         if not len(targets):
             return self
-        classes = slice(None) if self.multi_label else self.seen
-        says = np.array([1 - self.own_share, 1 - self.own_share, self.own_share])
-        terms = (evidence.logits * (evidence.shares()[..., None] * says)[..., None])[..., classes]
+        classes = self.seen if self.labels.exclusive else slice(None)
+        mix = np.array([1 - self.own_share, 1 - self.own_share, self.own_share])
+        terms = (evidence.logits * (evidence.shares()[..., None] * mix)[..., None])[..., classes]
         terms = terms.reshape(len(terms), self.weights.size, -1).astype("f8")
         usual, targets, offset = self.weights.ravel(), targets[:, classes], offset[classes]
 
         def objective(change: Array) -> tuple[float, Array]:
             weights = usual * np.exp(change)
             logits = weights @ terms + offset
-            errors = link.probabilities(logits, self.multi_label) - targets
+            errors = self.labels.probabilities(logits) - targets
             slope = weights * np.einsum("nkc,nc->k", terms, errors)
-            penalty = _STIFFNESS / 2 * float(change @ change)
-            return link.loss(
-                logits, targets, self.multi_label
-            ) + penalty, slope + _STIFFNESS * change
+            penalty = WEIGHTED_L2_PENALTY / 2 * float(change @ change)
+            return self.labels.loss(logits, targets) + penalty, slope + WEIGHTED_L2_PENALTY * change
 
         change = _minimise(objective, len(usual), bound=5.0)
         return self.but(weights=self.weights * np.exp(change).reshape(self.weights.shape))
@@ -88,10 +94,10 @@ class Weighted(Record):
         total = inputs.sum(axis=1)
         shared = total[:, 0] + self.prior
         mixed = shared + self.own_share * (total[:, 1] - total[:, 0])
-        if self.multi_label or self.seen.all():
-            return link.probabilities(np.where(self.seen, mixed, shared), self.multi_label)
-        found = link.probabilities(shared, multi_label=False)
-        among_seen = link.probabilities(mixed[:, self.seen], multi_label=False)
+        if not self.labels.exclusive or self.seen.all():
+            return self.labels.probabilities(np.where(self.seen, mixed, shared))
+        found = ONE_LABEL.probabilities(shared)
+        among_seen = ONE_LABEL.probabilities(mixed[:, self.seen])
         found[:, self.seen] = found[:, self.seen].sum(axis=1, keepdims=True) * among_seen
         return found
 
@@ -99,40 +105,41 @@ class Weighted(Record):
 def own_share(counts: Array, individuality: float) -> float:
     """Large when sites really differ and even the site's smaller classes have many samples.
 
+        n^3 / (n^3 + SELF_SUFFICIENT^3),  n = individuality * harmonic mean of the class counts
+
     It rises steeply, since a model of a few samples is overconfident and none are held out.
     """
     seen = counts[counts > 0]
-    telling = individuality * len(seen) / max(np.sum(1 / seen), 1e-9)
-    return float(max(0.03, telling**3 / (telling**3 + SELF_SUFFICIENT**3)))
+    effective = individuality * len(seen) / max(np.sum(1 / seen), 1e-9)
+    return float(max(0.03, effective**3 / (effective**3 + SELF_SUFFICIENT**3)))
 
 
-class Linear(Record):
+class Linear(_Fusion):
     """Logistic regression on the encoders' outputs, shrunk towards their plain mean."""
 
     kind: Literal["linear"] = "linear"
-    multi_label: bool
     weights: Finite
     """(encoders, classes, classes)"""
     bias: Finite
 
     @classmethod
-    def plain(cls, encoders: int, classes: int, multi_label: bool) -> Self:
+    def plain(cls, encoders: int, classes: int, labels: Labelling) -> Self:
         weights = np.tile(np.eye(classes, dtype="f4"), (encoders, 1, 1))
-        return cls(multi_label=multi_label, weights=weights, bias=np.zeros(classes, "f4"))
+        return cls(multi_label=not labels.exclusive, weights=weights, bias=np.zeros(classes, "f4"))
 
     def fit(self, evidence: Evidence, targets: Array, offset: Array, prior: Array) -> Self:
         """Fit under the training samples' log prior, `offset`; then answer under `prior`."""
         classes = len(self.bias)
         outputs = self._outputs(evidence).reshape(len(targets), -1)
-        design = np.c_[outputs, np.full(len(targets), _LINEAR_STIFFNESS**0.5)]
+        design = np.c_[outputs, np.full(len(targets), LINEAR_L2_PENALTY**0.5)]
         plain = outputs @ self.weights.reshape(-1, classes) + offset
 
         def objective(change: Array) -> tuple[float, Array]:
             logits = plain + design @ change.reshape(-1, classes)
-            slope = design.T @ (link.probabilities(logits, self.multi_label) - targets)
-            penalty = _LINEAR_STIFFNESS / 2 * float(change @ change)
-            loss = link.loss(logits, targets, self.multi_label)
-            return loss + penalty, slope.ravel() + _LINEAR_STIFFNESS * change
+            slope = design.T @ (self.labels.probabilities(logits) - targets)
+            penalty = LINEAR_L2_PENALTY / 2 * float(change @ change)
+            loss = self.labels.loss(logits, targets)
+            return loss + penalty, slope.ravel() + LINEAR_L2_PENALTY * change
 
         change = _minimise(objective, design.shape[1] * classes).reshape(-1, classes)
         return self.but(
@@ -140,24 +147,33 @@ class Linear(Record):
             bias=(prior + change[-1] * design[0, -1]).astype("f4"),
         )
 
+    def fit_bias(self, evidence: Evidence, targets: Array) -> Self:
+        """Only the bias, so that each class is predicted about as often as it occurs.
+
+        Adding the log prior instead would count twice what the encoders have learned of it.
+        """
+        plain = self.inputs(evidence).sum(axis=1).astype("f8")
+
+        def objective(bias: Array) -> tuple[float, Array]:
+            slope = (self.labels.probabilities(plain + bias) - targets).sum(axis=0)
+            return self.labels.loss(plain + bias, targets) + bias @ bias / 2, slope + bias
+
+        return self.but(bias=_minimise(objective, len(self.bias)).astype("f4"))
+
     def inputs(self, evidence: Evidence) -> Array:
         return (self._outputs(evidence).swapaxes(0, 1) @ self.weights).swapaxes(0, 1)
 
     def combine(self, inputs: Array) -> Array:
-        return link.probabilities(inputs.sum(axis=1) + self.bias, self.multi_label)
+        return self.labels.probabilities(inputs.sum(axis=1) + self.bias)
 
     def _outputs(self, evidence: Evidence) -> Array:
-        logits = evidence.logits[:, :, ENCODER]
-        if not self.multi_label:
-            logits = logits - logits.mean(axis=2, keepdims=True)
-        return logits * evidence.shares()[..., None]
+        return self.labels.centred(evidence.logits[:, :, ENCODER]) * evidence.shares()[..., None]
 
 
-class Forest(Record):
+class Forest(_Fusion):
     """MFedMC's fusion: ten trees over the encoders' predicted labels, kept as plain arrays."""
 
     kind: Literal["forest"] = "forest"
-    multi_label: bool
     roots: Finite
     children: Finite
     """(nodes, 2). A leaf is its own child."""
@@ -166,30 +182,38 @@ class Forest(Record):
     values: Finite
 
     @classmethod
-    def fit(cls, evidence: Evidence, targets: Array, multi_label: bool, seed: int) -> Self:
+    def fit(
+        cls, evidence: Evidence, targets: Array, labels: Labelling, seed: int, uniform: bool = False
+    ) -> Self:
+        """With a `uniform` prior, the leaves are freed of the site's class frequencies, and a
+        class that the site lacks is answered when the encoders agree on it.
+        """
         # Squared error on one-hot targets is the Gini criterion, and it covers several labels too.
         from sklearn.ensemble import RandomForestRegressor
 
-        labels = _predicted_labels(evidence, multi_label).reshape(len(targets), -1)
+        if uniform:
+            evidence, targets = _with_unanimous_votes(evidence, targets)
+        votes = _votes(evidence, labels).reshape(len(targets), -1)
         forest = RandomForestRegressor(10, max_features="sqrt", random_state=seed)
-        forest.fit(labels, targets.astype("f8") if targets.shape[1] > 1 else targets[:, 0])
+        forest.fit(votes, targets.astype("f8") if targets.shape[1] > 1 else targets[:, 0])
         trees = [estimator.tree_ for estimator in forest.estimators_]
         roots = np.cumsum([0] + [tree.node_count for tree in trees[:-1]])
         children = []
         for root, tree in zip(roots, trees, strict=True):
             below = np.c_[tree.children_left, tree.children_right]
             children.append(root + np.where(below < 0, np.arange(len(below))[:, None], below))
+        values = np.concatenate([tree.value[:, :, 0] for tree in trees])
         return cls(
-            multi_label=multi_label,
+            multi_label=not labels.exclusive,
             roots=roots,
             children=np.concatenate(children),
             features=np.concatenate([tree.feature for tree in trees]).clip(0),
             thresholds=np.concatenate([tree.threshold for tree in trees]),
-            values=np.concatenate([tree.value[:, :, 0] for tree in trees]),
+            values=labels.shifted(values, -labels.log_prior(targets)) if uniform else values,
         )
 
     def inputs(self, evidence: Evidence) -> Array:
-        return _predicted_labels(evidence, self.multi_label)
+        return _votes(evidence, self.labels)
 
     def combine(self, inputs: Array) -> Array:
         rows = np.ascontiguousarray(inputs.reshape(len(inputs), -1))
@@ -207,14 +231,21 @@ class Forest(Record):
 Fusion = Weighted | Linear | Forest
 
 
-def _predicted_labels(evidence: Evidence, multi_label: bool) -> Array:
+def _votes(evidence: Evidence, labels: Labelling) -> Array:
     """A missing modality votes as the others do together, since the trees never saw a gap."""
     logits = evidence.logits[:, :, ENCODER]
     together = (logits * evidence.shares()[..., None]).sum(axis=1, keepdims=True)
-    logits = np.where(evidence.present[..., None], logits, together)
-    if multi_label:
-        return decide(link.probabilities(logits, True), True).astype("i2")
-    return np.asarray(logits.argmax(axis=2, keepdims=True), "i2")
+    return labels.votes(np.where(evidence.present[..., None], logits, together))
+
+
+def _with_unanimous_votes(evidence: Evidence, targets: Array) -> tuple[Evidence, Array]:
+    """Five made-up samples of each unseen class, so that every tree is likely to draw one."""
+    unseen = np.eye(targets.shape[1], dtype=bool)[~targets.any(axis=0)].repeat(5, axis=0)
+    shape = (len(unseen), *evidence.logits.shape[1:])
+    logits = np.broadcast_to(np.where(unseen, 1, -1)[:, None, None], shape).astype("f4")
+    present = np.ones(shape[:2], bool)
+    together = Evidence(np.r_[evidence.logits, logits], np.r_[evidence.present, present])
+    return together, np.r_[targets, unseen]
 
 
 def _minimise(

@@ -55,7 +55,7 @@ class Inputs:
 
     def _column(self, modality: str) -> Column:
         kind = self.schema.modalities[modality].kind
-        return self.samples.columns.get(modality) or Column(kind, [None] * len(self.samples))
+        return self.samples.columns.get(modality) or Column(kind, np.full(len(self.samples), None))
 
     def _signals(self, modality: str) -> Array:
         shape, column = self.schema.modalities[modality], self._column(modality)

@@ -29,18 +29,18 @@ class Experts(Record):
 
 def expert_logits(experts: dict[str, Experts], inputs: Inputs, rows: Array) -> Array:
     """(samples, modalities, experts, classes). With no head start, the own model stands in."""
-    several, scores = inputs.schema.multi_label, []
+    labels, scores = inputs.schema.labelling, []
     for name, each in experts.items():
-        own = each.own.scores(inputs.embeddings(name)[rows], several)
+        own = each.own.scores(inputs.embeddings(name)[rows], labels)
         start = each.head_start
-        scores.append([start.scores(inputs.features(name)[rows], several) if start else own, own])
+        scores.append([start.scores(inputs.features(name)[rows], labels) if start else own, own])
     return np.moveaxis(np.array(scores), 2, 0)
 
 
 def gather(
     used: Sequence[Encoder], weights: Parts, inputs: Inputs, rows: Array, experts: Array | None
 ) -> Evidence:
-    """What each encoder says of these rows, and beside it the `expert_logits`, if any."""
+    """Each encoder's logits for these rows, and beside it the `expert_logits`, if any."""
     logits = np.stack([encoder.logits(weights, inputs, rows) for encoder in used], axis=1)
     logits = np.nan_to_num(logits).clip(-1e3, 1e3)[:, :, None]
     present = [np.any([inputs.present(m)[rows] for m in e.modalities], axis=0) for e in used]
@@ -81,7 +81,7 @@ class Model(Record):
         blob = safetensors.numpy.save(arrays)
         name = f"weights-{hashlib.sha256(blob).hexdigest()[:12]}.safetensors"
         files.write(folder / name, blob)
-        about = {"format": files.FORMAT, "weights": name, "model": structure}
+        about = {"format": files.RECORD_FORMAT, "weights": name, "model": structure}
         files.write(folder / "model.json", json.dumps(about))
         for old in set(folder.glob("weights-*.safetensors")) - {folder / name}:
             old.unlink()
@@ -93,7 +93,7 @@ class Model(Record):
             raise UserError(f"{folder} has no model.json. Give a folder like OUT/sites/NAME/model.")
         try:
             about = json.loads(path.read_text(encoding="utf-8"))
-            files.check_format(path, about["format"])
+            files.check_format(path, about["format"], files.RECORD_FORMAT)
             arrays = safetensors.numpy.load_file(folder / Path(about["weights"]).name)
             return cls.model_validate(_with_arrays(about["model"], arrays))
         except (ValueError, KeyError, TypeError, OSError, safetensors.SafetensorError):

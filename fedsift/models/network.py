@@ -1,6 +1,6 @@
 """An encoder that is a torch network. Between calls its weights live outside it, as arrays."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedsift.models.architectures import Joint, classifier
-from fedsift.models.encoders import Lesson, Parts, architecture, parts_of, stacks
+from fedsift.models.encoders import ON_EMBEDDINGS, Lesson, Parts, architecture, parts_of, stacks
 from fedsift.models.inputs import Inputs
 from fedsift.models.precision import device
 from fedsift.protocol import JOINT, Plan, Schema
@@ -33,11 +33,11 @@ class Network:
             shapes = [shape for _, shape in blueprints]
             stacked = (sum(shape[0] for shape in shapes), *max(shape[1:] for shape in shapes))
             blueprints = [(blueprints[0][0], stacked)]
-        self._recipe = (tuple(blueprints), len(schema.classes), self._fuses)
+        self._design = (tuple(blueprints), len(schema.classes), self._fuses)
 
     def initial(self, rng: np.random.Generator) -> Parts:
         with _seeded(rng):
-            return self._read(_construct(*self._recipe))
+            return self._read(_construct(*self._design))
 
     @torch.no_grad()
     def logits(self, weights: Parts, inputs: Inputs, rows: Array) -> Array:
@@ -48,9 +48,11 @@ class Network:
         return np.concatenate(logits)
 
     def train(self, weights: Parts, inputs: Inputs, lesson: Lesson) -> Parts:
-        plan, module = self._plan, self._load(weights)
+        plan, module = self._plan, self._load(lesson.anchor or weights)
         parameters = [p for p in module.parameters() if p.requires_grad]
-        anchors = [p.detach().clone() for p in parameters] if plan.proximal else []
+        anchors = [p.detach().clone() for p in parameters] if lesson.pull else []
+        if lesson.anchor:
+            self._load(weights)
         optimizer = (torch.optim.Adam if plan.optimizer == "adam" else torch.optim.SGD)(
             parameters, lr=plan.learning_rate, fused=device().type != "mps"
         )
@@ -62,33 +64,50 @@ class Network:
                 for batch in np.array_split(order, -(-len(order) // plan.batch_size)):
                     module.train(len(batch) > 1 or not any(True for _ in module.buffers()))
                     logits = self._forward(module, inputs, lesson.rows[batch]) + offset
-                    loss = self._loss(logits, targets[batch])
+                    loss = (lesson.loss or self._cross_entropy)(logits, targets[batch], batch)
                     for parameter, anchor in zip(parameters, anchors, strict=False):
-                        loss = loss + plan.proximal / 2 * (parameter - anchor).square().sum()
+                        loss = loss + lesson.pull / 2 * (parameter - anchor).square().sum()
                     optimizer.zero_grad()
                     loss.backward()
+                    if lesson.gradient:
+                        self._replace_gradient(module, lesson.gradient)
                     optimizer.step()
         return self._read(module)
 
-    def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        if self._schema.multi_label:
-            return functional.binary_cross_entropy_with_logits(logits, targets) * targets.shape[1]
-        return functional.cross_entropy(logits, targets)
+    def _cross_entropy(self, logits: Tensor, targets: Tensor, _: Array) -> Tensor:
+        if self._schema.labelling.exclusive:
+            return functional.cross_entropy(logits, targets)
+        return functional.binary_cross_entropy_with_logits(logits, targets) * targets.shape[1]
+
+    def _replace_gradient(self, module: nn.Module, change: Callable[[Parts, Parts], Parts]) -> None:
+        weights: Parts = {part: {} for part in self.parts}
+        gradient: Parts = {part: {} for part in self.parts}
+        moving = []
+        for part, piece in self._pieces(module).items():
+            for key, parameter in piece.named_parameters():
+                if parameter.grad is not None:
+                    weights[part][key] = parameter.detach().cpu().numpy().copy()
+                    gradient[part][key] = parameter.grad.cpu().numpy().copy()
+                    moving.append((part, key, parameter.grad))
+        changed = change(weights, gradient)
+        for part, key, tensor in moving:
+            tensor.copy_(torch.tensor(changed[part][key]))
 
     def _blueprint(self, modality: str, embedded: bool) -> Blueprint:
         shape, side = self._schema.modalities[modality], self._plan.image_size
         name = "mlp" if embedded else architecture(self._plan, shape.kind)
-        if name == "mlp" or shape.kind not in ("signal", "image"):
+        if name in ON_EMBEDDINGS or shape.kind not in ("signal", "image"):
             return name, (shape.width,)
-        return name, (3, side, side) if shape.kind == "image" else (
-            len(shape.channels),
-            shape.length,
-        )
+        if shape.kind == "image":
+            return name, (3, side, side)
+        return name, (len(shape.channels), shape.length)
 
     def _forward(self, module: nn.Module, inputs: Inputs, rows: Array) -> Tensor:
         side = self._plan.image_size
         batches = [
-            _tensor(inputs.features(m)[rows] if name == "mlp" else inputs.raw(m, rows, side))
+            _tensor(
+                inputs.features(m)[rows] if name in ON_EMBEDDINGS else inputs.raw(m, rows, side)
+            )
             for m, (name, _) in zip(self.modalities, self._blueprints, strict=True)
         ]
         if isinstance(module, Joint):
@@ -105,7 +124,7 @@ class Network:
         return {self.name: module}
 
     def _load(self, weights: Parts) -> nn.Module:
-        module = _reusable(*self._recipe)
+        module = _reusable(*self._design)
         for part, piece in self._pieces(module).items():
             piece.load_state_dict({key: torch.tensor(a) for key, a in weights[part].items()})
         return module
@@ -115,6 +134,17 @@ class Network:
             part: {key: tensor.cpu().numpy().copy() for key, tensor in piece.state_dict().items()}
             for part, piece in self._pieces(module).items()
         }
+
+
+def loss_gradient(
+    loss: Callable[[Tensor, Tensor, Array], Tensor], logits: Array, targets: Array
+) -> Array:
+    """The gradient of a recipe's loss with respect to the logits."""
+    tensor = _tensor(logits).requires_grad_()
+    (gradient,) = torch.autograd.grad(
+        loss(tensor, _tensor(targets), np.arange(len(logits))), tensor
+    )
+    return gradient.cpu().numpy()
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """Numbers as people read them."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 
 def percent(fraction: float | None) -> str:
@@ -12,6 +13,11 @@ def size(count: float) -> str:
         if count >= 0.9995 * factor:
             return f"{count / factor:.3g} {unit}"
     return f"{count:.0f} B"
+
+
+def short(path: Path) -> Path:
+    """From the current folder, if it lies within that."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

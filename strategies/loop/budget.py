@@ -1,22 +1,29 @@
 """How large messages can be, and what a site's budget leaves for them.
 
-The sizes are upper bounds worked out from the schema. They reserve enrolment and the close before
-any round is played, and they are the limits past which a reply is refused unread.
+Each size is measured, by packing the largest record that the schema allows. The sizes reserve
+enrolment and the close before any round is played, and past them a reply is refused unread.
 """
 
 import math
 from collections.abc import Iterable
+from functools import cached_property
 
-from fedsift import codec, limits, metrics
+import numpy as np
+
+from fedsift import codec, limits, metrics, protocol
 from fedsift.models.encoders import parts_of
-from fedsift.protocol import Describe, Description, Sign
+from fedsift.protocol import Describe, Description, HeadStart, Moments, Shape
+from fedsift.records import Record
 from fedsift.schema import signature_width
 from strategies.loop.journal import Journal
 from strategies.loop.state import Member, State
-from strategies.maths.head_start import RANK
 
-STEP = 100
-"""A step with no deliveries, or the few numbers of a score."""
+_MANY = limits.SAMPLES
+_BID = protocol.RawBid(samples=_MANY, loss=1, impact=1, drift=1, candidate=_MANY)
+_STEP = {"run": "0" * 16, "round": _MANY, "base": _MANY, "committed": _MANY}
+SCORES = len(protocol.Scores(correct=_MANY).pack())
+CLOSE = len(protocol.Close.model_validate(_STEP).pack())
+"""With no deliveries."""
 
 
 class Budgets:
@@ -25,50 +32,63 @@ class Budgets:
         self._classes = len(state.schema_.classes)
 
     def signatures(self, site: Description) -> int:
-        plan = self._state.plan
+        plan, signatures = self._state.plan, {}
         rows = {"none": 0, "classes": len(site.classes), "mean": 1, "subspace": plan.subspace_rank}
-        return STEP + sum(
-            rows[plan.signature] * (4 * signature_width(shape, plan) + 10)
-            + 8 * shape.width
-            + 2 * _named(name, 60)
-            for name, shape in site.modalities.items()
-        )
+        count = rows[plan.signature]
+        for name, shape in site.modalities.items() if count else ():
+            signatures[name] = protocol.Signature(
+                vectors=np.zeros((count, signature_width(shape, plan)), "f4"),
+                classes=list(range(self._classes, self._classes + count)),
+                counts=[_MANY] * count,
+            )
+        return _size(protocol.Signatures(signatures=signatures, moments=_moments(site)))
 
     def bids(self, site: Description) -> int:
         parts = parts_of(self._state.plan, self._state.schema_, site.modalities)
-        return 40 + sum(_named(part, 65) for part in parts)
+        return _size(protocol.Bids(correct=_MANY, bids=dict.fromkeys(parts, _BID)))
 
     def uploads(self, parts: Iterable[str]) -> int:
-        return 16 + sum(_named(part, 8) + self.update(part) for part in parts)
+        """Apart from a recipe's own arrays, for which each request names the room."""
+        return sum(self._uploads[part] for part in parts) or _size(protocol.Uploads())
 
     def update(self, part: str) -> int:
         return codec.size(self._state.parts[part].encoders[0].weights, self._state.plan.bits)
 
+    @cached_property
     def final_scores(self) -> int:
-        confusion = 4 if self._state.schema_.multi_label else self._classes
-        return 2 * STEP + 4 * self._classes * (confusion + 2 * metrics.BINS)
+        none = np.zeros((0, self._classes), bool)
+        counts = dict.fromkeys(protocol.FinalScores.model_fields, _MANY)
+        arrays = {
+            "confusion": self._state.schema_.labelling.confusion(none, none),
+            "histograms": metrics.histograms(none, none),
+        }
+        return _size(protocol.FinalScores.model_validate(counts | arrays))
 
     def collect(self, parts: Iterable[str]) -> int:
-        return STEP + sum(_named(part, 0) for part in parts)
+        fields = {"upload": list(parts), "room": limits.MESSAGE_BYTES}
+        return _size(protocol.Collect.model_validate(_STEP | fields))
 
     def least(self, site: Description, snapshots: dict[str, int], signed: int) -> tuple[int, int]:
         """The budget, up and down, that covers what is spent, the enrolment and the close.
 
         `signed` bounds how many class means the federation has, and so a head start's rank.
         """
-        state = self._state
-        sign = Sign(run=state.run, schema_=state.schema_, plan=state.plan)
-        down = len(sign.pack()) + STEP
-        for name, shape in site.modalities.items():
-            down += 8 * shape.width + _named(name, 60)
-            if state.plan.head_start:
-                rank = min(RANK, shape.width, signed)
-                down += self._classes * (2 * shape.width + 4) + rank * (shape.width + 4)
-                down += _named(name, 140)
-        parts = parts_of(state.plan, state.schema_, site.modalities)
-        down += sum(snapshots[part] + state.plan.candidates * _named(part, 40) for part in parts)
+        state, plan = self._state, self._state.plan
+        parts = parts_of(plan, state.schema_, site.modalities)
+        starts = {m: self._head_start(s, signed) for m, s in site.modalities.items()}
+        enrolment = {
+            "scales": _moments(site),
+            "head_starts": starts if plan.head_start else {},
+            "deliveries": [
+                protocol.Delivery(part=part, group=_MANY, snapshot={})
+                for part in parts * plan.candidates
+            ],
+        }
+        down = _size(protocol.Sign(run=state.run, schema_=state.schema_, plan=plan))
+        down += _size(protocol.Enrol.model_validate(_STEP | enrolment))
+        down += sum(snapshots[part] for part in parts)
         spent, reserve = self._spent(site.name), self._reserve(site)
-        return spent[0] + self.signatures(site) + STEP + reserve[0], spent[1] + down + reserve[1]
+        return spent[0] + self.signatures(site) + SCORES + reserve[0], spent[1] + down + reserve[1]
 
     def left(self, name: str, member: Member, closing: bool = False) -> tuple[float, float]:
         """What a site may still send and receive now, with the close set aside until it comes."""
@@ -88,12 +108,28 @@ class Budgets:
 
     def can_close(self, name: str, member: Member) -> bool:
         up, down = self.left(name, member, closing=True)
-        return up >= self.final_scores() and down >= STEP
+        return up >= self.final_scores and down >= CLOSE
+
+    @cached_property
+    def _uploads(self) -> dict[str, int]:
+        blobs = {part: bytes(self.update(part)) for part in self._state.parts}
+        return {part: _size(protocol.Uploads(updates={part: blob})) for part, blob in blobs.items()}
+
+    def _head_start(self, shape: Shape, signed: int) -> HeadStart:
+        rank = min(HeadStart.MOST_RANK, shape.width, signed)
+        return HeadStart(
+            means=np.zeros((self._classes, shape.width), "f2"),
+            support=np.zeros(self._classes, "f4"),
+            spread=np.zeros((rank, shape.width), "i1"),
+            scales=np.zeros(rank, "f4"),
+            rest=1,
+            individuality=1,
+        )
 
     def _reserve(self, site: Description) -> tuple[int, int]:
         """The close, with room to reconnect twice and to do it again after a crash."""
         description = len(site.but(spent=(2**40, 2**40)).pack())
-        return 2 * (self.final_scores() + description), 2 * (STEP + self._describe)
+        return 2 * (self.final_scores + description), 2 * (CLOSE + self._describe)
 
     def _spent(self, name: str) -> tuple[int, int]:
         traffic = self._journal.traffic[name]
@@ -108,5 +144,10 @@ def _less(limit: int | None, used: int) -> float:
     return math.inf if limit is None else limit - used
 
 
-def _named(name: str, overhead: int) -> int:
-    return len(name.encode()) + 3 + overhead
+def _moments(site: Description) -> dict[str, Moments]:
+    zeros = {name: np.zeros(shape.width, "f4") for name, shape in site.modalities.items()}
+    return {name: Moments(count=2**48, mean=z, variance=z) for name, z in zeros.items()}
+
+
+def _size(record: Record) -> int:
+    return len(record.pack())

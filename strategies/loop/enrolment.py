@@ -17,8 +17,9 @@ from fedsift.seeds import generator
 from strategies.loop import budget
 from strategies.loop.hooks import Cohort
 from strategies.loop.session import Session
-from strategies.loop.state import Encoder, Member, Part
+from strategies.loop.state import GroupWeights, Member, Part
 from strategies.maths.grouping import Grouping, one_group
+from strategies.recipe import recipe_of
 
 log = logging.getLogger("fedsift")
 Groupings = dict[str, tuple[list[str], Grouping]]
@@ -50,9 +51,9 @@ def found(session: Session, founders: list[Description]) -> Groupings:
                 site: int(label) for site, label in zip(cohort.sites, grouping.labels, strict=True)
             },
             encoders=[
-                Encoder(weights=w) for w in (weights if len(weights) > 1 else weights * count)
+                GroupWeights(weights=w) for w in (weights if len(weights) > 1 else weights * count)
             ],
-            head_starts=grouping.head_starts,
+            head_starts=grouping.head_starts if state.plan.head_start else [],
         )
         if cohort.sites:
             groupings[name] = (cohort.sites, grouping)
@@ -67,7 +68,7 @@ def admit(session: Session, arrivals: list[str]) -> None:
     state, link = session.state, session.link
     for name in link.lost_stores & set(state.members):
         member = state.members[name]
-        member.generation, member.committed, member.held = 0, 0, {}
+        member.generation, member.committed, member.held, member.parcels = 0, 0, {}, {}
     link.lost_stores.clear()
     for name in arrivals:
         site, known = link.descriptions[name], state.members.get(name)
@@ -87,7 +88,7 @@ def admit(session: Session, arrivals: list[str]) -> None:
     if not waiting:
         return
     snapshots = {
-        name: state.plan.candidates * len(Encoder(weights=part.encoders[0].weights).pack())
+        name: state.plan.candidates * len(GroupWeights(weights=part.encoders[0].weights).pack())
         for name, part in state.parts.items()
     }
     least = _least(session, waiting, snapshots)
@@ -109,9 +110,11 @@ def _initial_weights(
         if is_head(plan, state.schema_, part):
             head, seed = Head(plan, state.schema_, part), session.settings.seed
             rngs = [generator(seed, "initial", part, index) for index in range(plan.candidates)]
-            weights[part] = [head.initial(rng)[part] for rng in rngs]
+            weights[part] = [recipe_of(plan).shared_layers(head.initial(rng)[part]) for rng in rngs]
             blank = plan.candidates == 1
-            sizes[part] = 0 if blank else sum(len(Encoder(weights=w).pack()) for w in weights[part])
+            sizes[part] = (
+                0 if blank else sum(len(GroupWeights(weights=w).pack()) for w in weights[part])
+            )
     networks = [part for part in parts if part not in weights]
     if not networks:
         return weights, sizes
@@ -276,8 +279,8 @@ def _enrol(session: Session, sites: list[str], seconds: float) -> None:
             scales={name: state.scales[name] for name in modalities if name in state.scales},
             head_starts={p.name: p.head_starts[p.members[site]] for p in parts if p.head_starts},
         )
-        steps[site] = session.with_deliveries(step, site, float("inf"))
-    replies = session.link.ask(steps, protocol.Scores, dict.fromkeys(steps, budget.STEP), seconds)
+        steps[site] = session.with_deliveries(step, site, float("inf")).but(parcels=[])
+    replies = session.link.ask(steps, protocol.Scores, dict.fromkeys(steps, budget.SCORES), seconds)
     for site, reply in replies.items():
         session.acknowledge(site, steps[site])
         state.members[site].correct = reply.correct

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -33,6 +33,7 @@ class Bid:
     modality: str
     group: int
     samples: int
+    """The site's training samples that have the modality."""
     size: int
     """The bytes that the upload would take."""
     loss: float
@@ -49,6 +50,8 @@ class Round:
     bids: list[Bid]
     """In order of site and modality. Bids that the site's budget cannot cover are not here."""
     rng: np.random.Generator
+    memory: dict[Any, Any] = field(default_factory=dict)
+    """Like `Part.memory`, for what belongs to no one part."""
 
 
 @dataclass(frozen=True)
@@ -59,12 +62,16 @@ class Update:
     samples: int
     difference: Callable[[], Weights] = field(repr=False)
     """Decodes it: the site's trained weights less the group's."""
+    arrays: Weights = field(default_factory=dict, repr=False)
+    """What the recipe sent with it. They are finite; their names and shapes are not checked."""
 
 
 class Hooks(Protocol):
     name: str
 
     def final_plan(self) -> Plan: ...
+
+    def check(self, sites: dict[str, list[str]], complete: bool) -> None: ...
 
     def group(self, cohort: Cohort) -> Grouping: ...
 

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from fedsift import files
 from fedsift.errors import UserError
 from fedsift.protocol import Collect, Content, Offer, Request, Uploads
+from fedsift.report.tracker import Tracker
 from strategies.loop.state import State, Traffic
 
 log = logging.getLogger("fedsift")
@@ -22,8 +23,8 @@ _LEDGER_HEADER = ("round", "site", "modality", "purpose", "bytes_up", "bytes_dow
 
 
 class Journal:
-    def __init__(self, out: Path) -> None:
-        self.out = out
+    def __init__(self, out: Path, tracker: Tracker) -> None:
+        self.out, self.tracker = out, tracker
         self.traffic: dict[str, Traffic] = {}
         self.troubles: list[dict[str, str]] = []
         self._checkpoint = out / "checkpoint"
@@ -106,6 +107,8 @@ class Journal:
                 file.flush()
                 os.fsync(file.fileno())
                 lengths[name] = os.fstat(file.fileno()).st_size
+        if "close" not in entry:
+            self.tracker.report(state.run, round, entry)
         self._rows.clear()
         self._this_round.clear()
         self._load.clear()

@@ -7,7 +7,8 @@ from typing import TypeVar
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedsift import protocol
+from fedsift import limits, protocol
+from fedsift.embedded import EmbeddedGrid
 from fedsift.errors import UserError
 from fedsift.protocol import Describe, Description, Refusal, Reply, Request
 from fedsift.transport import unwrap, wrap
@@ -25,6 +26,8 @@ class Link:
         self._deployed = False
         self.descriptions: dict[str, Description] = {}
         self.lost_stores: set[str] = set()
+        self.hopeless: list[str] = []
+        """Why nodes of this very process were not met. Waiting will not mend them."""
 
     def online(self) -> set[str]:
         """The sites that were connected at the last `meet`."""
@@ -44,6 +47,7 @@ class Link:
         strangers = dict.fromkeys(sorted(set(registered) - self._met), (request, blob))
         answers = self._send(strangers, seconds)
         arrived: dict[str, int] = {}
+        self.hopeless = []
         for node in strangers:
             try:
                 description, size = _open(answers.get(node), Description, _LARGEST_DESCRIPTION)
@@ -56,6 +60,8 @@ class Link:
                     )
             except ValueError as error:
                 self._journal.trouble(registered[node] or f"node {node}", "was not met", str(error))
+                if node in answers and isinstance(self._grid, EmbeddedGrid):
+                    self.hopeless.append(str(error))
                 continue
             name = description.name
             if arrived.setdefault(name, node) != node:
@@ -105,6 +111,9 @@ class Link:
                 if answered or message is None:  # bytes may have left the site all the same
                     up, down = self._journal.traffic[name].unbooked
                     self._journal.traffic[name].unbooked = (up + largest[name], down)
+                    if 0 < getattr(request, "room", 0) < limits.MESSAGE_BYTES:
+                        # That may be all of its budget, so ask again what it has really spent.
+                        self._met.discard(self._nodes[name])
                 self._journal.trouble(
                     name, "was refused" if answered else "dropped out", str(error)
                 )

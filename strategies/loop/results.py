@@ -23,7 +23,7 @@ def close(session: Session) -> dict[str, FinalScores]:
         _, down = session.budgets.left(site, state.members[site], closing=True)
         step = session.step(protocol.Close, site, state.round)
         steps[site] = session.with_deliveries(step, site, down)
-    largest = dict.fromkeys(steps, session.budgets.final_scores())
+    largest = dict.fromkeys(steps, session.budgets.final_scores)
     scores = session.link.ask(steps, FinalScores, largest, session.settings.deadline)
     for site, reply in list(scores.items()):
         if not _adds_up(session, site, reply):
@@ -37,11 +37,13 @@ def close(session: Session) -> dict[str, FinalScores]:
 def _adds_up(session: Session, site: str, scores: FinalScores) -> bool:
     schema = session.state.schema_
     count, classes = session.state.members[site].description.n_test, len(schema.classes)
+    first = np.eye(1, classes, dtype=bool)
+    one_sample = schema.labelling.confusion(first, first)
     return (
-        scores.confusion.shape == ((classes, 2, 2) if schema.multi_label else (classes, classes))
+        scores.confusion.shape == one_sample.shape
         and scores.histograms.shape == (classes, 2, metrics.BINS)
         and min(scores.confusion.min(), scores.histograms.min()) >= 0
-        and scores.confusion.sum() == count * (classes if schema.multi_label else 1)
+        and scores.confusion.sum() == count * one_sample.sum()
         and scores.histograms.sum() == count * classes
         and max(scores.correct, scores.alone_correct, scores.majority_correct, scores.rare) <= count
         and scores.rare_correct <= scores.rare

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from fedsift import codec, protocol
+from fedsift import codec, limits, protocol
+from fedsift.errors import UserError
+from fedsift.records import storable
 from fedsift.seeds import generator
 from strategies.loop.hooks import Bid, Round, Update
 from strategies.loop.session import Session
-from strategies.loop.state import Part
+from strategies.loop.state import Part, State
 from strategies.maths.averaging import norm
 
 log = logging.getLogger("fedsift")
@@ -25,7 +27,9 @@ def play(session: Session, number: int) -> dict[str, Any] | None:
     state, settings, budgets = session.state, session.settings, session.budgets
     offers = _offers(session, number)
     largest = {
-        site: budgets.bids(state.members[site].description) + budgets.uploads(offer.upload)
+        site: budgets.bids(state.members[site].description)
+        + budgets.uploads(offer.upload)
+        + offer.room
         for site, offer in offers.items()
     }
     # A site whose budget leaves no room for an offer is excused, unless it was asked before.
@@ -41,7 +45,7 @@ def play(session: Session, number: int) -> dict[str, Any] | None:
         state.members[site].correct = answer.correct
 
     bids = [bid for site, answer in answers.items() for bid in _bids(session, number, site, answer)]
-    round = Round(number, bids, generator(settings.seed, "round", number))
+    round = Round(number, bids, generator(settings.seed, "round", number), state.memory)
     asked = {site: offers[site].upload for site in answers}
     uploads: dict[str, protocol.Uploads] = dict(answers)
     if state.plan.upload == "on-collect":
@@ -51,12 +55,13 @@ def play(session: Session, number: int) -> dict[str, Any] | None:
         asked, uploads = _collect(session, number, session.hooks.select(round) if bids else [])
 
     used = {}
-    for name, blobs in _by_part(session, asked, uploads).items():
-        if updates := _screen(session, state.parts[name], blobs):
+    for name, received in _by_part(session, answers, asked, uploads).items():
+        if updates := _screen(session, state.parts[name], received):
             session.hooks.average(round, state.parts[name], updates)
             used[name] = [update.site for update in updates]
             for update in updates:
                 state.members[update.site].last_used[name] = number
+    _keep_memories(state)
     impacts = defaultdict(list)
     for bid in bids if state.plan.impact else ():
         impacts[bid.modality].append(bid.impact)
@@ -65,6 +70,16 @@ def play(session: Session, number: int) -> dict[str, Any] | None:
         "uploads": used,
         "impact": {name: float(np.mean(values)) for name, values in sorted(impacts.items())},
     }
+
+
+def _keep_memories(state: State) -> None:
+    """Give what the hooks remember the form that it will have after a restart."""
+    holders = {f"part.memory of '{name}'": part for name, part in state.parts.items()}
+    for name, holder in (holders | {"round.memory": state}).items():
+        try:
+            holder.memory = storable(holder.memory)
+        except ValueError as error:
+            raise UserError(f"{name}: {error}.") from None
 
 
 def _offers(session: Session, number: int) -> dict[str, protocol.Offer]:
@@ -81,11 +96,12 @@ def _offers(session: Session, number: int) -> dict[str, protocol.Offer]:
         session.with_deliveries(offer, site, down - budgets.collect(parts))
         if state.plan.upload == "with-offer":
             private = [] if state.plan.joint else member.description.private
-            shareable = session.current(site, offer.deliveries) - set(private)
+            shareable = session.current(site, offer) - set(private)
             stalest_first = sorted(
                 shareable, key=lambda part: (member.last_used.get(part, 0), part)
             )
             offer.upload = _affordable(session, stalest_first, up)
+            offer.room = _room(session, offer.upload, up)
         offers[site] = offer
     return offers
 
@@ -94,7 +110,7 @@ def _bids(session: Session, number: int, site: str, answer: protocol.Bids) -> li
     """A site's bids for parts that it holds in their latest version and could afford to send."""
     state, member, bids = session.state, session.state.members[site], []
     up, down = session.budgets.left(site, member)
-    for name in sorted(set(answer.bids) & session.current(site, [])):
+    for name in sorted(set(answer.bids) & session.current(site)):
         raw, part = answer.bids[name], state.parts[name]
         if state.plan.candidates > 1:
             part.members[site] = min(raw.candidate, state.plan.candidates - 1)
@@ -104,7 +120,7 @@ def _bids(session: Session, number: int, site: str, answer: protocol.Bids) -> li
                 site=site,
                 modality=name,
                 group=part.members[site],
-                samples=member.description.n_train,
+                samples=min(raw.samples, member.description.n_train),
                 size=session.budgets.update(name),
                 loss=raw.loss,
                 impact=raw.impact,
@@ -125,8 +141,9 @@ def _collect(
     for site, parts in wishes.items():
         up, down = session.budgets.left(site, session.state.members[site])
         if (parts := _affordable(session, parts, up)) and session.budgets.collect(parts) <= down:
-            steps[site] = session.step(protocol.Collect, site, number, upload=parts)
-    largest = {site: session.budgets.uploads(step.upload) for site, step in steps.items()}
+            room = _room(session, parts, up)
+            steps[site] = session.step(protocol.Collect, site, number, upload=parts, room=room)
+    largest = {site: session.budgets.uploads(s.upload) + s.room for site, s in steps.items()}
     replies = session.link.ask(steps, protocol.Uploads, largest, session.settings.deadline)
     for site in replies:
         session.acknowledge(site, steps[site])
@@ -141,30 +158,46 @@ def _affordable(session: Session, parts: list[str], room: float) -> list[str]:
     return taken
 
 
+def _room(session: Session, parts: list[str], up: float) -> int:
+    """What is left for a recipe's own arrays once these updates are paid for."""
+    if not parts or not session.state.plan.recipe:
+        return 0
+    return int(min(up - session.budgets.uploads(parts), limits.MESSAGE_BYTES))
+
+
 def _by_part(
-    session: Session, asked: dict[str, list[str]], uploads: dict[str, protocol.Uploads]
-) -> dict[str, dict[str, bytes]]:
-    blobs: dict[str, dict[str, bytes]] = defaultdict(dict)
+    session: Session,
+    answers: dict[str, protocol.Bids],
+    asked: dict[str, list[str]],
+    uploads: dict[str, protocol.Uploads],
+) -> dict[str, list[Update]]:
+    """The updates that were asked for and have samples behind them. None is checked yet."""
+    updates = defaultdict(list)
     for site, reply in uploads.items():
         for name, blob in reply.updates.items():
-            if name in asked[site]:
-                blobs[name][site] = blob
-            else:
+            if name not in asked[site] or name not in answers[site].bids:
                 session.journal.trouble(site, "was refused", "it sent an update unasked")
-    return dict(sorted(blobs.items()))
+                continue
+            part, about = session.state.parts[name], session.state.members[site].description
+            decode = partial(codec.decode, blob, part.encoders[0].weights, part.bits)
+            if samples := min(answers[site].bids[name].samples, about.n_train):
+                updates[name].append(Update(site, samples, decode, reply.arrays.get(name, {})))
+    return dict(sorted(updates.items()))
 
 
-def _screen(session: Session, part: Part, blobs: dict[str, bytes]) -> list[Update]:
+def _screen(session: Session, part: Part, received: list[Update]) -> list[Update]:
     """The updates that have the right shapes, are finite, and are of a believable size."""
     like = part.encoders[0].weights
     updates, sizes = [], []
-    for site, blob in blobs.items():
-        decode = partial(codec.decode, blob, like, part.bits)
+    for update in received:
         try:
-            sizes.append(norm({k: v for k, v in decode().items() if like[k].dtype.kind == "f"}))
-            updates.append(Update(site, session.state.members[site].description.n_train, decode))
+            difference = update.difference()
         except ValueError as error:
-            session.journal.trouble(site, "was refused", f"its update of {part.name!r}: {error}")
+            cause = f"its update of {part.name!r}: {error}"
+            session.journal.trouble(update.site, "was refused", cause)
+            continue
+        sizes.append(norm({k: v for k, v in difference.items() if like[k].dtype.kind == "f"}))
+        updates.append(update)
     scales = [
         norm({k: v for k, v in e.weights.items() if v.dtype.kind == "f"}) for e in part.encoders
     ]

@@ -6,6 +6,7 @@ import math
 import secrets
 import time
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from fedsift.data.federation import reading_of
 from fedsift.errors import RunError, UserError
 from fedsift.models.encoders import check_encoder
 from fedsift.report import write_report
+from fedsift.report.tracker import Tracker
 from fedsift.report.words import percent, size
 from fedsift.settings import Config, Settings
 from strategies.loop import enrolment, results, rounds
@@ -33,14 +35,14 @@ SETTLE_SECONDS = 10.0
 """With no number of sites to wait for, the run starts when none has arrived for this long."""
 GRACE_SECONDS = 120.0
 """How long a resumed run and the close wait for absent members, if the deadline is no shorter."""
-_MAY_CHANGE = {"rounds", "resume", "out", "data", "sites", "wait", "deadline", "quorum"}
+_MAY_CHANGE = {"rounds", "resume", "out", "data", "sites", "wait", "deadline", "quorum", "tracker"}
 
 
 def run(hooks: Hooks, settings: Settings, config: Config, grid: Grid, out: Path) -> dict[str, Any]:
     """Returns the summary."""
-    journal = Journal(out)
+    journal = Journal(out, Tracker(settings.tracker, out, config))
     try:
-        with journal.open(settings.resume) as state:
+        with journal.open(settings.resume) as state, closing(journal.tracker):
             link = Link(grid, journal)
             describe = protocol.Describe(
                 run=state.run if state else secrets.token_hex(8),
@@ -91,6 +93,9 @@ def _begin(
         raise UserError("\n".join(conflicts))
     state = State(run=describe.run, config=config, schema_=schema.build(founders), plan=plan)
     check_encoder(plan, state.schema_)
+    expected = max(site.peers for site in founders) or settings.sites
+    complete = expected != "auto" and len(founders) >= expected
+    hooks.check({site.name: list(site.modalities) for site in founders}, complete)
     modalities, classes = ", ".join(state.schema_.modalities), len(state.schema_.classes)
     log.info("%s: %d sites, %d classes, with %s.", hooks.name, len(founders), classes, modalities)
     session = Session(hooks, settings, state, link, journal, describe)
@@ -113,12 +118,15 @@ def _founders(
         if peers and wanted not in (0, peers):
             raise UserError(f"Setting 'sites' is {wanted}, but the data has {peers}. Use 'auto'.")
         wanted = wanted or peers
+        if link.hopeless:
+            return True
         if wanted:
             return len(link.online()) >= wanted
         return bool(link.online()) and time.monotonic() > latest + SETTLE_SECONDS
 
     _wait_until(complete, settings.wait)
     if len(link.online()) < max(1, math.ceil(settings.quorum * wanted)):
+        _give_up(link)
         raise RunError(
             f"Only {len(link.online())} of {wanted or 'the'} sites came in {settings.wait:g} s."
             " Start them, or raise 'wait'."
@@ -148,6 +156,7 @@ def _finish(session: Session) -> dict[str, Any]:
     summary = results.summarise(session, scores)
     entry = {"accuracy": summary["accuracy"], "answered": len(scores), "close": True}
     session.journal.write(state, state.round + 1, entry)
+    session.journal.tracker.report(state.run, state.round + 1, summary)
     files.write(out / "summary.json", json.dumps(summary, indent=1) + "\n")
     write_report(out)
     return summary
@@ -159,7 +168,10 @@ def _gather(session: Session, everyone: bool) -> None:
 
     def present(share: float) -> bool:
         enrolment.admit(session, session.link.meet(session.describe, settings.deadline))
-        return len(session.enrolled()) >= math.ceil(share * len(members))
+        enough = len(session.enrolled()) >= math.ceil(share * len(members))
+        if not enough and share == settings.quorum:
+            _give_up(session.link)
+        return enough or bool(session.link.hopeless)
 
     if not _wait_until(lambda: present(settings.quorum), settings.wait):
         raise _no_quorum(session)
@@ -167,6 +179,13 @@ def _gather(session: Session, everyone: bool) -> None:
         _wait_until(lambda: present(1), min(settings.deadline, GRACE_SECONDS))
     for name in sorted(set(members) - session.link.online()):
         session.journal.trouble(name, "dropped out", "it is not connected")
+
+
+def _give_up(link: Link) -> None:
+    if link.hopeless:
+        raise RunError(
+            f"{len(link.hopeless)} sites could not start. The first: {link.hopeless[0]}."
+        )
 
 
 def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from fedsift.protocol import Delivery, Describe, Step
+from fedsift.protocol import Describe, Parcel, Step
 from fedsift.settings import Settings
 from strategies.loop.budget import Budgets
 from strategies.loop.hooks import Hooks
@@ -52,7 +52,23 @@ class Session:
                 if size <= room:
                     step.deliveries.append(delivery)
                     room -= size
+        for parcel in self._parcels(site):
+            size = len(parcel.pack()) + 10 if room < float("inf") else 0
+            if size <= room:
+                step.parcels.append(parcel)
+                room -= size
         return step
+
+    def _parcels(self, site: str) -> list[Parcel]:
+        """The strategy's own arrays that the site lacks."""
+        held = self.state.members[site].parcels
+        return [
+            Parcel(part=name, arrays=part.encoders[part.members[site]].arrays)
+            for name, part in self.state.parts.items()
+            if site in part.members
+            and (wanted := part.parcel_of(site))
+            and wanted != held.get(name)
+        ]
 
     def wanted(self, site: str) -> list[tuple[str, int]]:
         """The (part, group) encoders that a site should hold."""
@@ -64,12 +80,14 @@ class Session:
             for group in (every if len(every) > 1 else [part.members[site]])
         ]
 
-    def current(self, site: str, deliveries: list[Delivery]) -> set[str]:
-        """The parts that a site holds in their latest version, once it has `deliveries`."""
+    def current(self, site: str, step: Step | None = None) -> set[str]:
+        """The parts that a site holds in their latest version, once it has taken `step`."""
+        deliveries, parcels = (step.deliveries, step.parcels) if step else ([], [])
+        lacking = {each.part for each in self._parcels(site)} - {each.part for each in parcels}
         held, parts = self.state.members[site].held, self.state.parts
         coming = {(delivery.part, delivery.group) for delivery in deliveries}
         wanted = self.wanted(site)
-        return {part for part, _ in wanted} - {
+        return ({part for part, _ in wanted} - lacking) - {
             part
             for part, group in wanted
             if (part, group) not in coming
@@ -84,3 +102,5 @@ class Session:
             version = self.state.parts[delivery.part].encoders[delivery.group].version
             others = member.held.get(delivery.part, {}) if self.state.plan.candidates > 1 else {}
             member.held[delivery.part] = others | {str(delivery.group): version}
+        for parcel in step.parcels:
+            member.parcels[parcel.part] = self.state.parts[parcel.part].parcel_of(site) or (0, 0)

@@ -1,6 +1,9 @@
 """All that the coordinator knows, as one value. The checkpoint is this value on disk."""
 
+import numpy as np
+
 from fedsift import codec
+from fedsift.errors import UserError
 from fedsift.protocol import (
     Budget,
     Delivery,
@@ -11,10 +14,10 @@ from fedsift.protocol import (
     Schema,
     Signature,
 )
-from fedsift.records import Finite, Record, Weights
+from fedsift.records import Finite, Memory, Record, Weights, misfit, sendable
 
 
-class Encoder(Record):
+class GroupWeights(Record):
     """One group's weights for one part, and the history that brings a site up to date."""
 
     weights: dict[str, Finite]
@@ -23,6 +26,9 @@ class Encoder(Record):
     """What sites hold, where rounding makes it differ from `weights`."""
     steps: list[bytes] = []
     """The latest coded differences, as many as are together smaller than a snapshot."""
+    arrays: dict[str, Finite] = {}
+    arrays_version: int = 0
+    """The strategy's own arrays for the group's sites, and how often it has set them."""
 
     def move(self, difference: Weights, bits: int) -> None:
         """What one step rounds away stays in `weights - published`, and goes into the next."""
@@ -51,14 +57,32 @@ class Part(Record):
     name: str
     bits: int
     members: dict[str, int]
-    encoders: list[Encoder]
+    encoders: list[GroupWeights]
     head_starts: list[HeadStart] = []
-    memory: dict[str, float] = {}
-    """A strategy's own numbers. They are saved with the checkpoint."""
+    memory: Memory = {}
+    """A strategy's own numbers and arrays, in dicts and lists. The checkpoint holds them."""
 
     def move(self, group: int, difference: Weights) -> None:
-        """Add `difference` to a group's weights."""
-        self.encoders[group].move(difference, self.bits)
+        """Add `difference` to a group's weights. It needs their names and shapes."""
+        held = self._group(group, "move")
+        if cause := misfit(difference, held.weights) or _overflow(difference, held.weights):
+            raise UserError(f"part.move for '{self.name}' refuses this step: {cause}.")
+        held.move(difference, self.bits)
+
+    def weights(self, group: int) -> Weights:
+        """A copy of a group's weights."""
+        return {name: a.copy() for name, a in self._group(group, "weights").weights.items()}
+
+    def send(self, group: int, arrays: Weights) -> None:
+        """Have these arrays delivered to the group's sites, as `task.received`."""
+        held = self._group(group, "send")
+        try:
+            arrays = sendable(arrays)
+            if spoiled := [name for name, a in arrays.items() if not np.isfinite(a).all()]:
+                raise ValueError(f"{spoiled[0]!r} holds NaN or infinity")
+        except ValueError as error:
+            raise UserError(f"part.send for '{self.name}': {error}.") from None
+        held.arrays, held.arrays_version = arrays, held.arrays_version + 1
 
     def split_off(self, sites: list[str]) -> int:
         """Make these sites a new group, which starts from the first one's weights."""
@@ -67,11 +91,28 @@ class Part(Record):
         self.members |= dict.fromkeys(sites, len(self.encoders) - 1)
         return len(self.encoders) - 1
 
+    def parcel_of(self, site: str) -> tuple[int, int] | None:
+        """The group and version of the arrays that a site should hold, if any were sent."""
+        version = self.encoders[self.members[site]].arrays_version
+        return (self.members[site], version) if version else None
+
     def groups(self) -> list[list[str]]:
         found: dict[int, list[str]] = {}
         for site in sorted(self.members):
             found.setdefault(self.members[site], []).append(site)
         return list(found.values())
+
+    def _group(self, group: int, method: str) -> GroupWeights:
+        if group not in range(len(self.encoders)):
+            raise UserError(f"part.{method}: '{self.name}' has no group {group!r}.")
+        return self.encoders[group]
+
+
+def _overflow(difference: Weights, weights: Weights) -> str | None:
+    for name, array in weights.items():
+        if not (np.abs(np.add(array, difference[name], dtype="f8")) < np.finfo("f4").max).all():
+            return f"{name!r} holds NaN, infinity or a number too large for float32"
+    return None
 
 
 class Member(Record):
@@ -83,6 +124,8 @@ class Member(Record):
     committed: int = 0
     held: dict[str, dict[str, int]] = {}
     """For each part, the version that the site holds of each group's encoder."""
+    parcels: dict[str, tuple[int, int]] = {}
+    """For each part, the group and version of the strategy's arrays that the site holds."""
     last_used: dict[str, int] = {}
     correct: int = 0
 
@@ -103,6 +146,7 @@ class State(Record):
     scales: dict[str, Moments] = {}
     members: dict[str, Member] = {}
     parts: dict[str, Part] = {}
+    memory: Memory = {}
     traffic: dict[str, Traffic] = {}
     journal: dict[str, int] = {}
     """How many bytes of each journal file belong to committed rounds."""

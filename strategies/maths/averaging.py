@@ -18,10 +18,13 @@ def weighted_mean(updates: Iterable[tuple[Weights, float]]) -> Weights:
     return {name: np.asarray(array / total) for name, array in sums.items()}
 
 
+def is_learned(name: str) -> bool:
+    """Whether gradients move this array: it is no counter and no running statistic."""
+    return "running_" not in name and "tracked" not in name
+
+
 def flatten(arrays: Weights) -> Array:
-    """One vector of the numbers that gradients move: no counters, no running statistics."""
-    learned = [name for name in sorted(arrays) if "running_" not in name and "tracked" not in name]
-    return np.concatenate([arrays[name].ravel() for name in learned])
+    return np.concatenate([arrays[name].ravel() for name in sorted(arrays) if is_learned(name)])
 
 
 def norm(arrays: Weights) -> float:

@@ -86,7 +86,9 @@ def dfc23(root: Path) -> dict[str, Samples]:
             labels=[(label,) for _, label, *_ in roofs],
             groups=[tile for *_, tile, _ in roofs],
             columns={
-                name: Column("image", [Media(folder / name / tile, box) for *_, tile, box in roofs])
+                name: Column.of_items(
+                    "image", [Media(folder / name / tile, box) for *_, tile, box in roofs]
+                )
                 for name in ("rgb", "sar")
             },
         )

@@ -30,12 +30,12 @@ def meld(root: Path) -> dict[str, Samples]:
         keys = zip(rows["part"], rows["Dialogue_ID"], rows["Utterance_ID"], strict=True)
         clips = [f"{_CLIPS[part]}/dia{dialogue}_utt{turn}" for part, dialogue, turn in keys]
         sounds = [Media(path) if (path := root / f"{c}.wav").exists() else None for c in clips]
-        columns = {"audio": Column("audio", sounds)} if any(sounds) else {}
+        columns = {"audio": Column.of_items("audio", sounds)} if any(sounds) else {}
         sites[str(speaker)] = Samples(
             source=str(root),
             ids=clips,
             labels=[(emotion,) for emotion in rows["Emotion"]],
-            columns=columns | {"text": Column("text", list(rows["Utterance"]))},
+            columns=columns | {"text": Column.of_items("text", list(rows["Utterance"]))},
             test=(rows["part"] == "test").to_numpy(),
         )
     return sites

@@ -14,9 +14,9 @@ from fedsift.settings import Share, setting
 from strategies.base import Strategy, by_site
 from strategies.loop.hooks import Bid, Cohort, Round
 from strategies.maths.grouping import Grouping
-from strategies.maths.head_start import head_starts
 from strategies.maths.selection import best, scaled
-from strategies.maths.structure import find_groups
+from strategies.sift.groups import find_groups
+from strategies.sift.head_start import head_starts
 
 
 class Sift(Strategy):

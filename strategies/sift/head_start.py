@@ -9,8 +9,6 @@ from fedsift.records import Array
 from fedsift.schema import standardise
 from strategies.maths.distances import by_class, within_variance
 
-RANK = 96
-"""The most directions of spread that are sent. The rest becomes one number."""
 BORROWED = 0.25
 """What the other groups' mean is worth, in sites of one's own group."""
 
@@ -68,7 +66,7 @@ def _factor(deviations: Array, freedom: int) -> tuple[Array, Array, float]:
     else:
         _, lengths, vectors = np.linalg.svd(deviations, full_matrices=False)
         directions = lengths[:, None] * vectors
-    kept = directions[: min(RANK, freedom)]
+    kept = directions[: min(HeadStart.MOST_RANK, freedom)]
     scales = np.maximum(np.abs(kept).max(axis=1, initial=0) / 127, 1e-12)
     rest = float((directions[len(kept) :] ** 2).sum() / width)
     return np.rint(kept / scales[:, None]).astype("i1"), scales.astype("f4"), rest

@@ -1,38 +1,49 @@
-"""The summaries that a site makes of its training samples. Small classes stay out of them all."""
+"""The summaries that a site makes of its training samples."""
 
 import numpy as np
 
-from fedsift.data.samples import Column
+from fedsift.data.samples import Samples
+from fedsift.models.encoders import uses_embeddings
 from fedsift.models.inputs import Inputs
-from fedsift.protocol import Moments, Plan, Signature
+from fedsift.protocol import Moments, Plan, Signature, Signatures
 from fedsift.records import Array
 from fedsift.schema import THUMBNAIL
 from fedsift.seeds import generator
 
 
-def eligible(targets: Array, rows: Array, fewest: int) -> Array:
-    """The rows whose classes all have `fewest` samples among the rows returned.
+def channel_moments(samples: Samples, rows: dict[str, Array]) -> dict[str, Moments]:
+    columns = {name: samples.columns[name] for name in rows}
+    return {name: moments(c.readings(rows[name])) for name, c in columns.items() if c.channels}
 
-    Means over all samples would give a small class away: the total, less the large classes.
-    """
-    while True:
-        small = targets[rows].sum(axis=0) < fewest
-        kept = rows[~targets[rows][:, small].any(axis=1)]
-        if len(kept) == len(rows):
-            return rows if len(rows) >= fewest else rows[:0]
-        rows = kept
+
+def sign(inputs: Inputs, rows: dict[str, Array], plan: Plan) -> Signatures:
+    """The signature that the plan asks for, and the moments of the embeddings that it needs."""
+    targets = inputs.samples.targets(inputs.schema.classes)
+    found = Signatures(signatures={}, moments={})
+    for name, chosen in rows.items():
+        wanted = plan.signature == "classes" or plan.fusion == "weighted"
+        if wanted or uses_embeddings(plan, inputs.schema, name):
+            found.moments[name] = moments(inputs.embeddings(name)[chosen])
+        if plan.signature == "classes":
+            if means := class_means(inputs.embeddings(name)[chosen], targets[chosen]):
+                found.signatures[name] = means
+        elif plan.signature != "none":
+            found.signatures[name] = label_free(inputs, name, chosen, plan)
+    return found
 
 
 def moments(values: Array) -> Moments:
-    """Over the first axis, ignoring NaN."""
-    known = np.maximum((~np.isnan(values)).sum(axis=0), 1)
+    """Of (n, channels), over the values that are not NaN."""
+    counts = (~np.isnan(values)).sum(axis=0)
+    known = np.maximum(counts, 1)
     mean = np.nansum(values, axis=0, dtype="f8") / known
     variance = np.nansum((values - mean.astype("f4")) ** 2, axis=0, dtype="f8") / known
-    return Moments(count=len(values), mean=mean.astype("f4"), variance=variance.astype("f4"))
-
-
-def channel_moments(column: Column, rows: Array) -> Moments:
-    return moments(np.concatenate([np.atleast_2d(column.values[row]) for row in rows]))
+    return Moments(
+        count=len(values),
+        mean=mean.astype("f4"),
+        variance=variance.astype("f4"),
+        counts=None if (counts == len(values)).all() else counts,
+    )
 
 
 def class_means(embeddings: Array, targets: Array) -> Signature | None:

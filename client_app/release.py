@@ -1,0 +1,149 @@
+"""The one exit. The owner's policy is applied here, and no reply leaves by another way.
+
+It works at both ends of a recipe. Before: values that too few samples hold are blanked, and a
+summary is offered only the rows that it may use. After: whatever belongs to a modality that is
+withheld is taken out of the reply, the budget is enforced, and the reply is logged.
+"""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from client_app.sent_log import SentLog
+from fedsift import protocol
+from fedsift.data.samples import Column, Samples
+from fedsift.errors import UserError
+from fedsift.policy import Policy, budget_of
+from fedsift.protocol import Plan, Reply, Request
+from fedsift.records import Array
+from fedsift.settings import listed
+
+
+class Release:
+    def __init__(self, policy: Policy, training: Samples, fewest: int, log: SentLog) -> None:
+        self._budget, self._fewest, self._log = budget_of(policy), fewest, log
+        self.private = set(listed(policy.private))
+        self._targets = training.targets(training.classes)
+        columns = {
+            name: column if name in self.private else self._blanked(column)
+            for name, column in training.columns.items()
+        }
+        self.training = replace(training, columns=columns)
+        """The training samples as recipes see them."""
+
+    # ---- Before a recipe ----
+
+    @cached_property
+    def summarised(self) -> dict[str, Array]:
+        """For each modality that may be summarised, the rows that may be."""
+        rows = {
+            name: eligible(self._targets, np.flatnonzero(column.present), self._fewest)
+            for name, column in self.training.columns.items()
+            if name in self._shareable
+        }
+        return {name: found for name, found in rows.items() if len(found)}
+
+    def readable(self, plan: Plan) -> list[str]:
+        """The modalities that the plan's encoders may read.
+
+        Every part of a joint encoder learns from all that it reads, so one whose parts are sent
+        reads nothing that is withheld.
+        """
+        columns = self.training.columns
+        if not plan.joint or not self._shareable:
+            return list(columns)
+        empty = {name for name, column in columns.items() if not column.present.any()}
+        return [name for name in columns if name in self._shareable | (empty - self.private)]
+
+    @cached_property
+    def _shareable(self) -> set[str]:
+        counts = {name: column.present.sum() for name, column in self.training.columns.items()}
+        return {name for name, count in counts.items() if count >= self._fewest} - self.private
+
+    def _blanked(self, column: Column) -> Column:
+        while column.channels and (cells := too_rare(column, self._targets, self._fewest)).any():
+            column = column.without(cells)
+        return column
+
+    # ---- After it ----
+
+    def send(self, request: Request, received: int, reply: Reply, plan: Plan | None) -> bytes:
+        """The bytes that may leave. Raises UserError if the budget lets none."""
+        reply = self._without_withheld(reply, plan)
+        if isinstance(request, protocol.Offer | protocol.Collect):
+            assert isinstance(reply, protocol.Uploads)
+            reply, round = _within(reply, request.room), request.round
+        else:
+            round = None
+        packed, budget = reply.pack(), self._budget
+        if budget.up is not None and self._log.spent()[0] + len(packed) > budget.up:
+            raise UserError(f"A reply was held back: it would pass budget-up={budget.up}.")
+        limit = None if round is None else budget.round_up
+        if limit is not None and self._log.sent_in(round) + len(packed) > limit:
+            raise UserError(f"A reply was held back by round-budget-up={limit}.")
+        self._log.record(request, received, reply, packed, round)
+        return packed
+
+    def _without_withheld(self, reply: Reply, plan: Plan | None) -> Reply:
+        allowed = self._shareable
+        if plan and isinstance(reply, protocol.Uploads):
+            if plan.upload == "never":
+                allowed = set()
+            elif plan.joint and allowed:  # it has read nothing that is withheld
+                return reply
+        entries = {
+            field: {name: value for name, value in getattr(reply, field).items() if name in allowed}
+            for field in reply.by_modality
+        }
+        return reply.but(**entries)
+
+
+def _within(reply: protocol.Uploads, room: int) -> protocol.Uploads:
+    """Without each update whose arrays do not fit into `room` bytes, and arrays with no update."""
+    updates, arrays = dict(reply.updates), {}
+    for part in sorted(set(reply.arrays) & set(updates)):
+        size = len(protocol.Uploads(arrays={part: reply.arrays[part]}).pack())
+        if size <= room:
+            arrays[part], room = reply.arrays[part], room - size
+        else:
+            del updates[part]
+    return reply.but(updates=updates, arrays=arrays)
+
+
+def eligible(targets: Array, rows: Array, fewest: int) -> Array:
+    """The rows whose classes all have `fewest` samples among the rows returned.
+
+    Means over all samples would give a small class away: the total, less the large classes. For
+    the same reason, the samples of no class count as one.
+    """
+    classes = _with_none(targets)
+    while True:
+        small = classes[rows].sum(axis=0) < fewest
+        kept = rows[~classes[rows][:, small].any(axis=1)]
+        if len(kept) == len(rows):
+            return rows
+        rows = kept
+
+
+def too_rare(column: Column, targets: Array, fewest: int) -> Array:
+    """(samples, channels): the values that a mean over a class, or over all, would give away.
+
+    Those are a channel's values in any such set of samples in which some lack it and fewer than
+    `fewest` have it.
+    """
+    known = column.known
+    if known[column.present].all():
+        return np.zeros_like(known)
+    summarised = np.zeros(len(known), bool)
+    summarised[eligible(targets, np.flatnonzero(column.present), fewest)] = True
+    classes = sparse.csr_array(np.c_[_with_none(targets), column.present])
+    sets = sparse.hstack([classes * rows[:, None] for rows in (column.present, summarised)], "csr")
+    sets = sets.astype("i4")
+    rare = sets.T @ known < np.minimum(fewest, sets.sum(axis=0))[:, None]
+    return known & (sets @ rare > 0)
+
+
+def _with_none(targets: Array) -> Array:
+    return np.c_[targets, ~targets.any(axis=1)]

@@ -1,0 +1,84 @@
+"""Simulating one study, or several strategies by seeds on identical splits."""
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from fedsift import files, logs
+from fedsift.api.results import ComparisonResult, RunResult
+from fedsift.api.studies import checked, open_study, out_folder
+from fedsift.data import checks
+from fedsift.data.federation import forget, open_federation
+from fedsift.embedded import EmbeddedGrid, run_embedded, simulated_nodes
+from fedsift.errors import UserError
+from fedsift.report import comparison, write_report
+from fedsift.settings import Config, Settings
+from fedsift.study import Study, overrides
+
+log = logging.getLogger("fedsift")
+_NOTES_SHOWN = 5
+
+
+def run(folder: Path | None, given: Config) -> RunResult:
+    study = checked(open_study(folder, given), given)
+    _start_afresh()
+    return simulate(study, out_folder(study.config, "run"))
+
+
+def compare(
+    folder: Path | None, given: Config, entries: Mapping[str, Config], seeds: int, link_speed: float
+) -> ComparisonResult:
+    """`entries` holds each row's title and own settings, its strategy among them."""
+    if seeds < 1 or link_speed <= 0 or not entries:
+        raise UserError("A comparison needs a strategy, a seed and a link speed above zero.")
+    base, names = open_study(folder, given), [str(own["strategy"]) for own in entries.values()]
+    studies = {entry: checked(base, given | own, names) for entry, own in entries.items()}
+    first = next(iter(studies.values())).config
+    out = out_folder(first, "compare")
+    if first["out"] != "auto" and "out" not in given:  # the study's own folder is for its run
+        out = out.with_name(f"{out.name}-comparison")
+    taken = any((out / name).exists() for name in ("comparison.json", "checkpoint"))
+    if taken and not first["resume"]:
+        raise UserError(f"{out} already holds runs. Add --resume, or choose another --out.")
+
+    _start_afresh()
+    runs: dict[str, list[str]] = {entry: [] for entry in entries}
+    for number in range(int(first["seed"]), int(first["seed"]) + seeds):
+        for entry, each in studies.items():
+            log.info("\n%s, seed %d", entry, number)
+            place = f"{files.folder_name(entry)}/seed-{number}"
+            each.config["seed"] = number
+            simulate(each, out / place)
+            runs[entry].append(place)
+            about = {"format": files.FORMAT, "link_speed": link_speed, "runs": runs}
+            files.write(out / "comparison.json", json.dumps(about, indent=1))
+            files.write(out / "comparison.csv", files.csv_text(comparison.read(out).spreadsheet()))
+            write_report(out)
+    return ComparisonResult(out.absolute())
+
+
+def entry_of(text: str) -> Config:
+    """The settings in `NAME[,KEY=VALUE...]`."""
+    name, *own = text.split(",")
+    return {"strategy": name} | overrides(own)
+
+
+def simulate(study: Study, out: Path) -> RunResult:
+    """Check the data, then run the study."""
+    config = study.config | {"out": str(out)}
+    _, problems = open_federation(Settings.of(config)).check()
+    checks.refuse(problems)
+    notes = checks.condensed(problems)
+    for line in notes[:_NOTES_SHOWN]:
+        log.info("Note: %s", line)
+    if len(notes) > _NOTES_SHOWN:
+        log.info("There are more notes; `fedsift check` lists them.")
+    run_embedded(config, EmbeddedGrid(simulated_nodes(config, study.client_app)), study.server_app)
+    return RunResult(out.absolute())
+
+
+def _start_afresh() -> None:
+    """A notebook's user may have changed the files since the last run."""
+    forget()
+    logs.to_stderr()

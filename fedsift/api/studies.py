@@ -1,0 +1,53 @@
+"""From a study's folder and the settings laid over it, to checked settings and an output folder."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fedsift.references import reference_to
+from fedsift.settings import DEMO, Config, Settings
+from fedsift.study import Study, read_study
+from server_app.catalogue import configure
+from strategies.recipe import is_installed
+
+
+def open_study(folder: Path | None, given: Config) -> Study:
+    """With no folder and no data, the study is the demo."""
+    study = read_study(folder) if folder else Study(Path.cwd(), {} if "data" in given else DEMO)
+    study.make_importable()
+    return study
+
+
+def checked(study: Study, given: Config, also: Sequence[str] = ()) -> Study:
+    """The study with every setting of its strategy filled in and of the right type."""
+    others = [*also, *([str(study.config["strategy"])] if "strategy" in study.config else [])]
+    strategy = configure(study.config | given, others)
+    recipe = strategy.final_plan().recipe
+    config = strategy.config() | {"strategy": strategy.settings.strategy}
+    return replace(study, config=config, recipe="" if is_installed(recipe) else recipe)
+
+
+def out_folder(config: Config, stem: str) -> Path:
+    """With no folder set, a new numbered one; or, to resume, the latest."""
+    if config["out"] != "auto":
+        return Path(str(config["out"]))
+    numbers = [path.name.removeprefix(f"{stem}-") for path in Path("runs").glob(f"{stem}-*")]
+    latest = max((int(number) for number in numbers if number.isdigit()), default=0)
+    return Path("runs") / f"{stem}-{latest if config['resume'] and latest else latest + 1}"
+
+
+def config_from(keywords: Mapping[str, Any], prefix: str = "") -> Config:
+    """Python's keywords as settings: `min_class_size=5`, `sift={"share": 0.5}`, paths, classes."""
+    config: Config = {}
+    for name, value in keywords.items():
+        owner, dot, option = name.rpartition(".")
+        key = prefix + owner + dot + option.replace("_", "-")
+        if isinstance(value, Mapping) and key not in Settings.keys():
+            config |= config_from(value, f"{name}.")
+        elif isinstance(value, type):
+            config[key] = reference_to(value)
+        elif value is not None:
+            config[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return config

@@ -1,0 +1,1 @@
+"""What recipes are made of. All of it sees training samples only."""

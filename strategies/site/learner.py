@@ -1,0 +1,107 @@
+"""A site's learning: lessons for its encoders, and the fusion and model that they add up to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fedsift.models.encoders import Encoder, Lesson, Parts
+from fedsift.models.fusion import ENCODER, Evidence, Forest, Fusion, Linear
+from fedsift.models.inputs import Inputs
+from fedsift.models.model import Model, gather
+from fedsift.protocol import HeadStart, Plan
+from fedsift.records import Array
+from fedsift.seeds import generator
+from strategies.maths import shapley
+
+
+class Learner:
+    def __init__(
+        self, site: str, inputs: Inputs, plan: Plan, head_starts: dict[str, HeadStart]
+    ) -> None:
+        self.site, self.inputs, self.plan, self.head_starts = site, inputs, plan, head_starts
+        self.labels = inputs.schema.labelling
+        self.targets = inputs.samples.targets(inputs.schema.classes)
+        self.every_row = np.arange(len(self.targets))
+        self.log_prior = self.labels.log_prior(self.targets)
+        self.prior = self.log_prior * (plan.prior == "local")
+
+    def having(self, encoder: Encoder) -> Array:
+        """Which samples have any of the encoder's modalities."""
+        return np.asarray(np.any([self.inputs.present(m) for m in encoder.modalities], axis=0))
+
+    def rows(self, encoder: Encoder) -> Array:
+        """The samples that the encoder trains on."""
+        return np.flatnonzero(self.having(encoder))
+
+    def lesson(self, encoder: Encoder, round: int) -> Lesson:
+        rows, centres = self.rows(encoder), None
+        if self.plan.replay and (shared := self.head_starts.get(encoder.name)):
+            centres = np.where(shared.support[:, None] > 0, shared.means, np.nan)
+        offset = self.log_prior * self.plan.prior_in_loss
+        return Lesson(rows, self.targets[rows], offset, self.rng(round, encoder.name), centres)
+
+    def evidence(self, used: Sequence[Encoder], weights: Parts) -> Evidence:
+        return gather(used, weights, self.inputs, self.every_row, None)
+
+    def loss(self, evidence: Evidence, encoder: int) -> float:
+        """One encoder's mean loss. No other modality has a part in it."""
+        present = evidence.present[:, encoder]
+        logits = evidence.logits[present, encoder, ENCODER]
+        logits = logits + self.log_prior * self.plan.prior_in_loss
+        return max(self.labels.loss(logits, self.targets[present]), 0) / max(int(present.sum()), 1)
+
+    def fuse(self, evidence: Evidence, round: int) -> Fusion:
+        uniform = self.plan.prior == "uniform"
+        if self.plan.fusion == "forest":
+            seed = int(self.rng(round, "forest").integers(2**32))
+            return Forest.fit(evidence, self.targets, self.labels, seed, uniform)
+        plain = Linear.plain(evidence.present.shape[1], self.targets.shape[1], self.labels)
+        if self.plan.fusion == "sum":
+            return plain if uniform else plain.fit_bias(evidence, self.targets)
+        return plain.fit(evidence, self.targets, self.log_prior, self.prior)
+
+    def model(self, weights: Parts, fusion: Fusion, round: int) -> Model:
+        return Model(
+            schema_=self.inputs.schema,
+            plan=self.plan,
+            reading=self.inputs.reading,
+            round=round,
+            modalities=sorted(self.inputs.samples.columns),
+            scales=self.inputs.scales,
+            weights=weights,
+            experts={},
+            fusion=fusion,
+        )
+
+    def rng(self, round: int, purpose: str) -> np.random.Generator:
+        return generator(self.inputs.reading.seed, self.site, round, purpose)
+
+
+@dataclass
+class Fit:
+    """What follows from one set of weights. Each piece is worked out when first asked for."""
+
+    learner: Learner
+    used: Sequence[Encoder]
+    weights: Parts
+    round: int
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        return self.learner.evidence(self.used, self.weights)
+
+    @cached_property
+    def fusion(self) -> Fusion:
+        return self.learner.fuse(self.evidence, self.round)
+
+    def model(self) -> Model:
+        return self.learner.model(self.weights, self.fusion, self.round)
+
+    def losses(self) -> list[float]:
+        return [self.learner.loss(self.evidence, index) for index in range(len(self.used))]
+
+    def impacts(self) -> Array:
+        rng = self.learner.rng(self.round, "shapley")
+        return shapley.impact(self.fusion.combine, self.fusion.inputs(self.evidence), rng)
