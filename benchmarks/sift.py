@@ -1,11 +1,11 @@
-"""sift against its targets, and what each part adds: python -m benchmarks.sift DATA TABLE
+"""sift on every task, and what each part adds: python -m benchmarks.sift DATA TABLE [TASK...]
 
-TABLE is `targets`, `costs` or `ablation`. Add `--develop` to tune: it uses other seeds, and on
-signals it never sees the test samples.
+TABLE is one of `TABLES`. Add `--develop` to tune: it uses other seeds, and on `har`, `dsa` and the
+demo it never sees the test samples.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -13,193 +13,219 @@ from typing import Any
 
 import numpy as np
 
-import fedsift
-from benchmarks import compare
 from benchmarks.tasks import SCRATCH, config_of, print_table, run
+from fedsift.api.runs import pooled_accuracy
 from fedsift.data.federation import open_federation
+from fedsift.data.forms import write_npz
+from fedsift.data.samples import Column
+from fedsift.models.inputs import Inputs
 from fedsift.report.words import size
+from fedsift.seeds import generator
 from fedsift.settings import Config, Settings
-from strategies import Bid, Cohort, Grouping, Plan, Round, Sift
-from strategies.sift.head_start import head_starts
+from strategies import Cohort, Grouping, Sift
+from strategies.sift.recipe import SiftRecipe
 
 DEVELOP = "--develop" in sys.argv
-ABLATION_ROUNDS = 12
-TARGETS = {
-    **{"har": 98.0, "har-few": 92.0, "har-some": 94.0},
-    **{"dsa": 99.0, "dsa-few": 98.0, "dsa-turned": 90.0, "demo": 92.0, "busi": 94.5},
-}
-Result = tuple[dict[str, Any], list[dict[str, Any]], Path]
+Summary = dict[str, Any]
+Rows = Iterator[list[object]]
 
 
 class OneGroup(Sift):
     def group(self, cohort: Cohort) -> Grouping:
-        assert cohort.scale
-        labels = np.zeros(len(cohort.sites), int)
-        starts = head_starts(cohort.signatures, labels, cohort.scale, cohort.classes)
-        return Grouping(labels, "", head_starts=starts)
+        return Grouping(np.zeros(len(cohort.sites), int), "")
 
 
-class NoBorrowing(Sift):
-    def group(self, cohort: Cohort) -> Grouping:
-        found = super().group(cohort)
-        starts = [start.but(support=np.floor(start.support)) for start in found.head_starts]
-        return replace(found, head_starts=starts)
-
-
-class NoHeadStart(Sift):
-    """Without the class means there is nothing to replay either."""
-
-    def group(self, cohort: Cohort) -> Grouping:
-        return replace(super().group(cohort), head_starts=[])
-
-
-class NoReplay(Sift):
-    def plan(self) -> Plan:
-        return super().plan().but(replay=False)
-
-
-class NoPriorInLoss(Sift):
-    def plan(self) -> Plan:
-        return super().plan().but(prior_in_loss=False)
-
-
-class RandomBids(Sift):
-    def select(self, round: Round) -> list[Bid]:
-        order = round.rng.permutation(len(round.bids))
-        return [round.bids[index] for index in order[: len(super().select(round))]]
-
-
-ABLATIONS: dict[str, Config] = {
-    "sift": {},
-    "no rounds": {"rounds": 0},
-    "one group": {"strategy": "benchmarks.sift:OneGroup"},
-    "no borrowing": {"strategy": "benchmarks.sift:NoBorrowing"},
-    "no head start": {"strategy": "benchmarks.sift:NoHeadStart"},
-    "no replay": {"strategy": "benchmarks.sift:NoReplay"},
-    "no prior in the loss": {"strategy": "benchmarks.sift:NoPriorInLoss"},
-    "random selection": {"strategy": "benchmarks.sift:RandomBids"},
-    "linear fusion": {"fusion": "linear"},
-    "no codec": {"codec": "none"},
-}
+class RandomChoice(Sift):
+    class Recipe(SiftRecipe):
+        def by_impact(self, inputs: Inputs, modalities: list[str]) -> list[str]:
+            rng = generator(inputs.reading.seed, inputs.samples.fingerprints[0])
+            return [modalities[index] for index in rng.permutation(len(modalities))]
 
 
 def configs(data: Path, task: str) -> list[Config]:
-    seeds = range(100 * DEVELOP, 100 * DEVELOP + (5 if task == "busi" or DEVELOP else 3))
+    count = 5 if task in ("busi", "heart", "har-some") else 3
+    seeds = range(100 * DEVELOP, 100 * DEVELOP + count)
     return [config_of(task, data, seed % 5 if DEVELOP else None) | {"seed": seed} for seed in seeds]
 
 
-def results(data: Path, task: str, variant: str = "") -> list[Result]:
-    """With no variant, the defaults. The ablation's runs are shorter."""
-    changes = {"rounds": ABLATION_ROUNDS, **ABLATIONS[variant]} if variant else {}
-    label = f"sift{'-develop' * DEVELOP}/{task}/{variant or 'defaults'}"
-    return [run(label, config | changes) for config in configs(data, task)]
+def results(data: Path, task: str, changes: Config | None = None) -> list[Summary]:
+    return [run(f"sift/{task}", config | (changes or {}))[0] for config in configs(data, task)]
 
 
-def mean(runs: list[Result], key: str) -> str:
-    return f"{100 * fmean(s[key] for s, *_ in runs if s[key] is not None):.1f}"
+def mean(runs: list[Summary], key: str = "accuracy") -> str:
+    return f"{100 * fmean(s[key] for s in runs if s[key] is not None):.1f}"
 
 
-def harmed(summary: dict[str, Any]) -> int:
+def accuracy_at(runs: list[Summary], chosen: Callable[[str, Summary], bool]) -> str:
+    """Over the test samples of the chosen sites, in all runs together."""
+    sites = [
+        s for run in runs for name, s in run["sites"].items() if s["n_test"] and chosen(name, s)
+    ]
+    return f"{100 * fmean([s['accuracy'] for s in sites], [s['n_test'] for s in sites]):.1f}"
+
+
+def harmed(summary: Summary) -> int:
     """Sites that are worse than alone by more than both 2 points and 2 samples."""
-    scored = [site for site in summary["sites"].values() if site["accuracy"] is not None]
+    scored = [site for site in summary["sites"].values() if site["alone_accuracy"] is not None]
     losses = [(site["alone_accuracy"] - site["accuracy"], site["n_test"]) for site in scored]
     return sum(loss > 0.02 and round(loss * count) > 2 for loss, count in losses)
 
 
-def calibration_error(config: Config, out: Path) -> float:
-    """Expected calibration error over ten bins of confidence, from the sites' saved models."""
-    federation = open_federation(Settings.of(config))
-    confidence, right = [], []
-    for name in federation.names:
-        test = federation.samples(name).take(federation.samples(name).test_rows)
-        given = {
-            m: [value.path for value in c.values] if c.kind == "image" else np.array(c.values)
-            for m, c in test.columns.items()
-        }
-        if given:
-            found = fedsift.load(out / "sites" / name / "model").predict(given)
-            confidence += found.probabilities.max(axis=1).tolist()
-            right += [(a,) == b for a, b in zip(found.labels, test.labels, strict=True)]
-    bins = np.minimum(np.multiply(confidence, 10).astype(int), 9)
-    return float(np.abs(np.bincount(bins, np.subtract(confidence, right))).sum() / len(right))
+def most(runs: list[Summary], way: str) -> str:
+    return size(max(site[f"bytes_{way}"] for each in runs for site in each["sites"].values()))
 
 
-def targets(data: Path) -> Iterator[list[object]]:
-    for task, target in TARGETS.items():
-        runs = results(data, task)
-        errors = map(calibration_error, configs(data, task), [out for *_, out in runs])
-        groups = {" ".join(str(len(g)) for g in s["groups"].values()) for s, *_ in runs}
+def labelled(data: Path, tasks: list[str]) -> Rows:
+    yield [
+        "task",
+        "majority",
+        "alone",
+        "pooled",
+        "sift",
+        "worst seed",
+        "macro-F1",
+        "rare recall",
+        "sites harmed",
+        "rounds",
+    ]
+    for task in tasks:
+        runs, every = results(data, task), configs(data, task)
+        pooled = [pooled_accuracy(Settings.of(config)) or 0 for config in every]
         yield [
             task,
             *(mean(runs, key) for key in ("majority_accuracy", "alone_accuracy")),
-            f"{100 * fmean(history[0]['accuracy'] for _, history, _ in runs):.1f}",
-            f"**{mean(runs, 'accuracy')}**",
-            target,
-            mean(runs, "rare_recall"),
-            f"{100 * fmean(errors):.1f}",
-            f"{max(harmed(summary) for summary, *_ in runs)} of {len(runs[0][0]['sites'])}",
-            " or ".join(sorted(groups)),
+            f"{100 * fmean(pooled):.1f}",
+            f"**{mean(runs)}**",
+            f"{100 * min(each['accuracy'] for each in runs):.1f}",
+            *(mean(runs, key) for key in ("macro_f1", "rare_recall")),
+            f"{max(map(harmed, runs))} of {len(runs[0]['sites'])}",
+            f"{fmean(each['rounds'] for each in runs):.0f}",
         ]
 
 
-def costs(data: Path) -> Iterator[list[object]]:
-    """UCI-HAR against MFedMC, and on DSA MFedMC against FedAvg with the same fusion."""
-    ours = results(data, "har")
-    for way in ("up", "down"):
-        most = max(site[f"bytes_{way}"] for s, *_ in ours for site in s["sites"].values())
-        yield [f"UCI-HAR: most bytes {way} of any sift site", size(most)]
-    theirs = [run("sift/har/mfedmc", c | {"strategy": "mfedmc"}) for c in configs(data, "har")]
-    pairs = [(own, other) for (_, own, _), (_, other, _) in zip(ours, theirs, strict=True)]
-    for rounds in (10, 20, 30):
-        saving = fmean(_saving(own, other[rounds]) for own, other in pairs)
-        yield [f"UCI-HAR: mfedmc's bytes in {rounds} rounds over sift's to match", f"{saving:.1f}"]
-    share = fmean(_cpu_per_round(own) / _cpu_per_round(other) for own, other in pairs)
-    yield ["UCI-HAR: CPU time of a sift round over an mfedmc round", f"{share:.2f}"]
-
-    pair = ["fedavg", "mfedmc,fusion=linear"]
-    found = compare.compare(data, "dsa", pair)
-    sent = [_encoder_bytes_up(SCRATCH / "compare/dsa" / entry) for entry in pair]
-    yield ["DSA: fedavg's encoder uploads over mfedmc's", f"{sent[0] / sent[1]:.1f}"]
-    total = [(found.figure(entry, "bytes_up_per_site") or (0, 0))[0] for entry in pair]
-    yield ["DSA: the same with everything else counted", f"{total[0] / total[1]:.1f}"]
+def few(data: Path, tasks: list[str]) -> Rows:
+    yield [
+        "task",
+        "alone",
+        "sift, labelled samples only",
+        "sift, with the unlabelled ones",
+        "sites harmed",
+    ]
+    for task in tasks:
+        without, runs = (
+            results(data, f"{task}-few", {"keep-unlabelled": k}) for k in (False, True)
+        )
+        hurt = f"{max(map(harmed, runs))} of {len(runs[0]['sites'])}"
+        yield [task, mean(runs, "alone_accuracy"), mean(without), f"**{mean(runs)}**", hurt]
 
 
-def _bytes(entry: dict[str, Any]) -> float:
-    return entry["bytes_up"] + entry["bytes_down"]
+def unlabelled(data: Path, tasks: list[str]) -> Rows:
+    """Each of three seeds takes the labels from another third of the sites."""
+    yield ["task", "at the sites without labels", "at the others"]
+    for task in tasks:
+        runs = []
+        for turn, config in enumerate(configs(data, task)[:3]):
+            names = ",".join(open_federation(Settings.of(config)).names[turn::3])
+            runs.append(run(f"sift/{task}", config | {"unlabelled-sites": names})[0])
+        without = accuracy_at(runs, lambda _, site: not site["n_train"])
+        yield [task, f"**{without}**", accuracy_at(runs, lambda _, site: site["n_train"] > 0)]
 
 
-def _saving(history: list[dict[str, Any]], rival: dict[str, Any]) -> float:
-    reached = next((entry for entry in history if entry["accuracy"] >= rival["accuracy"]), None)
-    return _bytes(rival) / _bytes(reached) if reached else 0
+def spoiled(data: Path, tasks: list[str]) -> Rows:
+    """The first site's values times 1,000, or with -9999 in place of one in a hundred."""
+    rng = np.random.default_rng(0)
+    faults: dict[str, Callable[[Any], Any]] = {
+        "clean": lambda values: values,
+        "times 1,000": lambda values: 1000 * values,
+        "sentinels": lambda values: np.where(rng.random(values.shape) < 0.01, -9999, values),
+    }
+    yield ["task", *(f"{fault}: others / that site" for fault in faults)]
+    for task in tasks:
+        row: list[object] = [task]
+        for fault, spoil in faults.items():
+            runs = []
+            for config in configs(data, task)[:3]:
+                federation = open_federation(Settings.of(config))
+                first, folder = federation.names[0], SCRATCH / "spoiled" / f"{task} {fault}"
+                folder.mkdir(parents=True, exist_ok=True)
+                for name in federation.names:
+                    site = federation.samples(name)
+                    columns = {m: Column.of_array(spoil(c.values)) for m, c in site.columns.items()}
+                    write_npz(
+                        folder / f"{name}.npz",
+                        replace(site, columns=columns) if name == first else site,
+                    )
+                runs.append(run(f"sift/{task}", config | {"data": str(folder)})[0])
+            scores = (accuracy_at(runs, lambda name, _: (name == first) == own) for own in (0, 1))  # noqa: B023
+            row.append(" / ".join(scores))
+        yield row
 
 
-def _cpu_per_round(history: list[dict[str, Any]]) -> float:
-    return fmean(entry["cpu_seconds"] for entry in history[1:-1])
+def parts(data: Path, tasks: list[str]) -> Rows:
+    yield ["task", "sift", "one group", "no rounds", "30 rounds", "groups per modality"]
+    variants: list[Config] = [
+        {"strategy": "benchmarks.sift:OneGroup"},
+        {"rounds": 0},
+        {"rounds": 30},
+    ]
+    for task in tasks:
+        runs = results(data, task)
+        groups = {" ".join(str(len(each)) for each in run["groups"].values()) for run in runs}
+        others = (mean(results(data, task, changes)) for changes in variants)
+        yield [task, mean(runs), *others, " or ".join(sorted(groups))]
 
 
-def _encoder_bytes_up(folder: Path) -> int:
-    rows = [line.split(",") for f in folder.glob("*/ledger.csv") for line in f.read_text().split()]
-    return sum(int(row[4]) for row in rows if row[3] == "encoder")
+def bids(data: Path, tasks: list[str]) -> Rows:
+    yield ["task", "budget-up", "by Shapley impact", "at random", "no budget"]
+    for task in tasks:
+        for budget in ("55kB", "80kB"):
+            tight: Config = {"budget-up": budget}
+            chance = results(data, task, tight | {"strategy": "benchmarks.sift:RandomChoice"})
+            yield [
+                task,
+                budget,
+                mean(results(data, task, tight)),
+                mean(chance),
+                mean(results(data, task)),
+            ]
 
 
-def ablation(data: Path, tasks: list[str]) -> Iterator[list[object]]:
-    for variant in ABLATIONS:
-        runs = {task: results(data, task, variant) for task in tasks}
-        sent = fmean(_bytes(s) / len(s["sites"]) for s, *_ in runs["demo"])
-        accuracies = [mean(runs[task], "accuracy") for task in tasks]
-        yield [variant, *accuracies, mean(runs["busi"], "rare_recall"), size(sent)]
+def costs(data: Path, tasks: list[str]) -> Rows:
+    """Against FedAvg on a head in 4 bits, stopped at the round that its test samples favour."""
+    yield ["task", "sift", "up", "down", "fedavg at its best round", "round", "up", "down"]
+    cheap: Config = {"strategy": "fedavg", "encoder": "head", "codec": "int4", "rounds": 20}
+    for task in tasks:
+        ours = results(data, task)
+        histories = [run(f"sift/{task}", config | cheap)[1] for config in configs(data, task)]
+        best = [max(history, key=lambda entry: entry["accuracy"]) for history in histories]
+        sent = (
+            fmean(e[f"bytes_{way}"] for e in best) / len(ours[0]["sites"]) for way in ("up", "down")
+        )
+        rounds = f"{fmean(entry['round'] for entry in best):.0f}"
+        yield [
+            task,
+            mean(ours),
+            most(ours, "up"),
+            most(ours, "down"),
+            mean(best),
+            rounds,
+            *map(size, sent),
+        ]
 
 
-def main(data: Path, table: str) -> None:
-    if table == "targets":
-        scores = ["majority", "alone", "round 0", "sift", "target", "rare recall"]
-        print_table(["task", *scores, "calibration error", "sites harmed", "groups"], targets(data))
-    elif table == "costs":
-        print_table(["cost", "measured"], costs(data))
-    else:
-        tasks = ["demo", "dsa-turned", "busi"]
-        print_table(["variant", *tasks, "busi rare recall", "demo bytes"], ablation(data, tasks))
-
+TABLES = {
+    "natural": (labelled, "heart wisdm gas myo har dsa meld ptb-xl pacs"),
+    "arranged": (labelled, "demo har-some dsa-turned busi"),
+    "few": (few, "har dsa myo wisdm gas pacs"),
+    "unlabelled": (unlabelled, "har dsa myo wisdm gas pacs heart"),
+    "spoiled": (spoiled, "heart gas myo"),
+    "parts": (parts, "demo dsa-turned pacs busi meld"),
+    "bids": (bids, "dsa-few dsa-turned"),
+    "costs": (costs, "har pacs busi"),
+}
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    folder, name, *chosen = (word for word in sys.argv[1:] if word != "--develop")
+    table, usual = TABLES[name]
+    rows = table(Path(folder), chosen or usual.split())
+    print_table([*map(str, next(rows))], rows)

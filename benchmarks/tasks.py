@@ -20,21 +20,33 @@ from fedsift.embedded import EmbeddedGrid, run_embedded, simulated_nodes
 from fedsift.settings import DEMO, Config, Settings
 
 SCRATCH = Path("runs/benchmarks")
+_FEW: Config = {"labels-per-class": 3, "keep-unlabelled": True}
+_AS_THEY_ARE = (
+    "heart",
+    "wisdm",
+    "gas",
+    "myo",
+    "dsa",
+    "meld",
+    "ptb-xl",
+    "pacs",
+    "busi",
+    "imagenette",
+)
 TASKS: dict[str, tuple[str, Config]] = {
+    **{name: (name, {}) for name in _AS_THEY_ARE},
+    **{f"{name}-few": (name, _FEW) for name in ("dsa", "myo", "wisdm", "gas")},
+    "pacs-few": ("pacs", _FEW | {"labels-per-class": 2, "min-class-size": 2}),
     "har": ("uci-har", {}),
-    "har-few": ("uci-har", {"labels-per-class": 3}),
+    "har-few": ("uci-har", _FEW),
     "har-some": ("uci-har", {"classes-per-site": 3, "prior": "uniform"}),
-    "dsa": ("dsa", {}),
-    "dsa-few": ("dsa", {"labels-per-class": 3}),
     "dsa-turned": ("dsa", {"classes-per-site": 10, "prior": "uniform"}),
     "demo": ("watch", DEMO),
-    "busi": ("busi", {}),
-    "imagenette": ("imagenette", {}),
 }
 
 
 def config_of(task: str, data: Path, fold: int | None = None) -> Config:
-    """`data` holds the folders uci-har, dsa, busi and imagenette.
+    """`data` holds a folder for each data set that `TASKS` names.
 
     The signals' split is by time, and no seed changes it. So for development, a `fold` from 0 to 4
     throws the test samples away and holds out that fifth of the rest.

@@ -23,6 +23,7 @@ class Holdings:
         self._recipe, self._learner, self._plan = recipe, learner, recipe.plan
         self._held, self._round = generation, step.round
         inputs = learner.inputs
+        learner.advice = step.advice
         self.used = encoders(self._plan, inputs.schema, inputs.samples.columns, step.round)
         if not isinstance(step, protocol.Collect):  # which goes on from its round's offer
             self._deliver(step)
@@ -122,9 +123,7 @@ class Holdings:
         def loss(candidate: int) -> float:
             weights: Parts = {part: self._whole(part, candidate) for part in encoder.parts}
             learner = self._learner
-            return learner.loss(
-                gather([encoder], weights, learner.inputs, learner.every_row, None), 0
-            )
+            return learner.loss(gather([encoder], weights, learner.inputs, learner.judged, None), 0)
 
         return min(range(self._plan.candidates), key=loss)
 

@@ -13,37 +13,58 @@ from scipy import sparse
 
 from client_app.sent_log import SentLog
 from fedsift import protocol
+from fedsift.data.outliers import tamed
 from fedsift.data.samples import Column, Samples
 from fedsift.errors import UserError
 from fedsift.policy import Policy, budget_of
 from fedsift.protocol import Plan, Reply, Request
 from fedsift.records import Array
 from fedsift.settings import listed
+from strategies.site.summaries import most_directions
 
 
-class Release:
-    def __init__(self, policy: Policy, training: Samples, fewest: int, log: SentLog) -> None:
-        self._budget, self._fewest, self._log = budget_of(policy), fewest, log
-        self.private = set(listed(policy.private))
-        self._targets = training.targets(training.classes)
-        columns = {
-            name: column if name in self.private else self._blanked(column)
-            for name, column in training.columns.items()
-        }
-        self.training = replace(training, columns=columns)
-        """The training samples as recipes see them."""
+class Screened:
+    """Samples as recipes see them, without values that are wild or that too few of them hold."""
 
-    # ---- Before a recipe ----
+    def __init__(self, samples: Samples, private: set[str], fewest: int) -> None:
+        self._targets, self._fewest = samples.targets(samples.classes), fewest
+        self.wild: dict[str, list[str]] = {}
+        columns = {}
+        for name, column in samples.columns.items():
+            # A rare value has no say in which are wild, and losing wild ones can make others rare.
+            column, wild = tamed(column if name in private else self._blanked(column))
+            columns[name] = column if name in private else self._blanked(column)
+            self.wild |= {name: wild} if wild else {}
+        self.samples = replace(samples, columns=columns)
+        self.held = {name for name, column in columns.items() if column.present.any()}
+        self.shareable = {m for m in self.held - private if columns[m].present.sum() >= fewest}
 
     @cached_property
     def summarised(self) -> dict[str, Array]:
         """For each modality that may be summarised, the rows that may be."""
         rows = {
             name: eligible(self._targets, np.flatnonzero(column.present), self._fewest)
-            for name, column in self.training.columns.items()
-            if name in self._shareable
+            for name, column in self.samples.columns.items()
+            if name in self.shareable
         }
         return {name: found for name, found in rows.items() if len(found)}
+
+    def _blanked(self, column: Column) -> Column:
+        while column.channels and (cells := too_rare(column, self._targets, self._fewest)).any():
+            column = column.without(cells)
+        return column
+
+
+class Release:
+    def __init__(self, policy: Policy, samples: Samples, fewest: int, log: SentLog) -> None:
+        self._budget, self._fewest, self._log = budget_of(policy), fewest, log
+        self.private = set(listed(policy.private))
+        self.training, self.unlabelled = (
+            Screened(samples.take(rows, keep_empty=True), self.private, fewest)
+            for rows in (samples.train_rows, samples.unlabelled_rows)
+        )
+        self.described = self.training if len(samples.train_rows) else self.unlabelled
+        """What moments are made of. Only a site without labels summarises unlabelled samples."""
 
     def readable(self, plan: Plan) -> list[str]:
         """The modalities that the plan's encoders may read.
@@ -51,23 +72,10 @@ class Release:
         Every part of a joint encoder learns from all that it reads, so one whose parts are sent
         reads nothing that is withheld.
         """
-        columns = self.training.columns
-        if not plan.joint or not self._shareable:
-            return list(columns)
-        empty = {name for name, column in columns.items() if not column.present.any()}
-        return [name for name in columns if name in self._shareable | (empty - self.private)]
-
-    @cached_property
-    def _shareable(self) -> set[str]:
-        counts = {name: column.present.sum() for name, column in self.training.columns.items()}
-        return {name for name, count in counts.items() if count >= self._fewest} - self.private
-
-    def _blanked(self, column: Column) -> Column:
-        while column.channels and (cells := too_rare(column, self._targets, self._fewest)).any():
-            column = column.without(cells)
-        return column
-
-    # ---- After it ----
+        training = self.training
+        withheld = self.private | (training.held - training.shareable)
+        hidden = withheld if plan.joint and training.shareable else set()
+        return [name for name in training.samples.columns if name not in hidden]
 
     def send(self, request: Request, received: int, reply: Reply, plan: Plan | None) -> bytes:
         """The bytes that may leave. Raises UserError if the budget lets none."""
@@ -87,17 +95,26 @@ class Release:
         return packed
 
     def _without_withheld(self, reply: Reply, plan: Plan | None) -> Reply:
-        allowed = self._shareable
+        allowed = self.described.shareable
+        if isinstance(reply, protocol.Scores) and self.training.held - self.training.shareable:
+            reply = reply.but(trials=None)  # they are of the site's whole model
+        if isinstance(reply, protocol.Signatures):
+            reply = reply.but(
+                scatters={m: s for m, s in reply.scatters.items() if self._hides(m, s)}
+            )
         if plan and isinstance(reply, protocol.Uploads):
-            if plan.upload == "never":
-                allowed = set()
-            elif plan.joint and allowed:  # it has read nothing that is withheld
+            allowed = set() if plan.upload == "never" else self.training.shareable
+            if plan.joint and allowed:  # it has read nothing that is withheld
                 return reply
         entries = {
             field: {name: value for name, value in getattr(reply, field).items() if name in allowed}
             for field in reply.by_modality
         }
         return reply.but(**entries)
+
+    def _hides(self, modality: str, scatter: protocol.Factor) -> bool:
+        samples = len(self.training.summarised.get(modality, ()))
+        return samples > 0 and len(scatter.steps) <= most_directions(samples, self._fewest)
 
 
 def _within(reply: protocol.Uploads, room: int) -> protocol.Uploads:
@@ -116,9 +133,9 @@ def eligible(targets: Array, rows: Array, fewest: int) -> Array:
     """The rows whose classes all have `fewest` samples among the rows returned.
 
     Means over all samples would give a small class away: the total, less the large classes. For
-    the same reason, the samples of no class count as one.
+    the same reason, the samples that lack a label, or all labels, count as a class too.
     """
-    classes = _with_none(targets)
+    classes = _classes(targets)
     while True:
         small = classes[rows].sum(axis=0) < fewest
         kept = rows[~classes[rows][:, small].any(axis=1)]
@@ -138,12 +155,14 @@ def too_rare(column: Column, targets: Array, fewest: int) -> Array:
         return np.zeros_like(known)
     summarised = np.zeros(len(known), bool)
     summarised[eligible(targets, np.flatnonzero(column.present), fewest)] = True
-    classes = sparse.csr_array(np.c_[_with_none(targets), column.present])
+    classes = sparse.csr_array(np.c_[_classes(targets), column.present])
     sets = sparse.hstack([classes * rows[:, None] for rows in (column.present, summarised)], "csr")
     sets = sets.astype("i4")
     rare = sets.T @ known < np.minimum(fewest, sets.sum(axis=0))[:, None]
     return known & (sets @ rare > 0)
 
 
-def _with_none(targets: Array) -> Array:
-    return np.c_[targets, ~targets.any(axis=1)]
+def _classes(targets: Array) -> Array:
+    if (targets.sum(axis=1) == 1).all():
+        return targets
+    return np.c_[targets, ~targets, ~targets.any(axis=1)]

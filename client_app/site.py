@@ -8,7 +8,7 @@ from client_app.home import Home
 from client_app.release import Release
 from client_app.scoring import Scorer
 from client_app.store import Generation, Store, Terms
-from fedsift import protocol
+from fedsift import frame, protocol
 from fedsift.data import checks
 from fedsift.data.samples import Samples
 from fedsift.errors import UserError
@@ -49,18 +49,23 @@ class Site:
         checks.refuse(self._home.inspect(samples))
         self._home.policy.check_private(samples.columns)
         if not self._store.has(Terms):
-            self._store.save(Terms(reading=request.reading, fingerprint=samples.fingerprint))
+            labelled, others = samples.fingerprints
+            self._store.save(
+                Terms(reading=request.reading, fingerprint=labelled, unlabelled=others)
+            )
         self._samples = self._unchanged(samples)
         return protocol.Description(
             version=protocol.VERSION,
             name=self._home.name,
             peers=self._home.peers,
             n_train=len(samples.train_rows),
+            n_unlabelled=len(samples.unlabelled_rows),
             n_test=len(samples.test_rows),
             classes=samples.classes,
             multi_label=samples.multi_label,
             modalities={m: embedders.describe(c, reading) for m, c in samples.columns.items()},
-            moments=summaries.channel_moments(self._release.training, self._release.summarised),
+            moments=self._moments,
+            wild=self._release.described.wild,
             private=sorted(self._release.private),
             budget=budget_of(self._home.policy),
             spent=self._store.log.spent(),
@@ -83,8 +88,11 @@ class Site:
 
     def sign(self, request: protocol.Sign) -> protocol.Signatures:
         self._agree(request)
-        inputs = Inputs(self._release.training, request.schema_, self._reading, {})
-        return self._recipe.sign(inputs, self._release.summarised)
+        described = self._release.described
+        inputs = Inputs(described.samples, self._schema, self._reading, {})
+        if described is self._release.unlabelled:
+            return summaries.whereabouts(inputs, described.summarised, request.plan)
+        return self._recipe.sign(inputs, described.summarised, request.room)
 
     def enrol(self, request: protocol.Enrol) -> protocol.Scores:
         terms = request.but(deliveries=[], parcels=[])
@@ -96,21 +104,21 @@ class Site:
         model = holdings.personal().model()
         model.save(self._store.model(final=False))
         self._store.after(request, holdings.generation())
-        return protocol.Scores(correct=self._scorer.correct(model))
+        return protocol.Scores(correct=self._scorer.correct(model), trials=self._learner.rehearse())
 
     # ---- Rounds ----
 
     def offer(self, request: protocol.Offer) -> protocol.Bids:
         plan, holdings = self._setup.plan, self._holdings(request)
         fit = holdings.personal()
-        correct = self._scorer.correct(fit.model())
+        correct, trials = self._scorer.correct(fit.model()), self._learner.validate(fit)
         if plan.train == "before-bid":
             for encoder in holdings.used:
                 holdings.train(encoder)
             fit = holdings.trained() if plan.upload == "on-collect" else fit
         bids, uploads = holdings.bids(fit), holdings.uploads(request.upload)
         self._store.after(request, holdings.generation(plan.upload == "on-collect"))
-        return protocol.Bids(correct=correct, bids=bids, **dict(uploads))
+        return protocol.Bids(correct=correct, trials=trials, bids=bids, **dict(uploads))
 
     def collect(self, request: protocol.Collect) -> protocol.Uploads:
         holdings = self._holdings(request)
@@ -164,7 +172,8 @@ class Site:
         return setup
 
     def _unchanged(self, samples: Samples) -> Samples:
-        if samples.fingerprint != self._store.load(Terms).fingerprint:
+        terms, (labelled, others) = self._store.load(Terms), samples.fingerprints
+        if terms.fingerprint != labelled or terms.unlabelled not in (None, others):
             raise UserError(
                 f"The data of site '{self._home.name}' has changed since the run began."
                 " Put it back, or start a new run."
@@ -175,8 +184,24 @@ class Site:
 
     @cached_property
     def _release(self) -> Release:
-        training = self._samples.take(self._samples.train_rows, keep_empty=True)
-        return Release(self._home.policy, training, self._reading.min_class_size, self._store.log)
+        fewest = self._reading.min_class_size
+        return Release(self._home.policy, self._samples, fewest, self._store.log)
+
+    @cached_property
+    def _moments(self) -> dict[str, protocol.Moments]:
+        described = self._release.described
+        return summaries.channel_moments(described.samples, described.summarised)
+
+    @cached_property
+    def _schema(self) -> protocol.Schema:
+        """The run's, with the site's own scales where it has other units or the frame has none."""
+        schema, samples = self._setup.schema_, self._release.described.samples
+        rest = {
+            m: c.present.nonzero()[0] for m, c in samples.columns.items() if m not in self._moments
+        }
+        own = self._moments | summaries.channel_moments(samples, rest)
+        unscaled = set(own) if self._setup.plan.signature == "sums" else self._release.private
+        return schema.but(moments=frame.at_site(schema.moments, own, unscaled))
 
     @cached_property
     def _recipe(self) -> Recipe:
@@ -184,21 +209,20 @@ class Site:
 
     @cached_property
     def _learner(self) -> Learner:
-        enrolment = self._store.load(protocol.Enrol)
-        return self._recipe.learner(
-            self._home.name, self._inputs(self._release.training), enrolment
+        enrolment, readable = (
+            self._store.load(protocol.Enrol),
+            self._release.readable(self._setup.plan),
         )
+        training, unlabelled = (
+            replace(each.samples, columns={name: each.samples.columns[name] for name in readable})
+            for each in (self._release.training, self._release.unlabelled)
+        )
+        inputs = Inputs(training, self._schema, self._reading, enrolment.scales)
+        return self._recipe.learner(self._home.name, inputs, inputs.of(unlabelled), enrolment)
 
     @cached_property
     def _scorer(self) -> Scorer:
-        test = self._samples.take(self._samples.test_rows, keep_empty=True)
-        training = self._samples.take(self._samples.train_rows, keep_empty=True)
-        return Scorer(self._inputs(test), self._inputs(training), self._setup.plan)
-
-    def _inputs(self, samples: Samples) -> Inputs:
-        columns = {name: samples.columns[name] for name in self._release.readable(self._setup.plan)}
-        scales = self._store.load(protocol.Enrol).scales
-        return Inputs(replace(samples, columns=columns), self._setup.schema_, self._reading, scales)
+        return Scorer(self._samples, self._learner.inputs)
 
 
 def _same(agreed: Record, asked: Record, what: str) -> None:

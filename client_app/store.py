@@ -26,6 +26,8 @@ class Terms(Record):
 
     reading: Reading
     fingerprint: str
+    unlabelled: str | None = None
+    """The same for the samples without a label. Format 1 has none."""
 
 
 class Generation(Record):

@@ -20,8 +20,9 @@ def hits(targets: Array, decisions: Array) -> Array:
 
 def majority(targets: Array) -> Array:
     """The most frequent row; on a tie, the one with the earliest class."""
-    rows, counts = np.unique(~targets, axis=0, return_counts=True)
-    return ~rows[counts.argmax()]
+    packed = np.packbits(~targets, axis=1)
+    _, first, counts = np.unique(packed, axis=0, return_index=True, return_counts=True)
+    return targets[first[counts.argmax()]]
 
 
 def histograms(targets: Array, probabilities: Array) -> Array:

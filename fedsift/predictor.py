@@ -46,14 +46,14 @@ class Predictor:
             samples = self._from_memory(data)
         else:
             samples = read_site(Path(data), model.reading)
-        samples = self._fitted(samples)
+        samples = conformed(samples, model)
         inputs = Inputs(samples, model.schema_, model.reading, model.scales)
         try:
             probabilities = model.probabilities(inputs, np.arange(len(samples)))
         except UserError:
             checks.refuse(checks.undecodable(samples))  # to say which file it was
             raise
-        decisions = model.schema_.labelling.decide(probabilities)
+        decisions = model.fusion.decide(probabilities)
         labels = ["|".join(self.classes[i] for i in np.flatnonzero(row)) for row in decisions]
         return Predictions(samples.ids, labels, probabilities, [*map(str, samples.problems)])
 
@@ -82,27 +82,28 @@ class Predictor:
             samples = samples.noting(f"the model does not use '{name}'.")
         return samples
 
-    def _fitted(self, samples: Samples) -> Samples:
-        """The modalities that the model knows, after checking that they have its shapes."""
-        columns = {}
-        for name, column in samples.columns.items():
-            if name not in self.modalities:
-                samples = samples.noting(f"the model does not use '{name}'.")
-            elif column.present.any():
-                expected = self._model.schema_.modalities[name]
-                if column.kind == expected.kind == "table" and expected.named:
-                    column, note = _in_order(column, expected.channels)
-                    samples = samples.noting(note) if note else samples
-                if cause := schema.mismatch(column.shape(), expected.but(embedder="", width=0)):
-                    raise UserError(f"{samples.source}: '{name}' does not fit the model: {cause}.")
-                columns[name] = column
-        checks.refuse(samples.problems)
-        if not columns:
-            wanted = ", ".join(self.modalities)
-            raise UserError(f"{samples.source} has no sample with any of: {wanted}. Add one.")
-        samples = replace(samples, columns=columns)
-        checks.refuse(checks.readable(samples))
-        return samples
+
+def conformed(samples: Samples, model: Model) -> Samples:
+    """The modalities that the model knows, after checking that they have its shapes."""
+    columns = {}
+    for name, column in samples.columns.items():
+        if name not in model.modalities:
+            samples = samples.noting(f"the model does not use '{name}'.")
+        elif column.present.any():
+            expected = model.schema_.modalities[name]
+            if column.kind == expected.kind == "table" and expected.named:
+                column, note = _in_order(column, expected.channels)
+                samples = samples.noting(note) if note else samples
+            if cause := schema.mismatch(column.shape(), expected.but(embedder="", width=0)):
+                raise UserError(f"{samples.source}: '{name}' does not fit the model: {cause}.")
+            columns[name] = column
+    checks.refuse(samples.problems)
+    if not columns:
+        wanted = ", ".join(model.modalities)
+        raise UserError(f"{samples.source} has no sample with any of: {wanted}. Add one.")
+    samples = replace(samples, columns=columns)
+    checks.refuse(checks.readable(samples))
+    return samples
 
 
 def _in_order(table: Column, names: list[str]) -> tuple[Column, str]:

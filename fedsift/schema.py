@@ -4,62 +4,29 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
-
-from fedsift import limits
-from fedsift.protocol import Description, Moments, Plan, Schema, Shape
-from fedsift.records import Array
+from fedsift import frame, limits
+from fedsift.protocol import Description, Plan, Schema, Shape
 
 THUMBNAIL = 32
 """The side to which images shrink for signatures that are not made by the embedder."""
 
 
-def pool(moments: Sequence[Moments]) -> Moments:
-    """The moments of the union of disjoint sets of samples. For each channel, with n values:
-
-    mean = sum(n mean) / sum(n),  variance = sum(n (variance + (own mean - mean)^2)) / sum(n)
-    """
-    means = np.array([each.mean for each in moments], "f8")
-    counts = np.ones_like(means) * [
-        np.broadcast_to(each.count if each.counts is None else each.counts, each.mean.shape)
-        for each in moments
-    ]
-    known = counts.sum(axis=0)
-    mean = (counts * means).sum(axis=0) / np.maximum(known, 1)
-    about = [each.variance + (each.mean - mean) ** 2 for each in moments]
-    variance = ((counts * about).sum(axis=0) / np.maximum(known, 1)).clip(max=1e29)
-    count = min(sum(each.count for each in moments), 2**48)
-    return Moments(
-        count=count,
-        mean=mean.astype("f4"),
-        variance=variance.astype("f4"),
-        counts=None if (known >= count).all() else known.clip(max=count).astype("i8"),
-    )
-
-
-def standardise(values: Array, moments: Moments | None) -> Array:
-    """Zero mean and unit variance along the last axis.
-
-    A missing value becomes zero, and so does a channel of which the moments know no value.
-    """
-    if moments is not None:
-        deviation = np.sqrt(moments.variance)
-        constant = deviation <= 1e-6 * np.abs(moments.mean) + 1e-15
-        values = (values - moments.mean) / np.where(constant, 1, deviation)
-        if moments.counts is not None:
-            values = np.where(moments.counts > 0, values, 0)
-    return np.nan_to_num(values.astype("f4"), copy=False)
-
-
-def build(descriptions: Sequence[Description]) -> Schema:
+def build(descriptions: Sequence[Description], plan: Plan) -> Schema:
+    """Sites without labels have no part in the frame, unless only they have the modality."""
     names = sorted({name for site in descriptions for name in site.modalities})
     shapes = {m: next(d.modalities[m] for d in descriptions if m in d.modalities) for m in names}
-    moments = {m: [d.moments[m] for d in descriptions if m in d.moments] for m in names}
+    if plan.signature == "sums":
+        shapes = {m: shape.but(frame_width=frame.width(shape)) for m, shape in shapes.items()}
+    moments = {}
+    for name in names:
+        sites = [site for site in descriptions if name in site.moments]
+        if sites := [site for site in sites if site.n_train] or sites:
+            moments[name] = frame.build([site.moments[name] for site in sites])
     return Schema(
         classes=sorted({label for site in descriptions for label in site.classes}),
         multi_label=any(site.multi_label for site in descriptions),
         modalities=shapes,
-        moments={name: pool(found) for name, found in moments.items() if found},
+        moments=moments,
     )
 
 
@@ -128,4 +95,4 @@ def signature_width(shape: Shape, plan: Plan) -> int:
         return shape.length * len(shape.channels)
     if plan.signature_of != "embedder" and shape.kind == "image":
         return 3 * THUMBNAIL**2 if plan.signature_of == "raw" else 512
-    return shape.width
+    return shape.size

@@ -107,7 +107,9 @@ class Settings(Limits):
     data: str = setting("", "Simulated sites' data: a folder with one entry per site, or 'watch'.")
     out: str = setting("auto", "Folder for the outputs. 'auto' is a new folder under runs/.")
     resume: bool = setting(False, "Go on from the checkpoint in the output folder.")
-    rounds: Annotated[int, Field(ge=0)] = setting(30, "Rounds after enrolment.")
+    rounds: Annotated[int, Field(ge=0)] | Auto = setting(
+        "auto", "Rounds after enrolment. 'auto' is 30; sift stops sooner, once they no longer help."
+    )
     seed: Annotated[int, Field(ge=0, lt=2**63)] = setting(0, "Seeds splits, training, selection.")
     sites: Annotated[int, Field(ge=1, le=limits.SITES)] | Auto = setting(
         "auto", "Sites to wait for, or to split a pooled data set into."
@@ -126,6 +128,12 @@ class Settings(Limits):
     )
     classes_per_site: Count | Literal["all"] = setting(
         "all", "Experiment: each site trains on this many of its classes and is tested on all."
+    )
+    keep_unlabelled: bool = setting(
+        False, "Experiment: the samples that the last two take away stay, without their labels."
+    )
+    unlabelled_sites: str = setting(
+        "", "Experiment: these sites' training samples lose their labels: 'site-a, clinic-*'."
     )
     missing_modalities: Annotated[float, Field(ge=0, lt=1)] = setting(
         0.0, "Experiment: the chance that a site lacks a modality. Each keeps at least one."
@@ -176,6 +184,10 @@ class Settings(Limits):
     def of(cls, config: Mapping[str, Any]) -> Self:
         """The core settings in a Flower run config, which also holds strategies' options."""
         return cls.parse({key: value for key, value in config.items() if "." not in key})
+
+    @property
+    def most_rounds(self) -> int:
+        return 30 if self.rounds == "auto" else self.rounds
 
     def out_folder(self, run_id: int) -> str:
         """Where a run writes. Both apps work this out, and must agree."""

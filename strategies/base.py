@@ -12,13 +12,15 @@ from flwr.serverapp import strategy as flower
 
 from fedsift import logs, settings
 from fedsift.errors import UserError
-from fedsift.protocol import Plan
+from fedsift.models.model import Model
+from fedsift.protocol import Plan, Pooled
+from fedsift.records import Array
 from fedsift.references import reference_to
 from fedsift.settings import Config, Settings
 from strategies import recipe
 from strategies.loop.hooks import Bid, Cohort, Round, Update
 from strategies.loop.run import run
-from strategies.loop.state import Part
+from strategies.loop.state import Part, State
 from strategies.maths.averaging import weighted_mean
 from strategies.maths.grouping import Grouping, one_group
 
@@ -32,13 +34,17 @@ class Strategy(flower.Strategy):
     options: Any
     Recipe: ClassVar[type[recipe.Recipe]] = recipe.Recipe
     """The site's half."""
+    _may_stop = False
+    """`rounds` is 'auto'. To hooks, `settings.rounds` is a number all the same."""
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__.lower())
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         """`config` is a Flower run config: the core settings, and this strategy's options."""
-        self.settings = Settings.of(config)
+        given = Settings.of(config)
+        self._may_stop = given.rounds == "auto"
+        self.settings = given.model_copy(update={"rounds": given.most_rounds})
         inherited = {own: config[key] for own, key in self.inherited() if key in config}
         self.options = self.Options.under(self.name, inherited | dict(config))
 
@@ -93,10 +99,22 @@ class Strategy(flower.Strategy):
         Unless `complete`, more sites may come.
         """
 
+    def welcome(self, state: State, sites: dict[str, float]) -> dict[str, dict[str, Pooled]]:
+        """What each site gets of the others' sums at enrolment, given the bytes it has room for."""
+        return {}
+
+    def review(self, state: State, round: int, reports: list[Array]) -> None:
+        """Set `state.advice` and `state.settled` from what sites tried on training samples."""
+
+    def shared_model(self, state: State, plain: Model) -> Model:
+        """The model that belongs to no site. `plain` averages the largest groups' encoders."""
+        return plain
+
     def config(self) -> Config:
         """Every setting and option, defaults included."""
         options = self.options.model_dump(by_alias=True)
         core = self.settings.model_dump(by_alias=True) | {"strategy": self.name}
+        core |= {"rounds": "auto"} if self._may_stop else {}
         return core | {f"{self.name}.{key}": value for key, value in options.items()}
 
     def final_plan(self) -> Plan:
@@ -135,6 +153,7 @@ class Strategy(flower.Strategy):
         given = {"rounds": num_rounds, "deadline": timeout}
         changes = {key: value for key, value in given.items() if value is not None}
         self.settings = Settings.parse(self.settings.model_dump(by_alias=True) | changes)
+        self._may_stop &= num_rounds is None
         logs.to_stderr()
         out = Path(self.settings.out_folder(grid.run.run_id))
         summary = run(self, self.settings, self.config(), grid, out)

@@ -23,7 +23,7 @@ class Harmony(Strategy):
     options: Options
 
     def plan(self) -> Plan:
-        second_stage = int(self.options.first_stage * self.settings.rounds) + 1
+        second_stage = int(self.options.first_stage * self.settings.most_rounds) + 1
         return super().plan().but(joint="features", joint_from=second_stage, keep_trained=True)
 
     def select(self, round: Round) -> list[Bid]:

@@ -46,12 +46,13 @@ class Recipe:
             raise UserError("private_layers leaves nothing to share. Use upload='never' instead.")
         return {name: array for name, array in weights.items() if name not in private}
 
-    def sign(self, inputs: Inputs, rows: dict[str, Array]) -> Signatures:
-        """Summarise each modality in `rows`, from those rows."""
+    def sign(self, inputs: Inputs, rows: dict[str, Array], room: int) -> Signatures:
+        """Summarise each modality in `rows`, from those rows. Sums must fit into `room` bytes."""
         return summaries.sign(inputs, rows, self.plan)
 
-    def learner(self, site: str, inputs: Inputs, enrolment: Enrol) -> Learner:
-        kind = WeightedLearner if self.plan.fusion == "weighted" else Learner
+    def learner(self, site: str, inputs: Inputs, unlabelled: Inputs, enrolment: Enrol) -> Learner:
+        weighted = self.plan.fusion == "weighted" and len(inputs.samples)
+        kind = WeightedLearner if weighted else Learner
         return kind(site, inputs, self.plan, enrolment.head_starts)
 
 

@@ -35,7 +35,7 @@ PLANS = {name: each({"epochs": 1}).final_plan() for name, each in BUILT_IN.items
 class Asked:
     """A site with `private=acc`, and a coordinator that keeps to no strategy."""
 
-    def __init__(self, folder, secret):
+    def __init__(self, folder, secret, plan=PLANS["fedavg"]):
         labels, rng = np.arange(24) % 3, np.random.default_rng(0)
         columns = {
             "acc": waves(np.random.default_rng(secret), labels, 2, 16) * (1 + secret),
@@ -54,7 +54,7 @@ class Asked:
         )
         self.restart()
         self.description = protocol.Description.unpack(self.ask(DESCRIBE))
-        self.schema = schema.build([self.description])
+        self.schema = schema.build([self.description], plan)
         self.base = 0
 
     def restart(self):
@@ -154,7 +154,7 @@ steps = st.tuples(
 def test_nothing_that_is_sent_depends_on_a_private_modality(two_plans, later):
     def transcript(secret):
         with tempfile.TemporaryDirectory() as folder:
-            site = Asked(folder, secret)
+            site = Asked(folder, secret, two_plans[0])
             found = [site.description.pack(), site.sign(two_plans[0]).pack()]
             found += [site.do(action, two_plans[0], 1, EVERY_PART) for action in ("enrol", "offer")]
             for action, which, round, upload in later:

@@ -9,16 +9,17 @@ from scipy.spatial.distance import pdist, squareform
 from sklearn.metrics import f1_score, roc_auc_score, silhouette_score
 
 from client_app.release import eligible
-from fedsift import metrics, schema
+from fedsift import frame, metrics
+from fedsift.frame import moments
 from fedsift.labelling import ONE_LABEL, SEVERAL_LABELS
 from fedsift.models.discriminant import Discriminant
 from fedsift.protocol import Signature
 from strategies.maths import distances, grouping
 from strategies.maths.averaging import weighted_mean
+from strategies.maths.head_start import head_starts
 from strategies.maths.selection import priority
 from strategies.sift.groups import find_groups
-from strategies.sift.head_start import head_starts
-from strategies.site.summaries import class_means, moments
+from strategies.site.summaries import class_means
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -147,7 +148,7 @@ def test_scores_from_counts_match_scikit_learn(seed):
 @given(seeds, st.lists(st.integers(1, 9), min_size=1, max_size=5))
 def test_pooled_moments_are_those_of_the_union(seed, sizes):
     parts = [np.random.default_rng([seed, i]).normal(i, 1, (n, 3)) for i, n in enumerate(sizes)]
-    pooled = schema.pool([moments(part) for part in parts])
+    pooled = frame.pool([moments(part) for part in parts])
     assert pooled.variance == pytest.approx(np.concatenate(parts).var(axis=0), abs=1e-4)
 
 
@@ -166,7 +167,7 @@ def signed(rng, offsets, classes_each=4):
         embeddings = centres[labels] + offset + rng.normal(size=(len(labels), 24))
         signatures.append(class_means(embeddings, np.eye(6, dtype=bool)[labels]))
         scales.append(moments(embeddings))
-    return signatures, schema.pool(scales), centres
+    return signatures, frame.pool(scales), centres
 
 
 @pytest.mark.parametrize("sites", [4, 8, 30])

@@ -5,13 +5,14 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from fedsift import files, logs
+from fedsift import files, logs, metrics
 from fedsift.api.results import ComparisonResult, RunResult
 from fedsift.api.studies import checked, open_study, out_folder
 from fedsift.data import checks
-from fedsift.data.federation import forget, open_federation
+from fedsift.data.federation import forget, open_federation, reading_of
 from fedsift.embedded import EmbeddedGrid, run_embedded, simulated_nodes
 from fedsift.errors import UserError
+from fedsift.models.alone import Alone
 from fedsift.report import comparison, write_report
 from fedsift.settings import Config, Settings
 from fedsift.study import Study, overrides
@@ -44,18 +45,42 @@ def compare(
 
     _start_afresh()
     runs: dict[str, list[str]] = {entry: [] for entry in entries}
+    pooled: dict[str, float | None] = {}
     for number in range(int(first["seed"]), int(first["seed"]) + seeds):
+        pooled[str(number)] = pooled_accuracy(Settings.of(first | {"seed": number}))
         for entry, each in studies.items():
             log.info("\n%s, seed %d", entry, number)
             place = f"{files.folder_name(entry)}/seed-{number}"
             each.config["seed"] = number
             simulate(each, out / place)
             runs[entry].append(place)
-            about = {"format": files.FORMAT, "link_speed": link_speed, "runs": runs}
+            about = {
+                "format": files.FORMAT,
+                "link_speed": link_speed,
+                "runs": runs,
+                "pooled": pooled,
+            }
             files.write(out / "comparison.json", json.dumps(about, indent=1))
             files.write(out / "comparison.csv", files.csv_text(comparison.read(out).spreadsheet()))
             write_report(out)
     return ComparisonResult(out.absolute())
+
+
+def pooled_accuracy(settings: Settings) -> float | None:
+    """Of the learner behind `alone`, with every site's training samples in one place."""
+    sites, problems = open_federation(settings).check()
+    checks.refuse(problems)
+    training = [site.take(site.train_rows) for site in sites.values() if len(site.train_rows)]
+    tests = [site.take(site.test_rows) for site in sites.values() if len(site.test_rows)]
+    if not training or not tests:
+        return None
+    classes = sorted({label for site in sites.values() for label in site.classes})
+    several, uniform = any(site.multi_label for site in sites.values()), settings.prior == "uniform"
+    learner = Alone(training, classes, several, reading_of(settings), uniform)
+    right = sum(
+        metrics.hits(test.targets(classes), learner.decisions(test)).sum() for test in tests
+    )
+    return float(right / sum(map(len, tests)))
 
 
 def entry_of(text: str) -> Config:

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from fedsift import logs
-from fedsift.cli import compare, data, deploy, run
+from fedsift.cli import compare, data, deploy, models, run
 from fedsift.errors import RunError, UserError
 
 app = typer.Typer(
@@ -20,7 +20,8 @@ for command in (
     compare.compare,
     data.check,
     data.init,
-    data.predict,
+    models.predict,
+    models.adapt,
     run.report,
     deploy.provision,
     deploy.serve,

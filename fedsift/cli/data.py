@@ -1,4 +1,4 @@
-"""`fedsift check`, `fedsift init` and `fedsift predict`."""
+"""`fedsift check` and `fedsift init`."""
 
 import sys
 from collections import Counter
@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-import fedsift
 from fedsift import files
 from fedsift.cli import options
 from fedsift.errors import UserError
@@ -34,6 +33,7 @@ def check(
     sets: options.Sets = None,
 ) -> None:
     """Show what data holds, then everything that is wrong with it."""
+    from fedsift.data import outliers
     from fedsift.data.checks import condensed
     from fedsift.data.federation import open_federation
 
@@ -42,6 +42,7 @@ def check(
     sites, problems = open_federation(Settings.of(config | overrides(sets or []))).check()
     lines = [line for name, samples in sites.items() for line in _describe(name, samples)]
     fatal = [problem for problem in problems if problem.fatal]
+    problems += [] if fatal else outliers.in_other_units(sites)
     lines += [f"Note: {note}" for note in condensed(p for p in problems if not p.fatal)]
     lines += [f"Problem: {problem}" for problem in fatal] or ["No problems."]
     print("\n".join(map(printable, lines)))
@@ -53,7 +54,8 @@ def _describe(name: str, samples: "Samples") -> list[str]:
     counts = Counter(label for labels in samples.labels for label in labels)
     train, test = len(samples.train_rows), len(samples.test_rows)
     return [
-        f"{name}: {len(samples)} samples, {train} to train on and {test} to test",
+        f"{name}: {len(samples)} samples, {train} to train on and {test} to test"
+        + (f"; {len(samples.unlabelled_rows)} unlabelled" if len(samples.unlabelled_rows) else ""),
         *(f"  {m}: {_shape(c)}" for m, c in samples.columns.items() if c.present.any()),
         "  classes: " + ", ".join(f"{label} {counts[label]}" for label in sorted(counts)),
     ]
@@ -115,19 +117,3 @@ def init(
         project_text(folder.resolve().name, settings, (SERVER_APP, CLIENT_APP), ["/*.py"]),
     )
     print(f"Wrote {folder / 'pyproject.toml'}, for {len(sites)} sites. Next: fedsift run {folder}")
-
-
-def predict(
-    model: Annotated[Path, typer.Argument(help="A site's model folder.")],
-    data: Annotated[Path, typer.Argument(help="One site's data, labels optional.")],
-) -> None:
-    """Write CSV: sample, prediction, then one probability per class."""
-    sys.path.append(str(Path.cwd()))
-    predictor = fedsift.load(model)
-    found = predictor.predict(data)
-    for note in found.notes:
-        print(f"Note: {printable(note)}", file=sys.stderr)
-    rows = zip(found.samples, found.labels, found.probabilities.tolist(), strict=True)
-    body = ([sample, label, *(round(p, 6) for p in shares)] for sample, label, shares in rows)
-    text = files.csv_text([["sample", "prediction", *predictor.classes], *body])
-    sys.stdout.buffer.write(text.encode())

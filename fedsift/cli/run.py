@@ -48,6 +48,7 @@ def print_summary(summary: dict[str, Any], out: Path) -> None:
         ),
         ("Sent per site", size(summary["bytes_up"] / sites)),
         ("Received per site", size(summary["bytes_down"] / sites)),
+        *([("Shared model", str(short(out) / "model"))] if (out / "model").exists() else []),
         ("Report", str(short(out) / "report.html")),
     ]
     print("\n" + table(rows))

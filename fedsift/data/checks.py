@@ -8,12 +8,17 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from fedsift import limits
+from fedsift.data import outliers
 from fedsift.data.media import read_audio, read_image
 from fedsift.data.samples import Column, Problem, Samples
 from fedsift.errors import UserError
 
 _MASK_NAME = re.compile(r"[_\-. ](mask|masks|seg|segmentation|gt)([_\-. ]?\d+)?$", re.IGNORECASE)
 SHOWN = 50
+NO_LABELS = (
+    "no site has labels to train on. Add a 'label' column or array, or use class folders, and mark"
+    " some samples as train."
+)
 
 
 def readable(samples: Samples) -> list[Problem]:
@@ -48,7 +53,11 @@ def inspect(samples: Samples) -> list[Problem]:
         digests, problems = _decode(samples, column, masks=True)
         contents.append(digests)
         found += problems
-    return [*found, *_duplicates(samples, zip(*contents, strict=True))]
+    return [
+        *found,
+        *outliers.wild_cells(samples),
+        *_duplicates(samples, zip(*contents, strict=True)),
+    ]
 
 
 def undecodable(samples: Samples) -> list[Problem]:
@@ -89,21 +98,22 @@ def _limits(samples: Samples) -> Iterator[Problem]:
 
 
 def _labels(samples: Samples) -> Iterator[Problem]:
-    if not samples.classes:
-        if len(samples):
-            cause = "it has no labels. Add a 'label' column or array, or use class folders."
-            yield Problem(samples.source, cause)
-        return
-    if not len(samples.train_rows):
-        yield Problem(samples.source, "it has no training samples. Mark some as train.")
+    unlabelled = len(samples.unlabelled_rows)
+    if not len(samples):
+        if not any(problem.fatal for problem in samples.problems):
+            yield Problem(samples.source, "it has no samples to train on or to score. Add some.")
+    elif not len(samples.train_rows):
+        role = "has no labels to train on" if unlabelled else "has only test samples"
+        hint = " A column or array of labels must be called 'label'." * (not samples.classes)
+        cause = f"it {role}, so it will take what other sites have learned.{hint}"
+        yield Problem(samples.source, cause, fatal=False)
+    elif unlabelled:
+        yield Problem(samples.source, f"{unlabelled} samples have no label.", fatal=False)
     if samples.multi_label:
         return
-    for row, labels in enumerate(samples.labels):
-        if not labels:
-            yield Problem(samples.where(row), "the sample has no label. Label it or remove it.")
     for label in samples.classes:
         if label.lower() in ("na", "n/a", "#n/a", "nan", "null", "?"):
-            cause = f"'{label}' is read as a class. If it means no label, remove those samples."
+            cause = f"'{label}' is read as a class. If it means no label, leave those cells empty."
             yield Problem(samples.source, cause, fatal=False)
     if joined := [label for label in samples.classes if re.search("[|;]", label)]:
         cause = f"'{joined[0]}' is read as one class. If it means several, set multi-label=true."
@@ -157,7 +167,7 @@ def _duplicates(samples: Samples, contents: Iterable[tuple[bytes, ...]]) -> Iter
     natural = plain or samples.spans is not None
     copies = defaultdict(list)
     for row, content in enumerate(contents):
-        if any(content):
+        if any(content) and samples.labelled[row]:
             copies[content].append(row)
     found = []
     for first, *others in copies.values():

@@ -5,15 +5,13 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
 
-import numpy as np
-
 from fedsift import limits, schema
 from fedsift.data import checks, publishers
 from fedsift.data.forms import is_site, read_site
-from fedsift.data.samples import Problem, Samples, entries, normal
+from fedsift.data.samples import Problem, Samples, entries, is_named, normal
 from fedsift.data.splits import dirichlet_sites, hold_out, thin
 from fedsift.data.watch import read_watch
-from fedsift.errors import UserError
+from fedsift.errors import UserError, nearest
 from fedsift.protocol import Reading
 from fedsift.seeds import generator
 from fedsift.settings import Settings, listed
@@ -21,6 +19,7 @@ from fedsift.settings import Settings, listed
 _DATA_SETTINGS = {
     *("data", "seed", "sites", "window", "stride", "ignore", "multi_label", "dirichlet"),
     *("labels_per_class", "classes_per_site", "missing_modalities"),
+    *("keep_unlabelled", "unlabelled_sites"),
 }
 
 
@@ -47,17 +46,10 @@ def site_name(path: Path) -> str:
 
 
 def prepare(samples: Samples, name: str, seed: int) -> Samples:
-    """Leave out empty modalities and unlabelled stretches, and hold out test samples."""
-    if (
-        0
-        < sum(not column.present.any() for column in samples.columns.values())
-        < len(samples.columns)
-    ):
+    """Leave out empty modalities, and hold out test samples."""
+    empty = sum(not column.present.any() for column in samples.columns.values())
+    if 0 < empty < len(samples.columns):
         samples = samples.take(range(len(samples)))
-    if samples.spans is not None and samples.classes and not samples.multi_label:
-        labelled = np.flatnonzero([bool(labels) for labels in samples.labels])
-        if dropped := len(samples) - len(labelled):
-            samples = samples.take(labelled).noting(f"{dropped} windows have no label; left out.")
     return hold_out(samples, generator(seed, name, "split"))
 
 
@@ -73,12 +65,18 @@ class Federation:
 
     def __post_init__(self) -> None:
         self.names = sorted(self.readers)
+        for pattern in listed(self.settings.unlabelled_sites):
+            if not any(is_named(name, [pattern]) for name in self.names):
+                raise UserError(
+                    f"Setting 'unlabelled-sites' names '{pattern}', which is no site."
+                    f" Did you mean '{nearest(pattern, self.names)}'?"
+                )
 
     def samples(self, name: str) -> Samples:
         if name not in self._samples:
             seed = self.settings.seed
             prepared = prepare(self.readers[name](), name, seed)
-            self._samples[name] = thin(prepared, self.settings, generator(seed, name, "thin"))
+            self._samples[name] = thin(prepared, name, self.settings, generator(seed, name, "thin"))
         return self._samples[name]
 
     def problems(self, name: str) -> list[Problem]:
@@ -100,6 +98,8 @@ class Federation:
         }
         classes = {name: site.classes for name, site in sites.items()}
         problems += [Problem("", cause) for cause in schema.conflicts(shapes, classes)]
+        if len(self.names) == len(sites) > 1 and not any(len(s.train_rows) for s in sites.values()):
+            problems.append(Problem(self.settings.data, checks.NO_LABELS))
         return sites, list(dict.fromkeys(problems + _leaks_between(sites)))
 
 

@@ -2,6 +2,7 @@
 
 import math
 import zipfile
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -38,11 +39,19 @@ def is_site(path: Path, ignore: list[str]) -> bool:
         return True
     if not folders:
         return not any(entry.suffix.lower() == ".npz" for entry in found)
-    inside = (entries(folder, ignore) for folder in folders)
-    return any(
-        _mostly_images(files) and not _listing(files) and not any(map(Path.is_dir, files))
-        for files in inside
-    )
+    inside = [entries(folder, ignore) for folder in folders]
+    flat = [_mostly_images(f) and not _listing(f) and not any(map(Path.is_dir, f)) for f in inside]
+    return any(flat) and not _has_labelled_sites(inside)
+
+
+def _has_labelled_sites(inside: list[list[Path]]) -> bool:
+    """Whether a folder of bare images beside these is an unlabelled site, and not a class.
+
+    It is if another folder has a listing, or two hold only folders, some of the same name.
+    """
+    nested = [files for files in inside if not _mostly_images(files)]
+    names = Counter(path.name for files in nested for path in files if path.is_dir())
+    return any(map(_listing, inside)) or max(names.values(), default=0) > 1
 
 
 def read_site(path: Path, reading: Reading) -> Samples:
@@ -83,6 +92,13 @@ def read_class_folders(root: Path, ignore: list[str]) -> Samples:
             "its folders are splits, not classes. List the images in a samples.csv with a split."
         )
         problems.append(Problem(str(root), cause))
+    depths = {part[0]: len(part) for part in parts}
+    if 2 in depths.values() and (deep := [name for name, depth in depths.items() if depth > 2]):
+        cause = (
+            f"'{deep[0]}' is read as a class. If it is a site, beside one with no labels, list"
+            " that one's images in a samples.csv."
+        )
+        problems.append(Problem(str(root), cause, fatal=False))
     return Samples(
         source=str(base),
         ids=["/".join(part) for part in parts],
@@ -123,15 +139,15 @@ def read_npz(path: Path, reading: Reading) -> Samples:
         columns={name: Column.of_array(arrays[name]) for name in sorted(arrays)},
         test=test,
         groups=_texts(meta["group"]) if "group" in meta else None,
-        multi_label=multi_label,
+        multi_label=multi_label and "label" in meta,
         problems=[Problem(places[row], "split is neither train nor test.") for row in unknown],
     )
 
 
 def write_npz(path: Path, samples: Samples) -> None:
-    """The inverse of `read_npz`, for whole signals and tables with one label each."""
+    """The inverse of `read_npz`, for whole signals and tables with at most one label each."""
     arrays = {name: column.values for name, column in samples.columns.items()}
-    arrays["label"] = np.array([label for (label,) in samples.labels])
+    arrays["label"] = np.array(["".join(labels) for labels in samples.labels])
     arrays["split"] = np.where(np.isin(range(len(samples)), samples.test_rows), "test", "train")
     np.savez(path, allow_pickle=False, **arrays)
 

@@ -49,7 +49,7 @@ def read_listing(path: Path, reading: Reading) -> Samples:
         columns=dict(sorted(columns.items())),
         test=sheet.test(),
         groups=sheet.cells.get("group"),
-        multi_label=reading.multi_label,
+        multi_label=reading.multi_label and "label" in sheet.cells,
         problems=sheet.problems,
     )
 

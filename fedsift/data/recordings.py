@@ -28,7 +28,7 @@ def read_recordings(source: Path, files: list[Path], reading: Reading) -> Sample
     channels: dict[str, list[str]] = {}
     windows: list[dict[str, Array]] = []
     ids, places, labels, sides, groups, starts, problems = [], [], [], [], [], [], []
-    clock = held = 0
+    clock, held, has_labels = 0, 0, False
     for file in files:
         sheet = read_sheet(file, reading.ignore)
         signals = {}
@@ -37,6 +37,7 @@ def read_recordings(source: Path, files: list[Path], reading: Reading) -> Sample
                 raise UserError(f"{file} has the columns {names}; others have {channels[name]}.")
             signals[name] = np.array([*map(sheet.numbers, names)], "f4").T
         row_labels, test = sheet.labels(reading.multi_label), sheet.test()
+        has_labels |= "label" in sheet.cells
         _check_spelling(sheet, row_labels)
         rows = list(_window_starts(sheet, row_labels, test, reading))
         held += 4 * len(rows) * reading.window * sum(s.shape[1] for s in signals.values())
@@ -79,7 +80,7 @@ def read_recordings(source: Path, files: list[Path], reading: Reading) -> Sample
         test=None if None in sides else np.array(sides, bool),
         groups=groups if any(groups) else None,
         spans=np.array(starts, int)[:, None] + [0, reading.window],
-        multi_label=reading.multi_label,
+        multi_label=reading.multi_label and has_labels,
         problems=problems,
     )
 

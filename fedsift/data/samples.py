@@ -109,7 +109,18 @@ class Column:
         """(n, channels): a table's rows, or every time step of these rows' signals."""
         if self.dense:
             return self.values[rows].reshape(-1, len(self.channels))
-        return np.concatenate(list(self.values[rows]))
+        return np.concatenate([np.empty((0, len(self.channels)), "f4"), *self.values[rows]])
+
+    def within(self, low: Array, high: Array) -> "Column":
+        """The column with each channel's values outside these bounds taken as missing."""
+
+        def cut(values: Array) -> Array:
+            return np.where((values < low) | (values > high), np.float32("nan"), values)
+
+        if self.dense:
+            return self.of_array(cut(self.values), self.channels)
+        items = [None if value is None else fill_gaps(cut(value)) for value in self.values]
+        return self.of_items(self.kind, items, self.channels)
 
     def without(self, cells: Array) -> "Column":
         """The column with NaN wherever `cells`, of the shape of `known`, is true."""
@@ -137,6 +148,8 @@ class Samples:
     spans: Array | None = None
     """Start and end of each sample on one clock, for windows of a recording."""
     multi_label: bool = False
+    hidden: Array | None = None
+    """Samples whose labels an experiment took away. Under `multi_label` nothing else shows it."""
     problems: list[Problem] = field(default_factory=list)
 
     def __len__(self) -> int:
@@ -146,9 +159,20 @@ class Samples:
     def classes(self) -> list[str]:
         return sorted({label for labels in self.labels for label in labels})
 
+    @cached_property
+    def labelled(self) -> Array:
+        """With several labels per sample, an empty set of them is a label too."""
+        known = np.array([self.multi_label or bool(labels) for labels in self.labels], bool)
+        return known if self.hidden is None else known & ~self.hidden
+
     @property
     def train_rows(self) -> Array:
-        return np.arange(len(self)) if self.test is None else np.flatnonzero(~self.test)
+        """The labelled ones. Unlabelled samples are never test samples."""
+        return np.flatnonzero(self.labelled if self.test is None else self.labelled & ~self.test)
+
+    @property
+    def unlabelled_rows(self) -> Array:
+        return np.flatnonzero(~self.labelled)
 
     @property
     def test_rows(self) -> Array:
@@ -161,8 +185,14 @@ class Samples:
         return [hashlib.sha256(b"|".join(parts)).digest() for parts in each]
 
     @cached_property
-    def fingerprint(self) -> str:
-        """Changes with any sample, label or side of the split."""
+    def fingerprints(self) -> tuple[str, str]:
+        """Of the labelled samples and of the others. Any sample, label or split changes one."""
+        if self.labelled.all():
+            return self._fingerprint(), ""
+        parts = np.flatnonzero(self.labelled), self.unlabelled_rows
+        return self.take(parts[0])._fingerprint(), self.take(parts[1])._fingerprint()
+
+    def _fingerprint(self) -> str:
         about = repr((self.labels, self.test_rows.tolist(), sorted(self.columns))).encode()
         return hashlib.sha256(about + b"".join(self.digests)).hexdigest()
 
@@ -191,7 +221,7 @@ class Samples:
             columns={m: c for m, c in columns.items() if keep_empty or c.present.any()},
             **{
                 name: pick(getattr(self, name))
-                for name in ("ids", "labels", "places", "test", "groups", "spans")
+                for name in ("ids", "labels", "places", "test", "groups", "spans", "hidden")
             },
         )
 
@@ -215,7 +245,11 @@ def is_ignored(name: str, patterns: Sequence[str]) -> bool:
     """Whether the user asked to leave this out, or an operating system put it there."""
     name = name.casefold()
     litter = name.startswith((".", "~$")) or name in ("thumbs.db", "desktop.ini", "__macosx")
-    return litter or any(fnmatchcase(name, pattern.casefold()) for pattern in patterns)
+    return litter or is_named(name, patterns)
+
+
+def is_named(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name.casefold(), pattern.casefold()) for pattern in patterns)
 
 
 def entries(folder: Path, ignore: Sequence[str] = ()) -> list[Path]:

@@ -6,25 +6,49 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedsift.data.samples import Samples
+from fedsift.data.samples import Samples, is_named
 from fedsift.errors import UserError
 from fedsift.records import Array
-from fedsift.settings import Settings
+from fedsift.settings import Settings, listed
 
 TEST_SHARE = 0.2
+FOLDS = 3
 
 
 def hold_out(samples: Samples, rng: np.random.Generator) -> Samples:
-    """Mark a fifth as test samples, unless the data says which they are."""
+    """Mark a fifth of the labelled samples as test samples, unless the data says which they are.
+
+    What would give a test sample away to training is left out: an overlapping window, or an
+    unlabelled sample of its group.
+    """
     if samples.test is not None:
-        return samples
-    if samples.groups is not None and len(set(samples.groups)) > 1:
-        return replace(samples, test=_by_group(samples.groups, rng))
-    if samples.groups is not None:
+        cause = "test samples have no label to be scored against; left out."
+        return _without(samples, samples.test & ~samples.labelled, cause)
+    known = samples.take(np.flatnonzero(samples.labelled), keep_empty=True)
+    test = np.zeros(len(samples), bool)
+    if samples.groups and known.groups and len(set(known.groups)) > 1:
+        test[samples.labelled] = _by_group(known.groups, rng)
+        tested = {group for group, held in zip(samples.groups, test, strict=True) if held and group}
+        akin = np.array([group in tested for group in samples.groups]) & ~test
+        cause = "unlabelled samples are of a test sample's group; left out."
+        return _without(replace(samples, test=test), akin, cause)
+    if known.groups:
         samples = samples.noting("it has only one group, so the group cannot guide the split.")
-    if samples.spans is not None:
-        return _by_time(samples, samples.spans)
-    return replace(samples, test=_stratified(samples, rng))
+    if samples.spans is None:
+        test[samples.labelled] = _stratified(known, rng)
+        return replace(samples, test=test)
+    test[samples.labelled] = _last_in_time(known)
+    starts, ends = np.sort(samples.spans[test], axis=0).T
+    begun = np.searchsorted(starts, samples.spans[:, 1])
+    overlaps = begun > np.searchsorted(ends, samples.spans[:, 0], "right")
+    cause = "windows overlap the cut before the test part; left out."
+    return _without(replace(samples, test=test), overlaps & ~test, cause)
+
+
+def _without(samples: Samples, unwanted: Array, cause: str) -> Samples:
+    if not unwanted.any():
+        return samples
+    return samples.take(np.flatnonzero(~unwanted)).noting(f"{unwanted.sum()} {cause}")
 
 
 def _rows_by(keys: Iterable[Hashable]) -> list[list[int]]:
@@ -48,17 +72,12 @@ def _by_group(groups: list[str], rng: np.random.Generator) -> Array:
     return test
 
 
-def _by_time(samples: Samples, spans: Array) -> Samples:
-    """The last fifth of each class. Training windows that overlap a test window are dropped."""
+def _last_in_time(samples: Samples) -> Array:
+    """The last fifth of each class."""
     test = np.zeros(len(samples), bool)
     for rows in _rows_by(samples.labels):
         test[rows[len(rows) - round(TEST_SHARE * len(rows)) :]] = True
-    starts, ends = np.sort(spans[test], axis=0).T
-    overlaps = np.searchsorted(starts, spans[:, 1]) > np.searchsorted(ends, spans[:, 0], "right")
-    kept = replace(samples, test=test).take(np.flatnonzero(test | ~overlaps))
-    if dropped := len(samples) - len(kept):
-        return kept.noting(f"{dropped} windows overlap the cut before the test part; left out.")
-    return kept
+    return test
 
 
 def _stratified(samples: Samples, rng: np.random.Generator) -> Array:
@@ -70,6 +89,24 @@ def _stratified(samples: Samples, rng: np.random.Generator) -> Array:
         for index in rng.permutation(len(copies))[:count]:
             test[[rows[position] for position in copies[index]]] = True
     return test
+
+
+def last_fifth(targets: Array) -> Array:
+    """A mask. Of each class the last and not a random fifth, since neighbouring windows overlap."""
+    held_out = np.zeros(len(targets), bool)
+    kinds = np.unique(np.packbits(targets, axis=1), axis=0, return_inverse=True)[1].ravel()
+    for kind in np.unique(kinds):
+        rows = np.flatnonzero(kinds == kind)
+        held_out[rows[len(rows) - len(rows) // 5 :]] = True
+    return held_out
+
+
+def folds(targets: Array) -> Array:
+    """Each sample's fold: a stretch of its class, since neighbours in time are too alike."""
+    found = np.zeros(len(targets), int)
+    for turn, rows in enumerate(_rows_by(targets.argmax(axis=1).tolist())):
+        found[rows] = (np.arange(len(rows)) * FOLDS // len(rows) + turn) % FOLDS
+    return found
 
 
 def dirichlet_sites(
@@ -98,7 +135,7 @@ def dirichlet_sites(
     }
 
 
-def thin(samples: Samples, settings: Settings, rng: np.random.Generator) -> Samples:
+def thin(samples: Samples, name: str, settings: Settings, rng: np.random.Generator) -> Samples:
     """Take away training labels and modalities, as the experiment settings ask."""
     train = samples.train_rows.tolist()
     if settings.classes_per_site != "all":
@@ -113,12 +150,18 @@ def thin(samples: Samples, settings: Settings, rng: np.random.Generator) -> Samp
             if seen[samples.labels[row]] <= settings.labels_per_class:
                 first.append(row)
         train = first
-    if len(train) < len(samples.train_rows):
-        samples = samples.take(sorted(train + samples.test_rows.tolist()))
+    unlabelled = is_named(name, listed(settings.unlabelled_sites))
+    taken = np.zeros(len(samples), bool)
+    taken[np.setdiff1d(samples.train_rows, [] if unlabelled else train)] = True
+    if taken.any() and (unlabelled or settings.keep_unlabelled):
+        labels = [() if gone else own for own, gone in zip(samples.labels, taken, strict=True)]
+        samples = replace(samples, labels=labels, hidden=taken)
+    elif taken.any():
+        samples = samples.take(np.flatnonzero(~taken))
     if settings.missing_modalities:
-        draws = {name: rng.random() for name in samples.columns}
+        draws = {modality: rng.random() for modality in samples.columns}
         bar = min(settings.missing_modalities, max(draws.values()))
-        columns = {name: c for name, c in samples.columns.items() if draws[name] >= bar}
+        columns = {m: c for m, c in samples.columns.items() if draws[m] >= bar}
         usable = np.any([column.present for column in columns.values()], axis=0)
         samples = replace(samples, columns=columns).take(np.flatnonzero(usable))
     return samples

@@ -13,10 +13,10 @@ import numpy as np
 
 from fedsift.data.samples import Column
 from fedsift.errors import UserError
+from fedsift.frame import standardise
 from fedsift.models.bank import Bank
 from fedsift.protocol import Kind, Moments, Reading, Shape
 from fedsift.records import Array
-from fedsift.schema import standardise
 
 
 class Embedder(Protocol):

@@ -5,12 +5,13 @@ and `combine` turns the blocks into probabilities. Shapley values swap blocks be
 """
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from scipy.optimize import minimize
 
 from fedsift.labelling import ONE_LABEL, Labelling, labelling
+from fedsift.models.trees import Trees
 from fedsift.records import Array, Finite, Record
 
 ENCODER, HEAD_START, OWN = range(3)
@@ -41,15 +42,21 @@ class Evidence(NamedTuple):
         )
 
 
-class _Fusion(Record):
+class BaseFusion(Record):
     multi_label: bool
+
+    additive: ClassVar[bool] = True
+    """`combine` depends only on the sum of the blocks."""
 
     @property
     def labels(self) -> Labelling:
         return labelling(self.multi_label)
 
+    def decide(self, probabilities: Array) -> Array:
+        return self.labels.decide(probabilities)
 
-class Weighted(_Fusion):
+
+class Weighted(BaseFusion):
     """A weight per modality and expert, plus the site's class prior.
 
     The site's own model only shifts probability among the classes that the site has seen, so it
@@ -114,7 +121,7 @@ def own_share(counts: Array, individuality: float) -> float:
     return float(max(0.03, effective**3 / (effective**3 + SELF_SUFFICIENT**3)))
 
 
-class Linear(_Fusion):
+class Linear(BaseFusion):
     """Logistic regression on the encoders' outputs, shrunk towards their plain mean."""
 
     kind: Literal["linear"] = "linear"
@@ -170,16 +177,11 @@ class Linear(_Fusion):
         return self.labels.centred(evidence.logits[:, :, ENCODER]) * evidence.shares()[..., None]
 
 
-class Forest(_Fusion):
+class Forest(BaseFusion, Trees):
     """MFedMC's fusion: ten trees over the encoders' predicted labels, kept as plain arrays."""
 
     kind: Literal["forest"] = "forest"
-    roots: Finite
-    children: Finite
-    """(nodes, 2). A leaf is its own child."""
-    features: Finite
-    thresholds: Finite
-    values: Finite
+    additive = False
 
     @classmethod
     def fit(
@@ -188,29 +190,16 @@ class Forest(_Fusion):
         """With a `uniform` prior, the leaves are freed of the site's class frequencies, and a
         class that the site lacks is answered when the encoders agree on it.
         """
-        # Squared error on one-hot targets is the Gini criterion, and it covers several labels too.
         from sklearn.ensemble import RandomForestRegressor
 
         if uniform:
             evidence, targets = _with_unanimous_votes(evidence, targets)
         votes = _votes(evidence, labels).reshape(len(targets), -1)
         forest = RandomForestRegressor(10, max_features="sqrt", random_state=seed)
-        forest.fit(votes, targets.astype("f8") if targets.shape[1] > 1 else targets[:, 0])
-        trees = [estimator.tree_ for estimator in forest.estimators_]
-        roots = np.cumsum([0] + [tree.node_count for tree in trees[:-1]])
-        children = []
-        for root, tree in zip(roots, trees, strict=True):
-            below = np.c_[tree.children_left, tree.children_right]
-            children.append(root + np.where(below < 0, np.arange(len(below))[:, None], below))
-        values = np.concatenate([tree.value[:, :, 0] for tree in trees])
-        return cls(
-            multi_label=not labels.exclusive,
-            roots=roots,
-            children=np.concatenate(children),
-            features=np.concatenate([tree.feature for tree in trees]).clip(0),
-            thresholds=np.concatenate([tree.threshold for tree in trees]),
-            values=labels.shifted(values, -labels.log_prior(targets)) if uniform else values,
-        )
+        arrays = cls.arrays(forest, votes, targets)
+        if uniform:
+            arrays["values"] = labels.shifted(arrays["values"], -labels.log_prior(targets))
+        return cls.model_validate(arrays | {"multi_label": not labels.exclusive})
 
     def inputs(self, evidence: Evidence) -> Array:
         return _votes(evidence, self.labels)
@@ -219,16 +208,7 @@ class Forest(_Fusion):
         rows = np.ascontiguousarray(inputs.reshape(len(inputs), -1))
         keys = rows.view(f"V{rows.strides[0]}").ravel()
         _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
-        distinct, nodes = rows[first], np.tile(self.roots, (len(first), 1))
-        while True:
-            asked = np.take_along_axis(distinct, self.features[nodes], axis=1)
-            following = self.children[nodes, (asked > self.thresholds[nodes]).astype(int)]
-            if np.array_equal(following, nodes):
-                return self.values[nodes].mean(axis=1)[inverse]
-            nodes = following
-
-
-Fusion = Weighted | Linear | Forest
+        return self.votes(rows[first])[inverse]
 
 
 def _votes(evidence: Evidence, labels: Labelling) -> Array:

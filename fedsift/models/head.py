@@ -26,7 +26,7 @@ class Head:
     def __init__(self, plan: Plan, schema: Schema, modality: str) -> None:
         self.name, self.modalities, self.parts = modality, [modality], [modality]
         self._plan, self._labels = plan, schema.labelling
-        self._shape = (len(schema.classes), schema.modalities[modality].width)
+        self._shape = (len(schema.classes), schema.modalities[modality].size)
         # The bias is the weight of one more feature, sized to learn at the pace of the others.
         self._constant = np.float32(0.3 * self._shape[1] ** 0.5)
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from fedsift.data.media import read_pixels
 from fedsift.data.samples import Column, Samples, resample
+from fedsift.frame import coordinates, standardise
 from fedsift.models.embedders import embed
 from fedsift.protocol import Moments, Reading, Schema
 from fedsift.records import Array
-from fedsift.schema import standardise
 
 
 @dataclass
@@ -21,15 +21,30 @@ class Inputs:
     schema: Schema
     reading: Reading
     scales: dict[str, Moments]
-    _made: dict[tuple[str, str | int], Array] = field(default_factory=dict)
+    _made: dict[tuple[str, str | int], Array] = field(default_factory=dict, init=False)
+
+    def of(self, samples: Samples) -> "Inputs":
+        """Other samples, read in the same way."""
+        return Inputs(samples, self.schema, self.reading, self.scales)
 
     def present(self, modality: str) -> Array:
         return self._column(modality).present
 
+    def columns(self, modality: str) -> Array:
+        """A table's columns, standardised."""
+        shape, moments = self.schema.modalities[modality], self.schema.moments.get(modality)
+        if (modality, "columns") not in self._made:
+            made = embed(self._column(modality), shape, moments, self.reading)
+            self._made[modality, "columns"] = made
+        return self._made[modality, "columns"]
+
     def embeddings(self, modality: str) -> Array:
+        """In the frame's space, if the run has one."""
         shape, moments = self.schema.modalities[modality], self.schema.moments.get(modality)
         if (modality, "embeddings") not in self._made:
             made = embed(self._column(modality), shape, moments, self.reading)
+            if shape.frame_width:
+                made = coordinates(made, shape) * self.present(modality)[:, None]
             self._made[modality, "embeddings"] = made
         return self._made[modality, "embeddings"]
 

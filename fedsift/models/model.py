@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -10,14 +10,17 @@ import numpy as np
 import safetensors.numpy
 from pydantic import Field
 
-from fedsift import files
+from fedsift import chunks, files
 from fedsift.errors import UserError
 from fedsift.models.discriminant import Discriminant
 from fedsift.models.encoders import Encoder, Parts, encoders
-from fedsift.models.fusion import Evidence, Fusion
+from fedsift.models.fusion import Evidence, Forest, Linear, Weighted
 from fedsift.models.inputs import Inputs
-from fedsift.protocol import Moments, Plan, Reading, Schema
+from fedsift.models.sift import Blend, Posterior
+from fedsift.protocol import Moments, Plan, Pooled, Reading, Schema
 from fedsift.records import Array, Finite, Record
+
+Fusion = Blend | Weighted | Linear | Forest
 
 
 class Experts(Record):
@@ -26,22 +29,27 @@ class Experts(Record):
     head_start: Discriminant | None
     own: Discriminant
 
+    def logits(self, inputs: Inputs, modality: str, rows: Array) -> Array:
+        """(samples, 2, classes). With no head start, the own model stands in."""
+        labels, start = inputs.schema.labelling, self.head_start
+        own = self.own.scores(inputs.embeddings(modality)[rows], labels)
+        return np.stack(
+            [start.scores(inputs.features(modality)[rows], labels) if start else own, own], 1
+        )
 
-def expert_logits(experts: dict[str, Experts], inputs: Inputs, rows: Array) -> Array:
-    """(samples, modalities, experts, classes). With no head start, the own model stands in."""
-    labels, scores = inputs.schema.labelling, []
-    for name, each in experts.items():
-        own = each.own.scores(inputs.embeddings(name)[rows], labels)
-        start = each.head_start
-        scores.append([start.scores(inputs.features(name)[rows], labels) if start else own, own])
-    return np.moveaxis(np.array(scores), 2, 0)
+
+def expert_logits(experts: Mapping[str, Experts | Posterior], inputs: Inputs, rows: Array) -> Array:
+    """(samples, modalities, experts, classes)"""
+    return np.stack([each.logits(inputs, name, rows) for name, each in experts.items()], axis=1)
 
 
 def gather(
     used: Sequence[Encoder], weights: Parts, inputs: Inputs, rows: Array, experts: Array | None
 ) -> Evidence:
     """Each encoder's logits for these rows, and beside it the `expert_logits`, if any."""
-    logits = np.stack([encoder.logits(weights, inputs, rows) for encoder in used], axis=1)
+    logits = np.zeros((len(rows), len(used), len(inputs.schema.classes)), "f4")
+    for index, encoder in enumerate(used) if len(rows) else ():
+        logits[:, index] = encoder.logits(weights, inputs, rows)
     logits = np.nan_to_num(logits).clip(-1e3, 1e3)[:, :, None]
     present = [np.any([inputs.present(m)[rows] for m in e.modalities], axis=0) for e in used]
     if experts is not None:
@@ -57,14 +65,20 @@ class Model(Record):
     modalities: list[str]
     scales: dict[str, Moments]
     weights: dict[str, dict[str, Finite]]
-    experts: dict[str, Experts]
+    experts: dict[str, Experts | Posterior]
     fusion: Annotated[Fusion, Field(discriminator="kind")]
+    pooled: dict[str, list[Pooled]] = {}
+    advice: dict[str, float] = {}
+    """For fitting it to other data: the sums behind it, one for each group, and how to use them."""
 
     def probabilities(self, inputs: Inputs, rows: Array) -> Array:
         used = encoders(self.plan, self.schema_, self.modalities, self.round)
-        experts = expert_logits(self.experts, inputs, rows) if self.experts else None
-        evidence = gather(used, self.weights, inputs, rows, experts)
-        return self.fusion.combine(self.fusion.inputs(evidence))
+        found = []
+        for batch in chunks.batches(len(rows), len(used) * len(self.schema_.classes)):
+            experts = expert_logits(self.experts, inputs, rows[batch]) if self.experts else None
+            evidence = gather(used, self.weights, inputs, rows[batch], experts)
+            found.append(self.fusion.combine(self.fusion.inputs(evidence)))
+        return np.concatenate(found)
 
     def save(self, folder: Path) -> None:
         """The JSON names its arrays' file and is written last, so a crash leaves a whole model."""

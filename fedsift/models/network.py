@@ -97,7 +97,7 @@ class Network:
         shape, side = self._schema.modalities[modality], self._plan.image_size
         name = "mlp" if embedded else architecture(self._plan, shape.kind)
         if name in ON_EMBEDDINGS or shape.kind not in ("signal", "image"):
-            return name, (shape.width,)
+            return name, (shape.size,)
         if shape.kind == "image":
             return name, (3, side, side)
         return name, (len(shape.channels), shape.length)

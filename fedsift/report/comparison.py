@@ -1,7 +1,7 @@
 """The mean and spread of several strategies' runs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -28,6 +28,8 @@ class Comparison:
     runs: dict[str, list[Run]]
     places: dict[str, list[str]]
     link_speed: float
+    pooled: dict[str, float | None] = field(default_factory=dict)
+    """By seed: the accuracy of the learner behind `alone`, on all sites' training samples."""
 
     def figure(self, strategy: str, key: str) -> Spread:
         """Mean and standard deviation over the seeds in which the figure is defined."""
@@ -37,6 +39,8 @@ class Comparison:
 
     def _value(self, run: Run, key: str) -> float | None:
         assert run.summary is not None
+        if key == "pooled_accuracy":
+            return self.pooled.get(str(run.summary["seed"]))
         if key == "cpu_seconds":
             return float(sum(entry[key] for entry in run.history))
         if key == "calculated_link_seconds":
@@ -46,7 +50,7 @@ class Comparison:
         return None if run.summary[key] is None else float(run.summary[key])
 
     def rows(self) -> list[list[str]]:
-        """For people: a header, a row per strategy, then the two baselines that need no run."""
+        """For people: a header, a row per strategy, then the yardsticks that need no run."""
 
         def score(strategy: str, key: str) -> str:
             found = self.figure(strategy, key)
@@ -60,13 +64,13 @@ class Comparison:
             rows.append(
                 [name, *(score(name, k) for k in _SCORES), *(cost(name, k) for k in _COSTS)]
             )
-        for name in ("alone", "majority"):
+        for name in ("alone", "pooled", "majority"):
             figure = score(next(iter(self.runs)), f"{name}_accuracy")
             rows.append([f"({name})", figure, *[""] * (len(rows[0]) - 2)])
         return rows
 
     def spreadsheet(self) -> list[list[object]]:
-        keys = [*_SCORES, "alone_accuracy", "majority_accuracy", *_COSTS]
+        keys = [*_SCORES, "alone_accuracy", "majority_accuracy", *_COSTS, "pooled_accuracy"]
         rows: list[list[object]] = [
             ["strategy", "seeds", *(k + e for k in keys for e in ("", "_sd"))]
         ]
@@ -79,7 +83,8 @@ class Comparison:
         seeds = max(map(len, self.runs.values()))
         return (
             f"Scores are %, mean ± standard deviation of {seeds} seed{'s' * (seeds > 1)}; bytes are"
-            " per site. CPU time includes embedding in the first run that needs it."
+            " per site. (pooled) is (alone)'s learner on all training samples in one place."
+            " CPU time includes embedding in the first run that needs it."
             " *Calculated, not measured: each round's busiest site at"
             f" {self.link_speed:g} Mbit/s."
         )
@@ -100,4 +105,4 @@ def read(folder: Path) -> Comparison:
     about = read_json(folder / "comparison.json")
     places = {name: runs for name, runs in about["runs"].items() if runs}
     runs = {name: [read_run(folder / place) for place in each] for name, each in places.items()}
-    return Comparison(runs, places, about["link_speed"])
+    return Comparison(runs, places, about["link_speed"], about.get("pooled", {}))

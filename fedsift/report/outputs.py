@@ -32,17 +32,26 @@ class Run:
             return f"{name} trained {sites} sites for {cost}, but none has test samples to score."
         gains = [site["gain"] for site in self.sites() if site["gain"] is not None]
         better, worse = sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
+        unlabelled = [site for site in self.sites() if not site["n_train"] and site["n_test"]]
+        right = sum((site["accuracy"] or 0) * site["n_test"] for site in unlabelled)
+        without = percent(right / sum(site["n_test"] for site in unlabelled)) if unlabelled else ""
+        if not gains:
+            return f"With {name}, accuracy is {without} at sites without labels, for {cost}."
+        compared = [site for site in self.sites() if site["gain"] is not None]
+        tested = sum(site["n_test"] for site in compared)
+        accuracy = percent(sum(site["accuracy"] * site["n_test"] for site in compared) / tested)
         return (
-            f"With {name}, accuracy is {percent(summary['accuracy'])}, against"
-            f" {percent(summary['alone_accuracy'])} for training alone: {better} of {sites} sites"
-            f" gained and {worse or 'none'} lost, for {cost}."
-        )
+            f"With {name}, accuracy is {accuracy}, against"
+            f" {percent(summary['alone_accuracy'])} for training alone: {better} of"
+            f" {sites - len(unlabelled)} sites gained and {worse or 'none'} lost, for {cost}."
+        ) + f" At the {len(unlabelled)} without labels it is {without}." * bool(unlabelled)
 
     def sites(self) -> list[dict[str, Any]]:
         """From the smallest gain to the largest; sites with no score come last."""
         found = []
         for name, site in (self.summary or {"sites": {}})["sites"].items():
-            gain = None if site["accuracy"] is None else site["accuracy"] - site["alone_accuracy"]
+            alone = site["alone_accuracy"]
+            gain = None if alone is None else site["accuracy"] - alone
             found.append({**site, "name": name, "gain": gain})
         return sorted(found, key=lambda site: (site["gain"] is None, site["gain"] or 0))
 

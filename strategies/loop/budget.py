@@ -12,8 +12,8 @@ import numpy as np
 
 from fedsift import codec, limits, metrics, protocol
 from fedsift.models.encoders import parts_of
-from fedsift.protocol import Describe, Description, HeadStart, Moments, Shape
-from fedsift.records import Record
+from fedsift.protocol import Describe, Description, Factor, HeadStart, Moments, Shape
+from fedsift.records import Array, Record
 from fedsift.schema import signature_width
 from strategies.loop.journal import Journal
 from strategies.loop.state import Member, State
@@ -21,31 +21,47 @@ from strategies.loop.state import Member, State
 _MANY = limits.SAMPLES
 _BID = protocol.RawBid(samples=_MANY, loss=1, impact=1, drift=1, candidate=_MANY)
 _STEP = {"run": "0" * 16, "round": _MANY, "base": _MANY, "committed": _MANY}
-SCORES = len(protocol.Scores(correct=_MANY).pack())
-CLOSE = len(protocol.Close.model_validate(_STEP).pack())
-"""With no deliveries."""
+_ADVICE = {f"setting {number}": 1.0 for number in range(7)}
 
 
 class Budgets:
     def __init__(self, state: State, journal: Journal, describe: Describe) -> None:
         self._state, self._journal, self._describe = state, journal, len(describe.pack())
-        self._classes = len(state.schema_.classes)
+        self._classes, self._sums = len(state.schema_.classes), state.plan.signature == "sums"
+        self.scores = _size(protocol.Scores(correct=_MANY, trials=self._trials(80)))
+        bare = protocol.Close.model_validate(_STEP)
+        self._close = _size(bare.but(advice=_ADVICE if self._sums else {}))
+        self.advice = self._close - _size(bare)
 
     def signatures(self, site: Description) -> int:
+        return self._signatures(site, self._shapes(site), whole=True)
+
+    def least_signatures(self, site: Description) -> int:
+        """Sums can be cut down to one modality's, without the directions of its scatter."""
+        if not self._sums:
+            return self.signatures(site)
+        return max(self._signatures(site, {m: s}, False) for m, s in self._shapes(site).items())
+
+    def _signatures(self, site: Description, shapes: dict[str, Shape], whole: bool) -> int:
         plan, signatures = self._state.plan, {}
-        rows = {"none": 0, "classes": len(site.classes), "mean": 1, "subspace": plan.subspace_rank}
-        count = rows[plan.signature]
-        for name, shape in site.modalities.items() if count else ():
+        rows = {"none": 0, "mean": 1, "subspace": plan.subspace_rank}
+        count = rows.get(plan.signature, len(site.classes))
+        for name, shape in shapes.items() if count else ():
             signatures[name] = protocol.Signature(
                 vectors=np.zeros((count, signature_width(shape, plan)), "f4"),
                 classes=list(range(self._classes, self._classes + count)),
                 counts=[_MANY] * count,
             )
-        return _size(protocol.Signatures(signatures=signatures, moments=_moments(site)))
+        scatters = {
+            m: Factor.blank(s.size, s.size * whole) for m, s in shapes.items() if self._sums
+        }
+        moments = _moments(shapes)
+        return _size(protocol.Signatures(signatures=signatures, moments=moments, scatters=scatters))
 
     def bids(self, site: Description) -> int:
         parts = parts_of(self._state.plan, self._state.schema_, site.modalities)
-        return _size(protocol.Bids(correct=_MANY, bids=dict.fromkeys(parts, _BID)))
+        bids = dict.fromkeys(parts, _BID)
+        return _size(protocol.Bids(correct=_MANY, trials=self._trials(16), bids=bids))
 
     def uploads(self, parts: Iterable[str]) -> int:
         """Apart from a recipe's own arrays, for which each request names the room."""
@@ -59,6 +75,7 @@ class Budgets:
         none = np.zeros((0, self._classes), bool)
         counts = dict.fromkeys(protocol.FinalScores.model_fields, _MANY)
         arrays = {
+            "trials": None,
             "confusion": self._state.schema_.labelling.confusion(none, none),
             "histograms": metrics.histograms(none, none),
         }
@@ -77,18 +94,25 @@ class Budgets:
         parts = parts_of(plan, state.schema_, site.modalities)
         starts = {m: self._head_start(s, signed) for m, s in site.modalities.items()}
         enrolment = {
-            "scales": _moments(site),
-            "head_starts": starts if plan.head_start else {},
+            "scales": _moments(self._shapes(site)),
+            "head_starts": starts if plan.head_start and not self._sums else {},
             "deliveries": [
                 protocol.Delivery(part=part, group=_MANY, snapshot={})
                 for part in parts * plan.candidates
             ],
         }
-        down = _size(protocol.Sign(run=state.run, schema_=state.schema_, plan=plan))
-        down += _size(protocol.Enrol.model_validate(_STEP | enrolment))
+        down = _size(protocol.Sign(run=state.run, schema_=state.schema_, plan=plan, room=_MANY))
+        down += _size(protocol.Enrol.model_validate(_STEP | enrolment)) + self.advice
         down += sum(snapshots[part] for part in parts)
         spent, reserve = self._spent(site.name), self._reserve(site)
-        return spent[0] + self.signatures(site) + SCORES + reserve[0], spent[1] + down + reserve[1]
+        up = self.least_signatures(site) + self.scores
+        return spent[0] + up + reserve[0], spent[1] + down + reserve[1]
+
+    def enrolment_room(self, name: str, member: Member) -> float:
+        """What a site may receive at enrolment, with the close set aside."""
+        if member.budget.down is None:
+            return math.inf
+        return member.budget.down - self._spent(name)[1] - self._reserve(member.description)[1]
 
     def left(self, name: str, member: Member, closing: bool = False) -> tuple[float, float]:
         """What a site may still send and receive now, with the close set aside until it comes."""
@@ -108,12 +132,18 @@ class Budgets:
 
     def can_close(self, name: str, member: Member) -> bool:
         up, down = self.left(name, member, closing=True)
-        return up >= self.final_scores and down >= CLOSE
+        return up >= self.final_scores and down >= self._close
 
     @cached_property
     def _uploads(self) -> dict[str, int]:
         blobs = {part: bytes(self.update(part)) for part in self._state.parts}
         return {part: _size(protocol.Uploads(updates={part: blob})) for part, blob in blobs.items()}
+
+    def _shapes(self, site: Description) -> dict[str, Shape]:
+        return {name: self._state.schema_.modalities[name] for name in site.modalities}
+
+    def _trials(self, most: int) -> Array | None:
+        return np.zeros(most, "f4") if self._sums else None
 
     def _head_start(self, shape: Shape, signed: int) -> HeadStart:
         rank = min(HeadStart.MOST_RANK, shape.width, signed)
@@ -129,7 +159,7 @@ class Budgets:
     def _reserve(self, site: Description) -> tuple[int, int]:
         """The close, with room to reconnect twice and to do it again after a crash."""
         description = len(site.but(spent=(2**40, 2**40)).pack())
-        return 2 * (self.final_scores + description), 2 * (CLOSE + self._describe)
+        return 2 * (self.final_scores + description), 2 * (self._close + self._describe)
 
     def _spent(self, name: str) -> tuple[int, int]:
         traffic = self._journal.traffic[name]
@@ -144,8 +174,8 @@ def _less(limit: int | None, used: int) -> float:
     return math.inf if limit is None else limit - used
 
 
-def _moments(site: Description) -> dict[str, Moments]:
-    zeros = {name: np.zeros(shape.width, "f4") for name, shape in site.modalities.items()}
+def _moments(shapes: dict[str, Shape]) -> dict[str, Moments]:
+    zeros = {name: np.zeros(shape.size, "f4") for name, shape in shapes.items()}
     return {name: Moments(count=2**48, mean=z, variance=z) for name, z in zeros.items()}
 
 

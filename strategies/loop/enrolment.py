@@ -1,21 +1,21 @@
 """Bringing sites into a run: the founders together, and late joiners as they come."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
 
-from fedsift import protocol, schema
+from fedsift import frame, protocol, schema
 from fedsift.errors import RunError, UserError
 from fedsift.models.encoders import is_head, parts_of
 from fedsift.models.head import Head
 from fedsift.policy import budget_of
 from fedsift.protocol import Description, Signatures
-from fedsift.records import Weights
+from fedsift.records import Array, Weights
 from fedsift.seeds import generator
 from strategies.loop import budget
-from strategies.loop.hooks import Cohort
+from strategies.loop.notes import notes
+from strategies.loop.placing import cohort_of, place
 from strategies.loop.session import Session
 from strategies.loop.state import GroupWeights, Member, Part
 from strategies.maths.grouping import Grouping, one_group
@@ -31,16 +31,17 @@ def found(session: Session, founders: list[Description]) -> Groupings:
     initial, snapshots = _initial_weights(session, founders)
     least = _least(session, founders, snapshots)
     _check_study_budget(session, least.values())
-    replies = _sign(session, [site for site in founders if _affords(session, site, least)])
+    replies = _sign(session, founders, least)
     if not replies:
         raise RunError("No site could be enrolled. The messages above say why.")
+    labelled = [r for site, r in replies.items() if state.members[site].description.n_train]
     for name in state.schema_.modalities:
-        if moments := [reply.moments[name] for reply in replies.values() if name in reply.moments]:
-            state.scales[name] = schema.pool(moments)
+        if moments := [reply.moments[name] for reply in labelled if name in reply.moments]:
+            state.scales[name] = frame.pool(moments)
 
     groupings = {}
     for name, weights in initial.items():
-        cohort = _cohort(session, name, state.members)
+        cohort = cohort_of(session, name, state.members)
         nobody = one_group(0, "No site sent a signature.")
         grouping = session.hooks.group(cohort) if cohort.sites else nobody
         count = int(np.max(grouping.labels, initial=0)) + 1
@@ -58,8 +59,8 @@ def found(session: Session, founders: list[Description]) -> Groupings:
         if cohort.sites:
             groupings[name] = (cohort.sites, grouping)
             log.info("%s: %d group%s. %s", name, count, "s" * (count > 1), grouping.reason)
-    _place(session, list(replies))
-    _enrol(session, list(replies), session.settings.wait)
+    place(session, list(replies))
+    session.hooks.review(state, 0, _enrol(session, list(replies), session.settings.wait))
     return groupings
 
 
@@ -92,8 +93,8 @@ def admit(session: Session, arrivals: list[str]) -> None:
         for name, part in state.parts.items()
     }
     least = _least(session, waiting, snapshots)
-    signed = list(_sign(session, [site for site in waiting if _affords(session, site, least)]))
-    _place(session, signed)
+    signed = list(_sign(session, waiting, least))
+    place(session, signed)
     _enrol(session, signed, session.settings.deadline)
     for name in sorted(set(signed) & set(session.enrolled())):
         log.info("Site %r has joined.", name)
@@ -185,13 +186,22 @@ def _affords(session: Session, site: Description, least: dict[str, tuple[int, in
     return False
 
 
-def _sign(session: Session, sites: list[Description]) -> dict[str, Signatures]:
-    state, by_name = session.state, {site.name: site for site in sites}
+def _sign(
+    session: Session, sites: list[Description], least: dict[str, tuple[int, int]]
+) -> dict[str, Signatures]:
+    """Sums may take all that a site's budget has beyond its `least`."""
+    state, budgets = session.state, session.budgets
+    by_name = {site.name: site for site in sites if _affords(session, site, least)}
+    largest = {}
+    for name, site in by_name.items():
+        limit = site.budget.within(budget_of(session.settings)).up
+        spare = budget.room(limit, least[name][0] - budgets.least_signatures(site))
+        largest[name] = min(budgets.signatures(site), spare)
     request = protocol.Sign(run=state.run, schema_=state.schema_, plan=state.plan)
     replies = session.link.ask(
-        dict.fromkeys(by_name, request),
+        {name: request.but(room=room) for name, room in largest.items()},
         Signatures,
-        {site.name: session.budgets.signatures(site) for site in sites},
+        largest,
         session.settings.deadline if state.parts else session.settings.wait,
     )
     for name, reply in list(replies.items()):
@@ -204,15 +214,20 @@ def _sign(session: Session, sites: list[Description]) -> dict[str, Signatures]:
             del replies[name]
         elif name not in state.members:
             limits = site.budget.within(budget_of(session.settings))
-            state.members[name] = Member(
-                description=site, budget=limits, signatures=reply.signatures
-            )
+            state.members[name] = Member(description=site, budget=limits, **dict(reply))
+            for note in notes(state, site):
+                log.warning("Note: site %r: %s.", name, note)
     return replies
 
 
 def _fits(session: Session, site: Description, reply: Signatures) -> bool:
-    plan, classes, shapes = session.state.plan, session.state.schema_.classes, site.modalities
+    plan, classes = session.state.plan, session.state.schema_.classes
+    shapes = {name: session.state.schema_.modalities[name] for name in site.modalities}
     if not set(reply.signatures) | set(reply.moments) <= set(shapes):
+        return False
+    if set(reply.scatters) != (set(reply.signatures) if plan.signature == "sums" else set()):
+        return False
+    if any(len(scatter.diagonal) != shapes[m].size for m, scatter in reply.scatters.items()):
         return False
     if plan.signature == "none" and reply.signatures:
         return False
@@ -220,54 +235,17 @@ def _fits(session: Session, site: Description, reply: Signatures) -> bool:
         rows, width = signature.vectors.shape
         if width != schema.signature_width(shapes[name], plan):
             return False
-        if plan.signature == "classes" and not (
+        if plan.signature in ("classes", "sums") and not (
             rows == len(signature.classes)
             and max(signature.classes) < len(classes)
             and name in reply.moments
         ):
             return False
-    return all(len(moments.mean) == shapes[name].width for name, moments in reply.moments.items())
+    return all(len(moments.mean) == shapes[name].size for name, moments in reply.moments.items())
 
 
-def _cohort(session: Session, part: str, sites: Iterable[str]) -> Cohort:
-    state = session.state
-    signed = sorted(site for site in sites if part in state.members[site].signatures)
-    return Cohort(
-        modality=part,
-        sites=signed,
-        signatures=[state.members[site].signatures[part] for site in signed],
-        scale=state.scales.get(part),
-        classes=len(state.schema_.classes),
-        rng=generator(session.settings.seed, "group", part),
-    )
-
-
-def _place(session: Session, sites: list[str]) -> None:
-    """Put each site in its nearest group; with no signature to go by, in the largest."""
-    state = session.state
-    for name, part in state.parts.items():
-        holders = [
-            site
-            for site in sites
-            if site not in part.members
-            and name
-            in parts_of(state.plan, state.schema_, state.members[site].description.modalities)
-        ]
-        sizes = Counter(part.members.values())
-        placed = dict.fromkeys(holders, max(sorted(sizes), key=sizes.__getitem__, default=0))
-        if len(sizes) > 1 and any(name in state.members[site].signatures for site in holders):
-            cohort = _cohort(session, name, [*part.members, *holders])
-            distances = session.hooks.group(cohort).distances
-            groups = np.array([part.members.get(site, -1) for site in cohort.sites])
-            signed = [int(group) for group in np.unique(groups[groups >= 0])]
-            if distances is not None and signed:
-                means = [distances[:, groups == group].mean(axis=1) for group in signed]
-                nearest = np.argmin(means, axis=0)
-                placed |= {cohort.sites[i]: signed[nearest[i]] for i in np.flatnonzero(groups < 0)}
-        part.members |= placed
-
-
-def _enrol(session: Session, sites: list[str], seconds: float) -> None:
+def _enrol(session: Session, sites: list[str], seconds: float) -> list[Array]:
+    """Returns the sites' trials."""
     state, steps = session.state, {}
     for site in sites:
         modalities = state.members[site].description.modalities
@@ -280,7 +258,16 @@ def _enrol(session: Session, sites: list[str], seconds: float) -> None:
             head_starts={p.name: p.head_starts[p.members[site]] for p in parts if p.head_starts},
         )
         steps[site] = session.with_deliveries(step, site, float("inf")).but(parcels=[])
-    replies = session.link.ask(steps, protocol.Scores, dict.fromkeys(steps, budget.SCORES), seconds)
+    rooms = {
+        site: session.budgets.enrolment_room(site, state.members[site]) - len(step.pack())
+        for site, step in steps.items()
+    }
+    for site, pooled in session.hooks.welcome(state, rooms).items():
+        steps[site].pooled = pooled
+    replies = session.link.ask(
+        steps, protocol.Scores, dict.fromkeys(steps, session.budgets.scores), seconds
+    )
     for site, reply in replies.items():
         session.acknowledge(site, steps[site])
         state.members[site].correct = reply.correct
+    return [reply.trials for reply in replies.values() if reply.trials is not None]

@@ -6,9 +6,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fedsift.protocol import Moments, Plan, Signature
-from fedsift.records import Weights
-from strategies.loop.state import Part
+from fedsift.models.model import Model
+from fedsift.protocol import Moments, Plan, Pooled, Signature
+from fedsift.records import Array, Weights
+from strategies.loop.state import Part, State
 from strategies.maths.grouping import Grouping
 
 
@@ -78,3 +79,9 @@ class Hooks(Protocol):
     def select(self, round: Round) -> list[Bid]: ...
 
     def average(self, round: Round, part: Part, updates: list[Update]) -> None: ...
+
+    def welcome(self, state: State, sites: dict[str, float]) -> dict[str, dict[str, Pooled]]: ...
+
+    def review(self, state: State, round: int, reports: list[Array]) -> None: ...
+
+    def shared_model(self, state: State, plain: Model) -> Model: ...

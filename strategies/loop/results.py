@@ -1,15 +1,20 @@
 """The close of a run, and the files that say how it went."""
 
 import json
+from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from fedsift import files, metrics, protocol
 from fedsift.errors import RunError
+from fedsift.models.fusion import Linear
+from fedsift.models.model import Model
 from fedsift.protocol import FinalScores
 from strategies.loop.enrolment import Groupings
+from strategies.loop.notes import notes
 from strategies.loop.session import Session
+from strategies.recipe import Recipe, recipe_of
 
 _HEAT_MAP_SITES = 120
 
@@ -51,7 +56,10 @@ def _adds_up(session: Session, site: str, scores: FinalScores) -> bool:
 
 
 def summarise(session: Session, scores: dict[str, FinalScores]) -> dict[str, Any]:
-    """A site that missed the close is listed, with null scores, and is in no total."""
+    """A site that missed the close is listed, with null scores, and is in no total.
+
+    One with no labels to train on is in neither baseline, since it has none.
+    """
     state, traffic = session.state, session.journal.traffic
 
     def total(field: str) -> Any:
@@ -63,12 +71,16 @@ def summarise(session: Session, scores: dict[str, FinalScores]) -> dict[str, Any
             "n_train": about.n_train,
             "n_test": about.n_test,
             "accuracy": metrics.ratio(own.correct, about.n_test) if own else None,
-            "alone_accuracy": metrics.ratio(own.alone_correct, about.n_test) if own else None,
+            "alone_accuracy": metrics.ratio(own.alone_correct, about.n_test)
+            if own and about.n_train
+            else None,
             "bytes_up": traffic[name].up,
             "bytes_down": traffic[name].down,
-        }
+        } | ({"n_unlabelled": about.n_unlabelled} if about.n_unlabelled else {})
 
-    tested = sum(state.members[name].description.n_test for name in scores)
+    scored = [state.members[name].description for name in scores]
+    tested = sum(site.n_test for site in scored)
+    comparable = sum(site.n_test for site in scored if site.n_train)
     return {
         "format": files.FORMAT,
         "strategy": session.hooks.name,
@@ -78,15 +90,47 @@ def summarise(session: Session, scores: dict[str, FinalScores]) -> dict[str, Any
         "macro_f1": metrics.macro_f1(total("confusion")),
         "auc": metrics.auc(total("histograms")),
         "rare_recall": metrics.ratio(total("rare_correct"), total("rare")),
-        "majority_accuracy": metrics.ratio(total("majority_correct"), tested),
-        "alone_accuracy": metrics.ratio(total("alone_correct"), tested),
+        "majority_accuracy": metrics.ratio(total("majority_correct"), comparable),
+        "alone_accuracy": metrics.ratio(total("alone_correct"), comparable),
         "bytes_up": sum(each.up for each in traffic.values()),
         "bytes_down": sum(each.down for each in traffic.values()),
         "groups": {name: part.groups() for name, part in state.parts.items()},
         "sites": {name: site(name) for name in sorted(state.members)},
         "classes": state.schema_.classes,
         "confusion": total("confusion").tolist(),
+        "notes": [
+            {"site": name, "note": note}
+            for name in sorted(state.members)
+            for note in notes(state, state.members[name].description)
+        ],
     }
+
+
+def save_shared_model(session: Session) -> None:
+    """There is none if sites share nothing, or keep some layers to themselves."""
+    state, plan = session.state, session.state.plan
+    if plan.upload == "never" or type(recipe_of(plan)).private_layers is not Recipe.private_layers:
+        return
+    schema = state.schema_
+    largest = {
+        name: Counter(part.members.values()).most_common(1) for name, part in state.parts.items()
+    }
+    used = 1 if plan.joint and state.round >= plan.joint_from else len(schema.modalities)
+    plain = Model(
+        schema_=schema,
+        plan=plan,
+        reading=session.describe.reading,
+        round=state.round,
+        modalities=sorted(schema.modalities),
+        scales=state.scales,
+        weights={
+            name: state.parts[name].weights(top[0][0] if top else 0)
+            for name, top in largest.items()
+        },
+        experts={},
+        fusion=Linear.plain(used, len(schema.classes), schema.labelling),
+    )
+    session.hooks.shared_model(state, plain).save(session.journal.out / "model")
 
 
 def save_groupings(session: Session, groupings: Groupings) -> None:

@@ -43,6 +43,9 @@ def play(session: Session, number: int) -> dict[str, Any] | None:
     for site, answer in answers.items():
         session.acknowledge(site, offers[site])
         state.members[site].correct = answer.correct
+    session.hooks.review(
+        state, number, [a.trials for a in answers.values() if a.trials is not None]
+    )
 
     bids = [bid for site, answer in answers.items() for bid in _bids(session, number, site, answer)]
     round = Round(number, bids, generator(settings.seed, "round", number), state.memory)
@@ -52,7 +55,9 @@ def play(session: Session, number: int) -> dict[str, Any] | None:
         for site, answer in answers.items():
             if answer.updates:
                 session.journal.trouble(site, "was refused", "it sent an update unasked")
-        asked, uploads = _collect(session, number, session.hooks.select(round) if bids else [])
+        asked, uploads = _collect(
+            session, number, session.hooks.select(round) if bids and not session.stopped else []
+        )
 
     used = {}
     for name, received in _by_part(session, answers, asked, uploads).items():
@@ -90,7 +95,7 @@ def _offers(session: Session, number: int) -> dict[str, protocol.Offer]:
         parts = list(dict(session.wanted(site)))
         up, down = budgets.left(site, member)
         up -= budgets.bids(member.description)
-        if up < 0 or down < budgets.collect(parts):
+        if up < 0 or down < budgets.collect(parts) + budgets.advice:
             continue
         offer = session.step(protocol.Offer, site, number)
         session.with_deliveries(offer, site, down - budgets.collect(parts))

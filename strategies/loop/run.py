@@ -13,6 +13,7 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedsift import files, metrics, protocol, schema
+from fedsift.data.checks import NO_LABELS
 from fedsift.data.federation import reading_of
 from fedsift.errors import RunError, UserError
 from fedsift.models.encoders import check_encoder
@@ -53,11 +54,13 @@ def run(hooks: Hooks, settings: Settings, config: Config, grid: Grid, out: Path)
                 session = _begin(hooks, settings, config, link, journal, describe)
             else:
                 _check_resume(state, settings, config, out)
-                if state.round == settings.rounds and (out / "summary.json").exists():
+                session = Session(
+                    hooks, settings, state, link, journal, describe, _may_stop(config)
+                )
+                if session.finished and (out / "summary.json").exists():
                     link.meet(describe, settings.deadline)  # a site that is here checks its data
                     write_report(out)
                     return dict(json.loads((out / "summary.json").read_text(encoding="utf-8")))
-                session = Session(hooks, settings, state, link, journal, describe)
                 log.info("Going on after round %d.", state.round)
                 _gather(session, everyone=True)
                 _reopen(session)
@@ -67,6 +70,10 @@ def run(hooks: Hooks, settings: Settings, config: Config, grid: Grid, out: Path)
             f"Cannot write in {out}: {error.strerror}. The last checkpoint is whole;"
             " mend this, then add --resume."
         ) from error
+
+
+def _may_stop(config: Config) -> bool:
+    return config["rounds"] == "auto"
 
 
 def _reopen(session: Session) -> None:
@@ -88,17 +95,19 @@ def _begin(
 ) -> Session:
     plan = hooks.final_plan()
     founders = _founders(settings, link, describe)
+    if not any(site.n_train and site.classes for site in founders):
+        raise UserError(f"The run cannot start: {NO_LABELS}")
     shapes = {site.name: site.modalities for site in founders}
     if conflicts := schema.conflicts(shapes, {site.name: site.classes for site in founders}):
         raise UserError("\n".join(conflicts))
-    state = State(run=describe.run, config=config, schema_=schema.build(founders), plan=plan)
+    state = State(run=describe.run, config=config, schema_=schema.build(founders, plan), plan=plan)
     check_encoder(plan, state.schema_)
     expected = max(site.peers for site in founders) or settings.sites
     complete = expected != "auto" and len(founders) >= expected
     hooks.check({site.name: list(site.modalities) for site in founders}, complete)
     modalities, classes = ", ".join(state.schema_.modalities), len(state.schema_.classes)
     log.info("%s: %d sites, %d classes, with %s.", hooks.name, len(founders), classes, modalities)
-    session = Session(hooks, settings, state, link, journal, describe)
+    session = Session(hooks, settings, state, link, journal, describe, _may_stop(config))
     results.save_groupings(session, enrolment.found(session, founders))
     _commit(session, {"answered": len(session.enrolled())})
     return session
@@ -137,7 +146,7 @@ def _founders(
 def _finish(session: Session) -> dict[str, Any]:
     state, out = session.state, session.journal.out
     report_due = 0.0
-    while state.round < session.settings.rounds:
+    while not session.finished:
         if (started := time.monotonic()) > report_due:  # at most a twentieth of the time
             write_report(out)
             report_due = time.monotonic() + max(5.0, 20 * (time.monotonic() - started))
@@ -150,10 +159,13 @@ def _finish(session: Session) -> dict[str, Any]:
             raise _no_quorum(session)
         state.round += 1
         _commit(session, entry)
+    if session.stopped:
+        log.info("No more rounds: held-out training samples show no gain from them.")
 
     _gather(session, everyone=True)
     scores = results.close(session)
     summary = results.summarise(session, scores)
+    results.save_shared_model(session)
     entry = {"accuracy": summary["accuracy"], "answered": len(scores), "close": True}
     session.journal.write(state, state.round + 1, entry)
     session.journal.tracker.report(state.run, state.round + 1, summary)
@@ -215,9 +227,9 @@ def _commit(session: Session, entry: dict[str, Any]) -> None:
     journal.commit(state, {"accuracy": accuracy, **entry})
     log.info(
         "round %*d/%d  accuracy %s  up %s  down %s",
-        len(str(session.settings.rounds)),
+        len(str(session.settings.most_rounds)),
         state.round,
-        session.settings.rounds,
+        session.settings.most_rounds,
         percent(accuracy),
         size(sum(traffic.up for traffic in journal.traffic.values())),
         size(sum(traffic.down for traffic in journal.traffic.values())),
@@ -230,7 +242,7 @@ def _check_resume(state: State, settings: Settings, config: Config, out: Path) -
         for key, was in state.config.items()
         if key not in _MAY_CHANGE and config.get(key) != was
     ]
-    if settings.rounds < state.round:
+    if settings.most_rounds < state.round:
         changes.append(f"'rounds' is {settings.rounds}, but {state.round} are done")
     if changes:
         raise UserError(

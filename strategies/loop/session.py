@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from fedsift.protocol import Describe, Parcel, Step
+from fedsift.protocol import Collect, Describe, Parcel, Step
 from fedsift.settings import Settings
 from strategies.loop.budget import Budgets
 from strategies.loop.hooks import Hooks
@@ -23,6 +23,16 @@ class Session:
     link: Link
     journal: Journal
     describe: Describe
+    may_stop: bool
+    """The run ends as soon as it has settled."""
+
+    @property
+    def finished(self) -> bool:
+        return self.state.round >= self.settings.most_rounds or self.stopped
+
+    @property
+    def stopped(self) -> bool:
+        return self.may_stop and self.state.settled
 
     @cached_property
     def budgets(self) -> Budgets:
@@ -38,6 +48,7 @@ class Session:
     def step(self, kind: type[S], site: str, round: int, **fields: Any) -> S:
         member = self.state.members[site]
         base, committed = member.generation, member.committed
+        fields |= {} if kind is Collect else {"advice": self.state.advice}
         return kind(run=self.state.run, round=round, base=base, committed=committed, **fields)
 
     def with_deliveries(self, step: S, site: str, room: float) -> S:

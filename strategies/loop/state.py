@@ -8,6 +8,7 @@ from fedsift.protocol import (
     Budget,
     Delivery,
     Description,
+    Factor,
     HeadStart,
     Moments,
     Plan,
@@ -119,6 +120,9 @@ class Member(Record):
     description: Description
     budget: Budget
     signatures: dict[str, Signature] = {}
+    moments: dict[str, Moments] = {}
+    scatters: dict[str, Factor] = {}
+    """With `signatures`, the site's contribution."""
     generation: int = 0
     """The site's steps that the coordinator has seen answered. Zero: it must be enrolled."""
     committed: int = 0
@@ -147,6 +151,9 @@ class State(Record):
     members: dict[str, Member] = {}
     parts: dict[str, Part] = {}
     memory: Memory = {}
+    advice: dict[str, float] = {}
+    settled: bool = False
+    """The strategy has found that more rounds would not help."""
     traffic: dict[str, Traffic] = {}
     journal: dict[str, int] = {}
     """How many bytes of each journal file belong to committed rounds."""

@@ -1,4 +1,9 @@
-"""Interventional Shapley values of modalities."""
+"""Interventional Shapley values of modalities (Lundberg and Lee, arXiv:1705.07874).
+
+    value[i] = sum over coalitions S without i of  (worth(S + i) - worth(S)) / (n * C(n - 1, |S|))
+
+A coalition's worth is the mean prediction when the other modalities come from other samples.
+"""
 
 from collections.abc import Callable
 from itertools import product
@@ -15,12 +20,16 @@ ORDERS = 8
 
 
 def shapley_values(
-    predict: Callable[[Array], Array], inputs: Array, rng: np.random.Generator
+    predict: Callable[[Array], Array],
+    inputs: Array,
+    rng: np.random.Generator,
+    additive: bool = False,
 ) -> Array:
     """(samples, modalities, classes) for `inputs` of shape (samples, modalities, ...).
 
     The samples are also the background: a modality outside the coalition takes each sample's
-    value in turn.
+    value in turn. If `predict` is `additive`, and so sees only the sum over modalities, the time
+    grows with their number and not with its square.
     """
     count, players = inputs.shape[:2]
     known: dict[tuple[bool, ...], Array] = {}
@@ -49,6 +58,9 @@ def shapley_values(
         return values
     for _ in range(ORDERS):
         drawn = rng.permutation(players)
+        if additive:
+            values[:, drawn] += _along(predict, inputs[:, drawn]) / (2 * ORDERS)
+            continue
         for order in (drawn, drawn[::-1]):
             members = [False] * players
             for player in order:
@@ -58,7 +70,24 @@ def shapley_values(
     return values
 
 
-def impact(predict: Callable[[Array], Array], inputs: Array, rng: np.random.Generator) -> Array:
+def _along(predict: Callable[[Array], Array], inputs: Array) -> Array:
+    """Each modality's gains when they join in this order and in its reverse, added up."""
+    count, players = inputs.shape[:2]
+    inside = np.concatenate([0 * inputs[:, :1], inputs.cumsum(axis=1)], axis=1)
+    forwards, backwards = [], []
+    for joined in range(players + 1):
+        mixed = inside[:, None, joined] + (inside[:, -1] - inside[:, joined])[None]
+        pairs = predict(mixed.reshape(-1, 1, *inputs.shape[2:])).reshape(count, count, -1)
+        forwards.append(pairs.mean(axis=1))
+        backwards.append(pairs.mean(axis=0))
+    return np.diff(np.stack(forwards, axis=1) - np.stack(backwards, axis=1), axis=1)
+
+
+def impact(
+    predict: Callable[[Array], Array],
+    inputs: Array,
+    rng: np.random.Generator,
+    additive: bool = False,
+) -> Array:
     """For each modality, its absolute values summed over classes and averaged over samples."""
-    sample = inputs[rng.permutation(len(inputs))[:SAMPLES]]
-    return np.abs(shapley_values(predict, sample, rng)).sum(axis=2).mean(axis=0)
+    return np.abs(shapley_values(predict, inputs, rng, additive)).sum(axis=2).mean(axis=0)

@@ -1,7 +1,4 @@
-"""sift: groups only where data differ, a head start from signatures, and small messages.
-
-Sites bid from a forward pass, and only the chosen ones train.
-"""
+"""sift's half on the coordinator."""
 
 import math
 from dataclasses import replace
@@ -9,14 +6,21 @@ from dataclasses import replace
 import numpy as np
 
 from fedsift import settings
-from fedsift.protocol import Plan
+from fedsift.models.model import Model
+from fedsift.protocol import Plan, Pooled
+from fedsift.records import Array
 from fedsift.settings import Share, setting
 from strategies.base import Strategy, by_site
 from strategies.loop.hooks import Bid, Cohort, Round
+from strategies.loop.state import State
 from strategies.maths.grouping import Grouping
+from strategies.maths.head_start import head_starts
 from strategies.maths.selection import best, scaled
+from strategies.sift import trials
+from strategies.sift.adapting import unfitted
 from strategies.sift.groups import find_groups
-from strategies.sift.head_start import head_starts
+from strategies.sift.pooling import Pool, pooled
+from strategies.sift.recipe import SiftRecipe
 
 
 class Sift(Strategy):
@@ -24,29 +28,74 @@ class Sift(Strategy):
         share: Share = setting(0.25, "The share of bids that are taken in each round.")
 
     options: Options
+    Recipe = SiftRecipe
 
     def plan(self) -> Plan:
-        return (
-            super()
-            .plan()
-            .but(
-                signature="classes",
-                head_start=True,
-                signal_encoder="head",
-                train="on-collect",
-                impact=True,
-                prior_in_loss=True,
-                replay=True,
-                fusion="weighted",
-                bits=4,
-            )
-        )
+        """In a round, sites bid from a forward pass, and only the chosen ones train."""
+        exchange = {"signature": "sums", "head_start": True, "fusion": "weighted"}
+        rounds = {"signal_encoder": "head", "train": "on-collect", "impact": True, "bits": 4}
+        return super().plan().but(prior_in_loss=True, replay=True, **exchange, **rounds)
+
+    def final_plan(self) -> Plan:
+        """Only weighted fusion can use the sums. Without them, sites send class means and train."""
+        plan = super().final_plan()
+        unused = plan.signature == "sums" and not (plan.head_start and plan.fusion == "weighted")
+        return plan.but(signature="classes") if unused else plan
 
     def group(self, cohort: Cohort) -> Grouping:
         assert cohort.scale is not None, "class signatures come with moments"
         grouping = find_groups(cohort.signatures, cohort.scale, cohort.rng)
+        if self.final_plan().signature == "sums":
+            return grouping
         starts = head_starts(cohort.signatures, grouping.labels, cohort.scale, cohort.classes)
         return replace(grouping, head_starts=starts)
+
+    def welcome(self, state: State, sites: dict[str, float]) -> dict[str, dict[str, Pooled]]:
+        """A site's room is shared evenly, and what one modality leaves goes to the next."""
+        found: dict[str, dict[str, Pooled]] = {site: {} for site in sites}
+        rooms = dict(sites)
+        for name in state.schema_.modalities if state.plan.signature == "sums" else ():
+            pool = Pool(state, name)
+            for site in sites:
+                own = state.members[site].description.modalities
+                wrapping = len(name.encode()) + 16
+                if name in own:
+                    share = rooms[site] / sum(other >= name for other in own)
+                    sent = pool.for_site(site, share - wrapping, rooms[site] - wrapping)
+                    if sent:
+                        found[site][name] = sent
+                        rooms[site] -= len(sent.pack()) + wrapping
+        return found
+
+    def review(self, state: State, round: int, reports: list[Array]) -> None:
+        """The run has settled when the encoders' gain has not grown for a few rounds."""
+        if state.plan.signature != "sums":
+            return
+        if not round:
+            advice, measurable = trials.after_rehearsal(reports)
+            state.settled = not measurable
+        else:
+            advice, gain = trials.after_round(reports, trials.Advice(**state.advice))
+            most, since = state.memory.get("best gain", (0.0, 0))
+            if gain >= most + trials.LEAST_GAIN:
+                most, since = state.memory["best gain"] = gain, round
+            state.settled = round - since >= trials.PATIENCE
+        state.advice = advice._asdict()
+
+    def shared_model(self, state: State, plain: Model) -> Model:
+        """From all sites' sums. It keeps each group's too, for `fedsift adapt` to choose from."""
+        if state.plan.signature != "sums":
+            return plain
+        sums, advice = {}, state.advice
+        for name in state.schema_.modalities:
+            pool = Pool(state, name)
+            if pool.everyone:
+                groups = list(pool.groups.values()) if len(pool.groups) > 1 else []
+                each = (pooled(pool.everyone, group) for group in [None, *groups])
+                sums[name] = [found for found in each if found]
+                if groups:  # no one group's encoder suits everyone
+                    advice = advice | {"sums": 1.0, "encoders": 0.0}
+        return unfitted(plain.but(pooled=sums, advice=advice))
 
     def select(self, round: Round) -> list[Bid]:
         """The best bid of every group and modality, then the best of the rest.

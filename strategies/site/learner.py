@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from fedsift.models.encoders import Encoder, Lesson, Parts
-from fedsift.models.fusion import ENCODER, Evidence, Forest, Fusion, Linear
+from fedsift.models.fusion import ENCODER, Evidence, Forest, Linear
 from fedsift.models.inputs import Inputs
-from fedsift.models.model import Model, gather
+from fedsift.models.model import Fusion, Model, gather
 from fedsift.protocol import HeadStart, Plan
 from fedsift.records import Array
 from fedsift.seeds import generator
@@ -23,7 +23,9 @@ class Learner:
         self.site, self.inputs, self.plan, self.head_starts = site, inputs, plan, head_starts
         self.labels = inputs.schema.labelling
         self.targets = inputs.samples.targets(inputs.schema.classes)
-        self.every_row = np.arange(len(self.targets))
+        self.judged = np.arange(len(self.targets))
+        """The samples that losses, impacts and fusion go by."""
+        self.advice: dict[str, float] = {}
         self.log_prior = self.labels.log_prior(self.targets)
         self.prior = self.log_prior * (plan.prior == "local")
 
@@ -43,23 +45,27 @@ class Learner:
         return Lesson(rows, self.targets[rows], offset, self.rng(round, encoder.name), centres)
 
     def evidence(self, used: Sequence[Encoder], weights: Parts) -> Evidence:
-        return gather(used, weights, self.inputs, self.every_row, None)
+        return gather(used, weights, self.inputs, self.judged, None)
 
     def loss(self, evidence: Evidence, encoder: int) -> float:
         """One encoder's mean loss. No other modality has a part in it."""
         present = evidence.present[:, encoder]
         logits = evidence.logits[present, encoder, ENCODER]
         logits = logits + self.log_prior * self.plan.prior_in_loss
-        return max(self.labels.loss(logits, self.targets[present]), 0) / max(int(present.sum()), 1)
+        return max(self.labels.loss(logits, self.targets[self.judged[present]]), 0) / max(
+            int(present.sum()), 1
+        )
 
     def fuse(self, evidence: Evidence, round: int) -> Fusion:
         uniform = self.plan.prior == "uniform"
-        if self.plan.fusion == "forest":
+        if self.plan.fusion == "forest" and len(self.targets):
             seed = int(self.rng(round, "forest").integers(2**32))
             return Forest.fit(evidence, self.targets, self.labels, seed, uniform)
         plain = Linear.plain(evidence.present.shape[1], self.targets.shape[1], self.labels)
+        if not len(self.targets) or (self.plan.fusion == "sum" and uniform):
+            return plain
         if self.plan.fusion == "sum":
-            return plain if uniform else plain.fit_bias(evidence, self.targets)
+            return plain.fit_bias(evidence, self.targets)
         return plain.fit(evidence, self.targets, self.log_prior, self.prior)
 
     def model(self, weights: Parts, fusion: Fusion, round: int) -> Model:
@@ -74,6 +80,14 @@ class Learner:
             experts={},
             fusion=fusion,
         )
+
+    def rehearse(self) -> Array | None:
+        """Numbers for the strategy to review at enrolment: at most 80, about training samples."""
+        return None
+
+    def validate(self, fit: "Fit") -> Array | None:
+        """The same in each round: at most 16."""
+        return None
 
     def rng(self, round: int, purpose: str) -> np.random.Generator:
         return generator(self.inputs.reading.seed, self.site, round, purpose)
@@ -104,4 +118,11 @@ class Fit:
 
     def impacts(self) -> Array:
         rng = self.learner.rng(self.round, "shapley")
-        return shapley.impact(self.fusion.combine, self.fusion.inputs(self.evidence), rng)
+        evidence = self.evidence.take(
+            rng.permutation(len(self.evidence.present))[: shapley.SAMPLES]
+        )
+        if not len(evidence.present):
+            return np.zeros(len(self.used))
+        return shapley.impact(
+            self.fusion.combine, self.fusion.inputs(evidence), rng, self.fusion.additive
+        )

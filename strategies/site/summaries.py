@@ -1,8 +1,10 @@
 """The summaries that a site makes of its training samples."""
 
 import numpy as np
+from scipy import sparse
 
 from fedsift.data.samples import Samples
+from fedsift.frame import moments
 from fedsift.models.encoders import uses_embeddings
 from fedsift.models.inputs import Inputs
 from fedsift.protocol import Moments, Plan, Signature, Signatures
@@ -12,7 +14,7 @@ from fedsift.seeds import generator
 
 
 def channel_moments(samples: Samples, rows: dict[str, Array]) -> dict[str, Moments]:
-    columns = {name: samples.columns[name] for name in rows}
+    columns = {name: samples.columns[name] for name in rows if len(rows[name])}
     return {name: moments(c.readings(rows[name])) for name, c in columns.items() if c.channels}
 
 
@@ -20,11 +22,12 @@ def sign(inputs: Inputs, rows: dict[str, Array], plan: Plan) -> Signatures:
     """The signature that the plan asks for, and the moments of the embeddings that it needs."""
     targets = inputs.samples.targets(inputs.schema.classes)
     found = Signatures(signatures={}, moments={})
+    by_class = plan.signature in ("classes", "sums")
     for name, chosen in rows.items():
-        wanted = plan.signature == "classes" or plan.fusion == "weighted"
+        wanted = by_class or plan.fusion == "weighted"
         if wanted or uses_embeddings(plan, inputs.schema, name):
             found.moments[name] = moments(inputs.embeddings(name)[chosen])
-        if plan.signature == "classes":
+        if by_class:
             if means := class_means(inputs.embeddings(name)[chosen], targets[chosen]):
                 found.signatures[name] = means
         elif plan.signature != "none":
@@ -32,18 +35,16 @@ def sign(inputs: Inputs, rows: dict[str, Array], plan: Plan) -> Signatures:
     return found
 
 
-def moments(values: Array) -> Moments:
-    """Of (n, channels), over the values that are not NaN."""
-    counts = (~np.isnan(values)).sum(axis=0)
-    known = np.maximum(counts, 1)
-    mean = np.nansum(values, axis=0, dtype="f8") / known
-    variance = np.nansum((values - mean.astype("f4")) ** 2, axis=0, dtype="f8") / known
-    return Moments(
-        count=len(values),
-        mean=mean.astype("f4"),
-        variance=variance.astype("f4"),
-        counts=None if (counts == len(values)).all() else counts,
-    )
+def whereabouts(inputs: Inputs, rows: dict[str, Array], plan: Plan) -> Signatures:
+    """From a site without labels: only what is needed to place it in a group."""
+    rows = rows if plan.signature in ("classes", "sums") else {}
+    found = {name: moments(inputs.embeddings(name)[chosen]) for name, chosen in rows.items()}
+    return Signatures(signatures={}, moments=found)
+
+
+def most_directions(samples: int, fewest: int) -> int:
+    """Of a scatter matrix. With as many directions as samples, it would span the samples."""
+    return samples if fewest == 1 else (samples - 1) // max(fewest, 3)
 
 
 def class_means(embeddings: Array, targets: Array) -> Signature | None:
@@ -51,7 +52,9 @@ def class_means(embeddings: Array, targets: Array) -> Signature | None:
     classes = np.flatnonzero(counts)
     if not len(classes):
         return None
-    means = targets[:, classes].T.astype("f8") @ embeddings / counts[classes, None]
+    means = (
+        sparse.csr_array(targets[:, classes]).T @ embeddings.astype("f8") / counts[classes, None]
+    )
     return Signature(
         vectors=means.astype("f4"), classes=classes.tolist(), counts=counts[classes].tolist()
     )

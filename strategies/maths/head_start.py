@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedsift.frame import standardise
 from fedsift.protocol import HeadStart, Moments, Signature
 from fedsift.records import Array
-from fedsift.schema import standardise
 from strategies.maths.distances import by_class, within_variance
 
 BORROWED = 0.25

@@ -1,0 +1,109 @@
+"""The pieces of a saved sift model. `strategies/sift` has the maths that fits them."""
+
+from typing import Literal
+
+import numpy as np
+from scipy.special import logsumexp
+
+from fedsift.labelling import Labelling
+from fedsift.models.fusion import ENCODER, HEAD_START, OWN, BaseFusion, Evidence
+from fedsift.models.inputs import Inputs
+from fedsift.models.trees import Trees
+from fedsift.records import Array, Finite, Record
+
+TAIL = 0.3
+"""Student's degrees of freedom, per dimension."""
+VOLUME = 0.25
+"""The share of the log-determinant that counts, since most dimensions hold only noise."""
+LEAST_VOTE = 0.03
+"""Added to the trees' votes, so that they cannot rule a class out."""
+
+
+class Gaussian(Record):
+    """Each class has a mean and a diagonal covariance, in a basis that they all share.
+
+    Its score is the log-density per dimension of a Student's t, which does not grow overconfident
+    far from every class, so that no one modality can shout down the others:
+
+        d = mean((x basis - means)^2 / variances)
+        score = -(1 + TAIL) log(1 + d / TAIL) - VOLUME mean(log variances)
+    """
+
+    basis: Finite
+    """(width, width)"""
+    means: Finite
+    variances: Finite
+    """(classes, width). With several labels, each is two classes: with it, and then without."""
+    known: Finite
+    """The classes that have a mean."""
+
+    def logits(self, embeddings: Array, labels: Labelling) -> Array:
+        """A class without a mean ties with the best, which leaves it to other modalities."""
+        points, weights = embeddings @ self.basis, 1 / self.variances
+        centre = self.means[self.known].mean(axis=0)  # or float32 would lose the differences
+        points, means = points - centre, self.means - centre
+        distances = points**2 @ weights.T - 2 * points @ (means * weights).T
+        distances = (distances + (means**2 * weights).sum(axis=1)).clip(0) / len(self.basis)
+        volumes = np.log(self.variances).mean(axis=1)
+        scores = -(1 + TAIL) * np.log1p(distances / TAIL) - VOLUME * volumes
+        if not labels.exclusive:
+            return np.subtract(*np.split(scores, 2, axis=1)) * self.known.reshape(2, -1).all(axis=0)
+        return np.where(self.known, scores - scores[:, self.known].max(axis=1, keepdims=True), 0)
+
+
+class Posterior(Record):
+    """What a site believes of one modality: the federation's knowledge, fitted to its own."""
+
+    gaussian: Gaussian | None = None
+    trees: Trees | None = None
+    """For a table: from the site's own samples only."""
+
+    def logits(self, inputs: Inputs, modality: str, rows: Array) -> Array:
+        """(samples, 2, classes), with zeros for an expert that is not there."""
+        labels = inputs.schema.labelling
+        found = np.zeros((len(rows), 2, len(inputs.schema.classes)), "f4")
+        if self.gaussian:
+            found[:, 0] = self.gaussian.logits(inputs.embeddings(modality)[rows], labels)
+        if self.trees:
+            votes = self.trees.votes(inputs.columns(modality)[rows])
+            against = 1 if labels.exclusive else 1 - votes + LEAST_VOTE
+            found[:, 1] = np.log((votes + LEAST_VOTE) / against)
+        return found
+
+
+class Blend(BaseFusion):
+    """A weight for each modality's encoder, Gaussian and trees, plus the site's class prior.
+
+    The trees only move probability among the classes that the site has seen.
+    """
+
+    kind: Literal["blend"] = "blend"
+    weights: Finite
+    """(modalities, 3)"""
+    prior: Finite
+    seen: Finite
+    never_none: bool = False
+    """With several labels: no training sample had none, so the likeliest is always given."""
+
+    def inputs(self, evidence: Evidence) -> Array:
+        terms = evidence.logits * (evidence.shares()[..., None] * self.weights)[..., None]
+        blocks = [terms[:, :, ENCODER] + terms[:, :, HEAD_START], terms[:, :, OWN]]
+        return np.stack(blocks, axis=2).astype("f4")
+
+    def logits(self, inputs: Array) -> Array:
+        total = inputs.sum(axis=1)
+        shared = total[:, 0] + self.prior
+        moved = shared + total[:, 1]
+        if self.labels.exclusive and 0 < self.seen.sum() < len(self.seen) and total[:, 1].any():
+            before, after = (logsumexp(each[:, self.seen], axis=1) for each in (shared, moved))
+            moved += (before - after)[:, None]
+        return np.where(self.seen, moved, shared)
+
+    def combine(self, inputs: Array) -> Array:
+        return self.labels.probabilities(self.logits(inputs))
+
+    def decide(self, probabilities: Array) -> Array:
+        decisions = self.labels.decide(probabilities)
+        if self.never_none:
+            decisions[np.arange(len(decisions)), probabilities.argmax(axis=1)] = True
+        return decisions

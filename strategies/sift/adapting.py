@@ -1,0 +1,47 @@
+"""Fitting a model from sums to a site that took no part, and to no site at all."""
+
+import numpy as np
+
+from fedsift import chunks
+from fedsift.data.samples import Column, Samples
+from fedsift.frame import floored
+from fedsift.models.inputs import Inputs
+from fedsift.models.model import Model
+from fedsift.protocol import Pooled
+from strategies.sift.learner import SiftLearner
+
+
+def learner_for(model: Model, inputs: Inputs, unlabelled: Inputs) -> SiftLearner:
+    """With the sums of the group whose class means lie nearest to the site's samples."""
+    pooled = {
+        name: min(model.pooled[name], key=lambda each: _distance(each, name, inputs, unlabelled))
+        for name in inputs.samples.columns
+        if name in model.pooled
+    }
+    learner = SiftLearner("", inputs, unlabelled, model.plan, pooled)
+    learner.advice = model.advice
+    return learner
+
+
+def unfitted(model: Model) -> Model:
+    """The model of a site with no samples, from the first sums of each modality."""
+    shapes = model.schema_.modalities
+    columns = {name: Column(shapes[name].kind, np.full(0, None)) for name in model.modalities}
+    nothing = Inputs(Samples("", [], [], columns), model.schema_, model.reading, model.scales)
+    learner = learner_for(model, nothing, nothing)
+    return model.but(experts=learner.from_sums()[0], fusion=learner.blend())
+
+
+def _distance(pooled: Pooled, modality: str, inputs: Inputs, unlabelled: Inputs) -> float:
+    """Of each sample to its own class's mean, or without a label to the nearest."""
+    unit, total = np.sqrt(floored(pooled.within.diagonal)), 0.0
+    means = pooled.means.astype("f8") / unit
+    for each in (inputs, unlabelled):
+        rows = chunks.some(np.flatnonzero(each.present(modality)), len(means))
+        points = each.embeddings(modality)[rows] / unit
+        distances = (means**2).sum(axis=1) - 2 * points @ means.T
+        allowed = np.tile(pooled.support > 0, (len(rows), 1))
+        if each is inputs and each.schema.labelling.exclusive:
+            allowed &= each.samples.targets(each.schema.classes)[rows]
+        total += np.where(allowed, distances, np.inf).min(axis=1)[allowed.any(axis=1)].sum()
+    return total

@@ -1,0 +1,101 @@
+"""What sites try on their training samples, and the advice that the coordinator draws from it.
+
+One site has too few samples to choose well, and an unlabelled site has none to choose by.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from fedsift.records import Array
+from strategies.sift.unlabelled import SHARPNESS, WAYS
+
+SHARPNESSES = SHARPNESS * 1.5 ** np.arange(-3, 8)
+PSEUDO_COUNTS = (0.5, 0.15, 0.05)
+"""Added to a site's count of each class, for its prior."""
+MIXES = ((1.0, 0.0), (1.0, 0.5), (1.0, 1.0), (0.6, 0.5), (0.6, 1.0), (0.6, 2.0), (0.3, 2.0))
+"""Weights of the model from the sums, and of the encoders that rounds train."""
+LEAST_GAIN = 0.02
+"""The share of the held-out loss that encoders must save, to be used or to be trained further."""
+PATIENCE = 3
+
+
+class Advice(NamedTuple):
+    way: float = 0
+    """The position in `WAYS` of how to use unlabelled samples."""
+    sharpness: float = SHARPNESS
+    blind: float = SHARPNESS
+    """The sharpness at a site without labels."""
+    pseudo: float = PSEUDO_COUNTS[0]
+    never_none: float = 0
+    """1 if every training sample in the federation has a label."""
+    sums: float = 1.0
+    encoders: float = 0.0
+
+
+class Rehearsal(NamedTuple):
+    """A site's results from the other sites' sums alone, on its labelled samples."""
+
+    counts: Array
+    """Samples held out for the rounds, and whether any sample has none of the labels."""
+    right: Array
+    """For each way, the samples that it gets right with every label hidden."""
+    blind_losses: Array
+    """(ways, sharpnesses), likewise"""
+    losses: Array
+    """(pseudo-counts, sharpnesses), with the site's other labels as the class prior"""
+
+    @classmethod
+    def blank(cls) -> Self:
+        ways, grid = len(WAYS), len(SHARPNESSES)
+        shapes = (2,), (ways,), (ways, grid), (len(PSEUDO_COUNTS), grid)
+        return cls(*(np.zeros(shape) for shape in shapes))
+
+    def packed(self) -> Array:
+        return np.concatenate([each.ravel() for each in self], dtype="f4")
+
+
+def after_rehearsal(trials: Sequence[Array]) -> tuple[Advice, bool]:
+    """The advice, and whether any site can tell if rounds help.
+
+    A way must beat the plain one by more than the standard error of its gain over the sites.
+    """
+    blank = Rehearsal.blank()
+    table = _table(trials, blank.packed().shape)
+    pieces = np.split(table, np.cumsum([each.size for each in blank])[:-1], axis=1)
+    counts, right, blind, losses = (
+        p.reshape(-1, *b.shape) for p, b in zip(pieces, blank, strict=True)
+    )
+    advice = Advice(never_none=float(len(table) > 0 and not counts[:, 1].any()))
+    if losses.any():
+        gains = right - right[:, :1]
+        way = int(np.argmax(gains.sum(axis=0) - len(gains) ** 0.5 * gains.std(axis=0)))
+        pseudo, sharpness = np.unravel_index(losses.sum(axis=0).argmin(), blank.losses.shape)
+        advice = advice._replace(
+            way=way,
+            sharpness=float(SHARPNESSES[sharpness]),
+            blind=float(SHARPNESSES[blind.sum(axis=0)[way].argmin()]),
+            pseudo=PSEUDO_COUNTS[pseudo],
+        )
+    return advice, bool(counts[:, 0].any())
+
+
+def after_round(trials: Sequence[Array], advice: Advice) -> tuple[Advice, float]:
+    """The advice with the best mix, and the share of the held-out loss that this saves.
+
+    Each trial is (2, mixes): losses, and wrong answers. A mix may not add to the wrong answers.
+    """
+    losses, wrong = _table(trials, (2, len(MIXES))).sum(axis=0)
+    if losses[0] <= 0:
+        return advice, 0.0
+    best = int(np.where(wrong <= wrong[0], losses, math.inf).argmin())
+    gain = float(1 - losses[best] / losses[0])
+    sums, encoders = MIXES[best if gain >= LEAST_GAIN else 0]
+    return advice._replace(sums=sums, encoders=encoders), gain
+
+
+def _table(trials: Sequence[Array], shape: tuple[int, ...]) -> Array:
+    sound = [each for each in trials if each.shape == shape and each.min() >= 0]
+    return np.array(sound, "f8").reshape(-1, *shape)
