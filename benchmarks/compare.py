@@ -1,4 +1,7 @@
-"""Every strategy against its paper's baselines: python -m benchmarks.compare DATA TASK"""
+"""Every strategy against its paper's baselines: python -m benchmarks.compare DATA TASK
+
+Strategies after the task, written as for `fedsift compare`, give only those rows.
+"""
 
 import sys
 from itertools import product
@@ -11,7 +14,7 @@ from fedsift.settings import Config
 from fedsift.study import overrides
 
 ROUNDS, SEEDS = 20, 3
-COMMON = ["local", "fedavg", "fedavg,codec=int4"]
+COMMON = ["local", "fedavg", "fedavg,codec=int4", "scaffold", "ditto", "fedbn", "fedadam"]
 FOR_IMAGES = [
     *("fedprox", "cfl", "ifca", "pacfl", "pacfl,pacfl.embedder=false"),
     *("fecfl", "fecfl,fecfl.embedder=false", "fmcl,fmcl.overlap=false", "fmcl"),
@@ -32,11 +35,11 @@ def compare(data: Path, task: str, entries: list[str]) -> Comparison:
     return Comparison(runs, {}, link_speed=1.0)
 
 
-def main(data: Path, task: str) -> None:
+def main(data: Path, task: str, chosen: list[str]) -> None:
     own = FOR_IMAGES if task in ("busi", "imagenette") else FOR_SIGNALS
-    header, *rows = compare(data, task, [*COMMON, *own, "sift"]).rows()
-    print_table(header, rows)
+    header, *rows = compare(data, task, chosen or [*COMMON, *own, "sift"]).rows()
+    print_table(header, (row for row in rows if row[0] != "(pooled)"))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])

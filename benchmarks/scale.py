@@ -1,4 +1,4 @@
-"""Grouping, rounds and averaging as sites multiply: python -m benchmarks.scale"""
+"""Time and memory as sites, classes and modalities multiply: python -m benchmarks.scale"""
 
 import resource
 import tempfile
@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.tasks import print_table, run
 from fedsift.protocol import Moments, Signature
-from fedsift.report.words import size
+from fedsift.report.words import percent, size
 from strategies import FMCL, Cohort, Sift
 from strategies.maths.averaging import weighted_mean
 
@@ -63,6 +63,39 @@ def rounds() -> Iterator[list[object]]:
         yield [sites, f"{seconds:.2f}", f"{seconds / sites / first:.2f}"]
 
 
+def many_classes() -> list[object]:
+    """One table of 1,000 classes with 50 rows each, dealt to two sites."""
+    rng, labels = np.random.default_rng(0), np.arange(25_000) % 1000
+    centres = rng.normal(size=(1000, 32))
+    with tempfile.TemporaryDirectory() as data:
+        for site in "ab":
+            table = (centres[labels] + rng.normal(size=(len(labels), 32))).astype("f4")
+            np.savez(Path(data, f"{site}.npz"), lab=table, label=labels)
+        summary, history, _ = run("scale/classes", {"data": data})
+    peak = size(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    seconds = sum(entry["seconds"] for entry in history)
+    return ["1,000 of 50 rows", peak, f"{seconds:.0f}", percent(summary["accuracy"])]
+
+
+def classes() -> Iterator[list[object]]:
+    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+        yield fresh.submit(many_classes).result()
+
+
+def modalities() -> Iterator[list[object]]:
+    rng, labels, first = np.random.default_rng(0), np.arange(90) % 3, 0.0
+    for count in (8, 64):
+        with tempfile.TemporaryDirectory() as data:
+            for site in "abc":
+                signals = rng.normal(size=(count, 90, 32, 3)) + 0.1 * labels[:, None, None]
+                arrays = {f"m{index}": signal for index, signal in enumerate(signals)}
+                np.savez(Path(data, f"{site}.npz"), allow_pickle=False, label=labels, **arrays)
+            _, history, _ = run(f"scale/modalities-{count}", {"data": data, "rounds": 6})
+        seconds = median(entry["cpu_seconds"] for entry in history[1:-1])
+        first = first or seconds
+        yield [count, f"{seconds:.2f}", f"{seconds / first:.1f}"]
+
+
 def averaging() -> Iterator[list[object]]:
     for uploads in (10, 1000):
         tracemalloc.start()
@@ -75,5 +108,9 @@ if __name__ == "__main__":
     print_table(["grouping", "sites", "seconds", "peak memory", "true groups found"], groupings())
     print()
     print_table(["sites", "seconds per sift round", "per site, against 100 sites"], rounds())
+    print()
+    print_table(["classes", "peak memory", "seconds", "accuracy"], classes())
+    print()
+    print_table(["modalities", "CPU seconds per sift round", "against 8"], modalities())
     print()
     print_table(["uploads of 4 MB", "peak memory of averaging"], averaging())

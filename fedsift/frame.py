@@ -95,11 +95,13 @@ def odd(own: Moments, usual: Moments) -> Array:
     """The channels in which a site seems to use other units.
 
     Sites differ by nature too. One that only rests has little spread, but its size stays, so a
-    channel counts as too small only if both are, in a fair number of values.
+    channel counts as too small only if both are, in a fair number of values. A few large values
+    widen the spread, but unlike a change of units they leave a clear mean where it was.
     """
     spread, usual_spread = (np.sqrt(each.variance, dtype="f8") for each in (own, usual))
     size, usual_size = np.hypot(own.mean, spread), np.hypot(usual.mean, usual_spread)
     larger = (spread > ODD * usual_spread) & (size > ODD * usual_size)
+    larger &= (np.abs(usual.mean) < usual_spread) | (np.abs(own.mean) > 2 * np.abs(usual.mean))
     smaller = (ODD * spread < usual_spread) & (ODD * size < usual_size) & (_counts(own) >= 10)
     shifted = np.abs(own.mean - usual.mean.astype("f8")) > SHIFTED * usual_spread
     found = (larger | smaller & (spread > 0) | shifted) & (usual_spread > 0)
@@ -131,7 +133,7 @@ def _adopted(common: Moments, own: Moments) -> Moments:
 
 def oddness(own: Moments, common: Moments, modality: str, channels: list[str]) -> str | None:
     """In words, what `odd` finds."""
-    found = np.flatnonzero(odd(own, common)) if common.limit else ()
+    found = np.flatnonzero(odd(own, common) & bool(common.limit))
     if not len(found):
         return None
     first, more = found[0], f" and {len(found) - 5} more" * (len(found) > 5)
@@ -152,7 +154,7 @@ def _median(sites: Sequence[Moments]) -> Moments:
     counts = np.array([_counts(site) for site in sites])
     usable = (counts > 0) & ((variances > 0) | ~(variances > 0).any(axis=0))
     order = np.where(usable, np.hypot(means, np.sqrt(variances)), np.inf).argsort(0, "stable")
-    channels, number = np.arange(len(means[0])), np.maximum(usable.sum(axis=0), 1)
+    channels, number = np.arange(len(sites[0].mean)), np.maximum(usable.sum(axis=0), 1)
     low, high = order[(number - 1) // 2, channels], order[number // 2, channels]
     middle = np.where(counts[high, channels] > counts[low, channels], high, low), channels
     return Moments(

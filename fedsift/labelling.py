@@ -12,6 +12,8 @@ from fedsift.records import Array
 
 SMOOTHING = 0.5
 """Samples added to every class of a site's prior, which keeps unseen classes reachable."""
+SELDOM = 0.05
+"""If fewer training samples than this have none of several labels, the likeliest is given."""
 
 
 class Labelling(ABC):

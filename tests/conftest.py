@@ -1,3 +1,4 @@
+import logging
 import os
 
 # Results are equal across processes at one thread count, and Ray gives each actor one thread.
@@ -19,6 +20,7 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDSIFT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("FLWR_HOME", str(tmp_path / "flwr-home"))
     monkeypatch.chdir(tmp_path)
+    logging.getLogger("fedsift").setLevel(logging.INFO)
     forget()
 
 

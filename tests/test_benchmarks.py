@@ -3,9 +3,7 @@ from fedsift.data.federation import forget
 from tests.support.data import write_site
 
 
-def test_a_result_is_reused_only_for_the_same_code_settings_and_data(signals, monkeypatch, caplog):
-    caplog.set_level("INFO", "fedsift")  # so that the level is put back afterwards
-
+def test_a_result_is_reused_only_for_the_same_code_settings_and_data(signals, monkeypatch):
     def folder(**changes):
         forget()
         return tasks.run("label", {"data": str(signals), "rounds": 0} | changes)[2]

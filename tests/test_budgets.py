@@ -57,7 +57,7 @@ def test_a_site_that_cannot_afford_enrolment_is_told_the_least(signals):
 
 
 def test_a_site_holds_its_budget_against_a_coordinator_that_ignores_it(signals, monkeypatch):
-    budget = least(signals, "up")
+    budget = least(signals, "up") + 10_000
     monkeypatch.setattr(protocol.Budget, "within", lambda _, study: study)
     with pytest.raises(UserError, match="held back"):
         run(signals, out="out", rounds=30, owners=[{"budget-up": budget}])

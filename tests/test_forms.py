@@ -86,7 +86,6 @@ def test_a_listing_reads_the_same_however_it_was_saved(listing, saved):
         (",20,", ",20 kg,", "row 3: '20 kg' in column 'age' is not a plain number"),
         ("b.png", "c.png", "row 3: 'img/c.png': there is no such file"),
         ('"Cough, dry"', "Cough, dry", "row 2: it has more cells than the header"),
-        ("well,", ",", "row 3: the sample has no label"),
         ("Fever", "", "row 4: the sample has no modality"),
     ],
 )

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import fedsift
-from client_app.release import Release
 from fedsift.errors import UserError
 from fedsift.models.model import Model
 from fedsift.protocol import JOINT, Bids
@@ -37,7 +36,7 @@ def test_every_strategy_runs_when_a_site_lacks_a_modality(name, signals):
     assert done.bytes("down", site="s3") == done.summary["sites"]["s3"]["bytes_down"]
 
 
-def never_labelled(tmp_path, name):
+def never_labelled(tmp_path, name, owners=()):
     """Accuracy on the class that each site has no training sample of, and so must be taught."""
     labels = np.arange(90) % 3
     for site in range(6):
@@ -48,7 +47,7 @@ def never_labelled(tmp_path, name):
     one_group = {f"{name}.k": 1} if "k" in BUILT_IN[name].Options.keys() else {}
     config = one_group | TEACHING.get(name, {})
     settings = {"strategy": name, "prior": "uniform", "rounds": 8, "epochs": 2}
-    return run(tmp_path / "data", settings | config).summary["accuracy"]
+    return run(tmp_path / "data", settings | config, owners=owners).summary["accuracy"]
 
 
 TEACHING = {
@@ -61,12 +60,10 @@ TEACHING = {
 
 
 @pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"local"}))
-def test_every_strategy_learns_from_other_sites_and_not_when_sharing_is_off(
-    name, tmp_path, monkeypatch
-):
+def test_every_strategy_learns_from_other_sites_and_not_when_sharing_is_off(name, tmp_path):
     assert never_labelled(tmp_path, name) > 0.8
-    monkeypatch.setattr(Release, "_shareable", set())
-    assert never_labelled(tmp_path, name) < 0.5
+    private = [{"private": "acc, gyro"}] * 6
+    assert never_labelled(tmp_path, name, owners=private) < 0.5
 
 
 def test_a_modality_is_weighed_by_the_samples_that_have_it(signals):

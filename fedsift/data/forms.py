@@ -47,11 +47,11 @@ def is_site(path: Path, ignore: list[str]) -> bool:
 def _has_labelled_sites(inside: list[list[Path]]) -> bool:
     """Whether a folder of bare images beside these is an unlabelled site, and not a class.
 
-    It is if another folder has a listing, or two hold only folders, some of the same name.
+    It is if another has a listing, or two hold only folders, or they share two folders' names.
     """
-    nested = [files for files in inside if not _mostly_images(files)]
-    names = Counter(path.name for files in nested for path in files if path.is_dir())
-    return any(map(_listing, inside)) or max(names.values(), default=0) > 1
+    names = Counter(path.name for files in inside for path in files if path.is_dir())
+    nested = sum(len(files) > 1 and all(map(Path.is_dir, files)) for files in inside)
+    return any(map(_listing, inside)) or nested > 1 or sum(n > 1 for n in names.values()) > 1
 
 
 def read_site(path: Path, reading: Reading) -> Samples:

@@ -1,32 +1,48 @@
 """The yardstick: what a competent user gets from labelled samples in one place, with no federation.
 
-The candidates are a linear discriminant on all modalities' embeddings at four strengths of
-shrinkage, and for tables also extra trees and the mean of both. The one with the least squared
-error on three held-out stretches of each class is fitted to everything. The scales are its own.
+The usual choice is a shrunk discriminant for each modality, with their scores averaged, and for
+tables extra trees beside it. Its challengers are each of those on its own, and one discriminant on
+all modalities together at three shrinkages. A challenger is taken if it is clearly better on three
+held-out stretches of each class. The scales are these samples' own.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 from scipy.linalg import eigh
 
-from fedsift import chunks, frame
+from fedsift import chunks, frame, metrics
 from fedsift.data.outliers import without_wild
 from fedsift.data.samples import Samples
 from fedsift.data.splits import FOLDS, folds
-from fedsift.labelling import Labelling
+from fedsift.labelling import SELDOM, Labelling
 from fedsift.models import embedders
+from fedsift.models.discriminant import Discriminant
 from fedsift.models.inputs import Inputs
-from fedsift.models.trees import Trees
+from fedsift.models.trees import Trees, vote_logits
 from fedsift.protocol import Reading, Schema, Shape
 from fedsift.records import Array
 
-SHRINKAGES = (0.1, 0.01, 1.0, 10.0)
-"""Added to the variance of each standardised dimension. Of equals, the first wins."""
+SHRINKAGES = (0.1, 1.0, 10.0)
+"""Added to the variance of each standardised dimension."""
 WIDEST = 2048
 """Of all modalities together. Past it, each is projected."""
+BESIDE_TREES = 0.3
+"""The weight of the discriminants' logits beside the logarithm of the trees' votes."""
+MARGIN = 1.5
+"""Standard errors by which a challenger must win, in a sign test."""
+
+
+class _Read(NamedTuple):
+    embeddings: Array
+    """All modalities side by side, with NaN for a missing one."""
+    columns: Array
+    """All tables side by side."""
+
+    def take(self, rows: Array) -> "_Read":
+        return _Read(self.embeddings[rows], self.columns[rows])
 
 
 class Alone:
@@ -40,80 +56,95 @@ class Alone:
     ) -> None:
         """`sites` are training samples. From more than one site, this is the pooled yardstick."""
         sites, self._reading = [without_wild(site) for site in sites], reading
-        self._schema = _own_schema(sites, classes, multi_label, reading)
-        labels, read = self._schema.labelling, [self._read(site) for site in sites]
+        self._schema = schema = _own_schema(sites, classes, multi_label, reading)
+        read = _Read(*map(np.concatenate, zip(*map(self._read, sites), strict=True)))
         targets = np.concatenate([site.targets(classes) for site in sites])
-        features = np.concatenate([each for each, _ in read])
-        tables = np.concatenate([each for _, each in read])
-        variances = np.nanvar(features, axis=0)
-        self._centre, self._unit = np.nanmean(features, axis=0), np.sqrt(frame.floored(variances))
-        features = self._scaled(features)
-        self._never_none = bool(targets.any(axis=1).all())
-
-        def fit(rows: Array) -> _Candidates:
-            trees = Trees.extra(tables[rows], targets[rows], 50) if tables.size else None
-            return _Candidates(
-                labels, _linear(features[rows], targets[rows], labels, uniform), trees
-            )
-
-        fold = np.concatenate([folds(site.targets(classes)) for site in sites])
-        errors = np.zeros(len(SHRINKAGES) + 2)
+        fold, hits = np.concatenate([folds(site.targets(classes)) for site in sites]), []
         for held in (fold == each for each in range(FOLDS)):
             if 0 < held.sum() < len(held):
-                rows, fitted = chunks.some(np.flatnonzero(held), 4 * len(classes)), fit(~held)
-                for index in range(len(errors)):
-                    found = fitted.probabilities(index, features[rows], tables[rows])
-                    errors[index] += ((found - targets[rows]) ** 2).sum()
-        self._best, self._fitted = int(errors.argmin()), fit(np.ones(len(fold), bool))
+                rows = chunks.some(np.flatnonzero(held), 4 * len(classes))
+                fitted = _Candidates(schema, read.take(~held), targets[~held], uniform)
+                hits.append(
+                    [metrics.hits(targets[rows], d) for d in fitted.decisions(read.take(rows))]
+                )
+        right = np.concatenate(hits, axis=1).astype(int) if hits else np.zeros((1, 0))
+        changes = right - right[0]
+        self._best = int(
+            np.argmax(changes.sum(axis=1) - MARGIN * np.abs(changes).sum(axis=1) ** 0.5)
+        )
+        self._fitted = _Candidates(schema, read, targets, uniform)
 
     def decisions(self, samples: Samples) -> Array:
-        features, tables = self._read(samples)
-        features, decisions = self._scaled(features), []
-        for rows in chunks.batches(len(samples), len(self._schema.classes)):
-            found = self._fitted.probabilities(self._best, features[rows], tables[rows])
-            decisions.append(self._schema.labelling.decide(found))
-            decisions[-1][np.arange(len(rows)), found.argmax(axis=1)] |= self._never_none
-        return np.concatenate(decisions)
+        read, batches = (
+            self._read(samples),
+            chunks.batches(len(samples), 4 * len(self._schema.classes)),
+        )
+        return np.concatenate([self._fitted.decisions(read.take(b))[self._best] for b in batches])
 
-    def _read(self, samples: Samples) -> tuple[Array, Array]:
-        """All embeddings side by side, with NaN for a missing modality; and all tables' columns."""
+    def _read(self, samples: Samples) -> _Read:
         inputs, shapes = Inputs(samples, self._schema, self._reading, {}), self._schema.modalities
-        features = [
-            np.where(inputs.present(m)[:, None], inputs.embeddings(m), np.nan) for m in shapes
-        ]
+        each = [np.where(inputs.present(m)[:, None], inputs.embeddings(m), np.nan) for m in shapes]
         tables = [inputs.columns(m) for m in shapes if shapes[m].kind == "table"]
-        return np.hstack(features), np.hstack([np.empty((len(samples), 0), "f4"), *tables])
-
-    def _scaled(self, features: Array) -> Array:
-        return np.nan_to_num((features - self._centre) / self._unit).astype("f4")
+        return _Read(np.hstack(each), np.hstack([np.empty((len(samples), 0), "f4"), *tables]))
 
 
-@dataclass(frozen=True)
 class _Candidates:
-    labels: Labelling
-    linear: list[tuple[Array, Array]]
-    trees: Trees | None
+    def __init__(self, schema: Schema, read: _Read, targets: Array, uniform: bool) -> None:
+        self._labels, self._seen = schema.labelling, targets.sum(axis=0) > 0
+        self._never_none = bool(np.mean(~targets.any(axis=1)) < SELDOM)
+        self._prior = self._labels.log_prior(targets) * (not uniform)
+        self._ends = np.cumsum([shape.size for shape in schema.modalities.values()])[:-1]
+        self._each = [
+            Discriminant.fit(points[has], targets[has], self._labels)
+            for points, has in self._modalities(read)
+        ]
+        self._trees = Trees.extra(read.columns, targets, 50) if read.columns.size else None
+        known = frame.moments(read.embeddings)
+        self._scale = known.but(variance=frame.floored(known.variance))
+        features = frame.standardise(read.embeddings, self._scale)
+        self._joint = _joint(features, targets, self._labels, self._prior)
 
-    def probabilities(self, index: int, features: Array, tables: Array) -> Array:
-        """Of one of the linear models; or after them, of the trees, and of trees and the first."""
-        if index >= len(self.linear):
-            first = self.probabilities(0, features, tables)
-            votes = self.trees.votes(tables) if self.trees else first
-            return votes if index == len(self.linear) else (votes + first) / 2
-        weights, bias = self.linear[index]
-        scores = features @ weights.T + bias
-        return self.labels.probabilities(scores) if self.labels.exclusive else scores.clip(0, 1)
+    def decisions(self, read: _Read) -> list[Array]:
+        """Of each candidate, the usual one first."""
+        labels = self._labels
+        total, count = (
+            np.zeros((len(read.columns), len(self._seen))),
+            np.zeros((len(read.columns), 1)),
+        )
+        for fitted, (points, has) in zip(self._each, self._modalities(read), strict=True):
+            total += (
+                has[:, None] * fitted.scores(np.nan_to_num(points), labels)[:, : len(self._seen)]
+            )
+            count += has[:, None]
+        separate = total / np.maximum(count, 1) + self._prior
+        trees = separate
+        if self._trees:
+            trees = vote_logits(self._trees.votes(read.columns), labels)
+        features = frame.standardise(read.embeddings, self._scale)
+        joint = [features @ weights.T + bias for weights, bias in self._joint]
+        return [
+            self._decide(each)
+            for each in (trees + BESIDE_TREES * separate, trees, separate, *joint)
+        ]
+
+    def _decide(self, logits: Array) -> Array:
+        logits = np.where(self._seen, logits, -np.inf)
+        decisions = np.zeros(logits.shape, bool) if self._labels.exclusive else logits > 0
+        decisions[np.arange(len(logits)), logits.argmax(axis=1)] |= self._never_none
+        return decisions
+
+    def _modalities(self, read: _Read) -> list[tuple[Array, Array]]:
+        return [(each, ~np.isnan(each[:, 0])) for each in np.split(read.embeddings, self._ends, 1)]
 
 
-def _linear(
-    features: Array, targets: Array, labels: Labelling, uniform: bool
+def _joint(
+    features: Array, targets: Array, labels: Labelling, prior: Array
 ) -> list[tuple[Array, Array]]:
     """Weights and biases for each shrinkage. With several labels they are ridge regressions.
 
     With covariance = A'A for orthogonal rows A, (A'A + s I)^-1 = (I - A' (AA' + s I)^-1 A) / s.
     """
-    counts, centre = targets.sum(axis=0), features.mean(axis=0)
-    features = features - centre
+    counts, found = targets.sum(axis=0), []
     means = (sparse.csr_array(targets).T @ features / np.maximum(counts, 1)[:, None]).astype("f4")
     if labels.exclusive:
         features = features - means[targets.argmax(axis=1)]
@@ -122,15 +153,13 @@ def _linear(
     else:
         values, vectors = eigh(features.T @ features / len(features), driver="evd")
         axes = (vectors * np.sqrt(values.clip(0))).T
-    shares, found = counts / len(features), []
-    prior = np.where(counts > 0, 0 if uniform else np.log(shares + 1e-12), -1e9)
     for shrinkage in SHRINKAGES:
         weights = (means - means @ axes.T / ((axes**2).sum(axis=1) + shrinkage) @ axes) / shrinkage
         if labels.exclusive:
-            bias = prior - (weights * means).sum(axis=1) / 2
+            found.append((weights, prior - (weights * means).sum(axis=1) / 2))
         else:
-            weights, bias = weights * shares[:, None], shares
-        found.append((weights, (bias - weights @ centre).astype("f4")))
+            shares = counts / len(features)
+            found.append((weights * shares[:, None], shares - 0.5))
     return found
 
 

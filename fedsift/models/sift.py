@@ -8,15 +8,13 @@ from scipy.special import logsumexp
 from fedsift.labelling import Labelling
 from fedsift.models.fusion import ENCODER, HEAD_START, OWN, BaseFusion, Evidence
 from fedsift.models.inputs import Inputs
-from fedsift.models.trees import Trees
+from fedsift.models.trees import Trees, vote_logits
 from fedsift.records import Array, Finite, Record
 
 TAIL = 0.3
 """Student's degrees of freedom, per dimension."""
 VOLUME = 0.25
 """The share of the log-determinant that counts, since most dimensions hold only noise."""
-LEAST_VOTE = 0.03
-"""Added to the trees' votes, so that they cannot rule a class out."""
 
 
 class Gaussian(Record):
@@ -44,7 +42,7 @@ class Gaussian(Record):
         points, means = points - centre, self.means - centre
         distances = points**2 @ weights.T - 2 * points @ (means * weights).T
         distances = (distances + (means**2 * weights).sum(axis=1)).clip(0) / len(self.basis)
-        volumes = np.log(self.variances).mean(axis=1)
+        volumes = np.log(self.variances).mean(axis=1) * labels.exclusive
         scores = -(1 + TAIL) * np.log1p(distances / TAIL) - VOLUME * volumes
         if not labels.exclusive:
             return np.subtract(*np.split(scores, 2, axis=1)) * self.known.reshape(2, -1).all(axis=0)
@@ -65,9 +63,7 @@ class Posterior(Record):
         if self.gaussian:
             found[:, 0] = self.gaussian.logits(inputs.embeddings(modality)[rows], labels)
         if self.trees:
-            votes = self.trees.votes(inputs.columns(modality)[rows])
-            against = 1 if labels.exclusive else 1 - votes + LEAST_VOTE
-            found[:, 1] = np.log((votes + LEAST_VOTE) / against)
+            found[:, 1] = vote_logits(self.trees.votes(inputs.columns(modality)[rows]), labels)
         return found
 
 
@@ -83,7 +79,7 @@ class Blend(BaseFusion):
     prior: Finite
     seen: Finite
     never_none: bool = False
-    """With several labels: no training sample had none, so the likeliest is always given."""
+    """With several labels: training samples seldom had none, so the likeliest is always given."""
 
     def inputs(self, evidence: Evidence) -> Array:
         terms = evidence.logits * (evidence.shares()[..., None] * self.weights)[..., None]

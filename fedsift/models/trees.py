@@ -5,9 +5,16 @@ from typing import Any, Self
 import numpy as np
 
 from fedsift import chunks
+from fedsift.labelling import Labelling
 from fedsift.records import Array, Finite, Record
 
 TREES = 100
+LEAST_VOTE = 0.03
+"""Added to the trees' votes, so that they cannot rule a class out."""
+
+
+def vote_logits(votes: Array, labels: Labelling) -> Array:
+    return np.log((votes + LEAST_VOTE) / (1 if labels.exclusive else 1 - votes + LEAST_VOTE))
 
 
 class Trees(Record):

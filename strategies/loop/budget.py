@@ -28,7 +28,7 @@ class Budgets:
     def __init__(self, state: State, journal: Journal, describe: Describe) -> None:
         self._state, self._journal, self._describe = state, journal, len(describe.pack())
         self._classes, self._sums = len(state.schema_.classes), state.plan.signature == "sums"
-        self.scores = _size(protocol.Scores(correct=_MANY, trials=self._trials(80)))
+        self.scores = _size(protocol.Scores(correct=_MANY, trials=self._trials(96)))
         bare = protocol.Close.model_validate(_STEP)
         self._close = _size(bare.but(advice=_ADVICE if self._sums else {}))
         self.advice = self._close - _size(bare)
@@ -83,7 +83,7 @@ class Budgets:
 
     def collect(self, parts: Iterable[str]) -> int:
         fields = {"upload": list(parts), "room": limits.MESSAGE_BYTES}
-        return _size(protocol.Collect.model_validate(_STEP | fields))
+        return _size(protocol.Collect.model_validate(_STEP | fields)) + self.advice
 
     def least(self, site: Description, snapshots: dict[str, int], signed: int) -> tuple[int, int]:
         """The budget, up and down, that covers what is spent, the enrolment and the close.

@@ -95,7 +95,7 @@ def _offers(session: Session, number: int) -> dict[str, protocol.Offer]:
         parts = list(dict(session.wanted(site)))
         up, down = budgets.left(site, member)
         up -= budgets.bids(member.description)
-        if up < 0 or down < budgets.collect(parts) + budgets.advice:
+        if up < 0 or down < budgets.collect(parts):
             continue
         offer = session.step(protocol.Offer, site, number)
         session.with_deliveries(offer, site, down - budgets.collect(parts))

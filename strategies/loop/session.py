@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from fedsift.protocol import Collect, Describe, Parcel, Step
+from fedsift.protocol import Describe, Parcel, Step
 from fedsift.settings import Settings
 from strategies.loop.budget import Budgets
 from strategies.loop.hooks import Hooks
@@ -48,7 +48,7 @@ class Session:
     def step(self, kind: type[S], site: str, round: int, **fields: Any) -> S:
         member = self.state.members[site]
         base, committed = member.generation, member.committed
-        fields |= {} if kind is Collect else {"advice": self.state.advice}
+        fields["advice"] = self.state.advice
         return kind(run=self.state.run, round=round, base=base, committed=committed, **fields)
 
     def with_deliveries(self, step: S, site: str, room: float) -> S:

@@ -84,13 +84,19 @@ def axes(prior: Prior, own: Sums, labels: Labelling) -> Axes:
     return Axes(basis, BETWEEN * (spread.clip(0) + floor * spread.clip(0).mean()) + 1e-9)
 
 
-def gaussian(prior: Prior, axes: Axes, counts: Array, means: Array) -> Gaussian:
-    """The posterior of each class's mean, given `counts` samples with these `means` at the site."""
+def gaussian(
+    prior: Prior, axes: Axes, counts: Array, means: Array, apart: bool = False
+) -> Gaussian:
+    """The posterior of each class's mean, given `counts` samples with these `means` at the site.
+
+    A site that stands `apart` from the federation keeps its own means as they are.
+    """
     basis, spread = axes
     usual, support = prior.means.astype("f8") @ basis, prior.support[:, None]
     # Prior variance of usual + deviation: the deviation's, and the error of the federation's mean.
     deviation = spread * (1 - OFFSET + 1 / np.maximum(support, 1))
-    deviation = np.where(support > 0, deviation + 1 / np.maximum(prior.counts, 1)[:, None], 1e9)
+    informative = (support > 0) & ~(apart & (counts > 0))[:, None]
+    deviation = np.where(informative, deviation + 1 / np.maximum(prior.counts, 1)[:, None], 1e9)
     gaps = means @ basis - usual
     precision = 1 / (deviation + CORRELATED * spread + 1 / np.maximum(counts, 1e-12)[:, None])
     offset_variance = 1 / (1 / (OFFSET * spread) + precision.sum(axis=0))

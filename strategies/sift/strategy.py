@@ -77,7 +77,7 @@ class Sift(Strategy):
         else:
             advice, gain = trials.after_round(reports, trials.Advice(**state.advice))
             most, since = state.memory.get("best gain", (0.0, 0))
-            if gain >= most + trials.LEAST_GAIN:
+            if gain >= most + trials.PROGRESS:
                 most, since = state.memory["best gain"] = gain, round
             state.settled = round - since >= trials.PATIENCE
         state.advice = advice._asdict()

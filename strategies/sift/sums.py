@@ -16,7 +16,7 @@ from fedsift.protocol import Factor, Moments, Signature
 from fedsift.records import Array
 from strategies.sift import factors
 
-TRUST = 5.0
+TRUST = 20.0
 """Between sites, a class mean of n samples counts as n / (n + TRUST) of an observation."""
 
 

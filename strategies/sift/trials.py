@@ -9,17 +9,17 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from fedsift.labelling import SELDOM
 from fedsift.records import Array
 from strategies.sift.unlabelled import SHARPNESS, WAYS
 
 SHARPNESSES = SHARPNESS * 1.5 ** np.arange(-3, 8)
-PSEUDO_COUNTS = (0.5, 0.15, 0.05)
-"""Added to a site's count of each class, for its prior."""
 MIXES = ((1.0, 0.0), (1.0, 0.5), (1.0, 1.0), (0.6, 0.5), (0.6, 1.0), (0.6, 2.0), (0.3, 2.0))
 """Weights of the model from the sums, and of the encoders that rounds train."""
 LEAST_GAIN = 0.02
-"""The share of the held-out loss that encoders must save, to be used or to be trained further."""
-PATIENCE = 3
+"""The share of the held-out loss that encoders must save, to be used at all."""
+PROGRESS, PATIENCE = 0.005, 3
+"""Rounds go on while that share grows by the first within as many rounds as the second."""
 
 
 class Advice(NamedTuple):
@@ -27,10 +27,10 @@ class Advice(NamedTuple):
     """The position in `WAYS` of how to use unlabelled samples."""
     sharpness: float = SHARPNESS
     blind: float = SHARPNESS
-    """The sharpness at a site without labels."""
-    pseudo: float = PSEUDO_COUNTS[0]
+    shares: float = 1
+    """At a site without labels: the sharpness, and 1 to expect the federation's class shares."""
     never_none: float = 0
-    """1 if every training sample in the federation has a label."""
+    """1 if hardly any training sample in the federation has none of the labels."""
     sums: float = 1.0
     encoders: float = 0.0
 
@@ -39,18 +39,18 @@ class Rehearsal(NamedTuple):
     """A site's results from the other sites' sums alone, on its labelled samples."""
 
     counts: Array
-    """Samples held out for the rounds, and whether any sample has none of the labels."""
+    """Of all samples, of those held out for the rounds, and of those with none of the labels."""
     right: Array
     """For each way, the samples that it gets right with every label hidden."""
     blind_losses: Array
-    """(ways, sharpnesses), likewise"""
+    """(ways, 2, sharpnesses), likewise: with even class shares, and with the federation's"""
     losses: Array
-    """(pseudo-counts, sharpnesses), with the site's other labels as the class prior"""
+    """For each sharpness, with the site's other labels as the class prior"""
 
     @classmethod
     def blank(cls) -> Self:
         ways, grid = len(WAYS), len(SHARPNESSES)
-        shapes = (2,), (ways,), (ways, grid), (len(PSEUDO_COUNTS), grid)
+        shapes = (3,), (ways,), (ways, 2, grid), (grid,)
         return cls(*(np.zeros(shape) for shape in shapes))
 
     def packed(self) -> Array:
@@ -68,18 +68,19 @@ def after_rehearsal(trials: Sequence[Array]) -> tuple[Advice, bool]:
     counts, right, blind, losses = (
         p.reshape(-1, *b.shape) for p, b in zip(pieces, blank, strict=True)
     )
-    advice = Advice(never_none=float(len(table) > 0 and not counts[:, 1].any()))
+    samples, held_out, with_none = counts.sum(axis=0)
+    advice = Advice(never_none=float(with_none < SELDOM * samples))
     if losses.any():
         gains = right - right[:, :1]
         way = int(np.argmax(gains.sum(axis=0) - len(gains) ** 0.5 * gains.std(axis=0)))
-        pseudo, sharpness = np.unravel_index(losses.sum(axis=0).argmin(), blank.losses.shape)
+        shares, sharpness = divmod(int(blind.sum(axis=0)[way].argmin()), len(SHARPNESSES))
         advice = advice._replace(
             way=way,
-            sharpness=float(SHARPNESSES[sharpness]),
-            blind=float(SHARPNESSES[blind.sum(axis=0)[way].argmin()]),
-            pseudo=PSEUDO_COUNTS[pseudo],
+            sharpness=float(SHARPNESSES[losses.sum(axis=0).argmin()]),
+            blind=float(SHARPNESSES[sharpness]),
+            shares=shares,
         )
-    return advice, bool(counts[:, 0].any())
+    return advice, bool(held_out)
 
 
 def after_round(trials: Sequence[Array], advice: Advice) -> tuple[Advice, float]:

@@ -1,11 +1,11 @@
 """Moving a site's class means by its unlabelled samples, through expectation-maximisation."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from fedsift.labelling import ONE_LABEL
+from fedsift.labelling import ONE_LABEL, Labelling
 from fedsift.models.inputs import Inputs
 from fedsift.models.sift import Gaussian
 from fedsift.records import Array
@@ -35,40 +35,60 @@ class Belief(NamedTuple):
     prior: Prior
     own: Sums
     axes: Axes
+    apart: bool = False
+
+    def gaussian(self) -> Gaussian:
+        return gaussian(self.prior, self.axes, self.own.counts, self.own.means, self.apart)
 
 
-def scores(gaussians: dict[str, Gaussian], inputs: Inputs, rows: Array) -> Array:
+class Points(NamedTuple):
+    """Samples without their labels: for each modality the embeddings, and which samples have it."""
+
+    embeddings: dict[str, Array]
+    present: dict[str, Array]
+
+    @classmethod
+    def of(cls, *sources: tuple[Inputs, Array]) -> Self:
+        """From some rows of each of these inputs, in order."""
+        names = sources[0][0].samples.columns
+        return cls(
+            {
+                m: np.concatenate([each.embeddings(m)[rows] for each, rows in sources])
+                for m in names
+            },
+            {m: np.concatenate([each.present(m)[rows] for each, rows in sources]) for m in names},
+        )
+
+
+def scores(gaussians: dict[str, Gaussian], points: Points, labels: Labelling) -> Array:
     """(samples, classes): the mean over the modalities that each sample has."""
-    total, count = np.zeros((len(rows), len(inputs.schema.classes)), "f4"), np.zeros((len(rows), 1))
-    for name, each in gaussians.items():
-        present = inputs.present(name)[rows, None]
-        total += present * each.logits(inputs.embeddings(name)[rows], inputs.schema.labelling)
-        count += present
-    return total / np.maximum(count, 1)
+    total = sum(
+        points.present[name][:, None] * each.logits(points.embeddings[name], labels)
+        for name, each in gaussians.items()
+    )
+    return total / np.maximum(sum(points.present[name] for name in gaussians), 1)[:, None]
 
 
 def adapted(
-    beliefs: dict[str, Belief], way: Way, inputs: Inputs, rows: Array, log_prior: Array
+    beliefs: dict[str, Belief], way: Way, points: Points, log_prior: Array
 ) -> dict[str, Gaussian]:
-    """Each modality's Gaussian, once these rows have been used without their labels."""
-    found = {m: gaussian(b.prior, b.axes, b.own.counts, b.own.means) for m, b in beliefs.items()}
-    if not len(rows) or not inputs.schema.labelling.exclusive:
-        return found
-    for step in range(way.steps):
-        guesses = _balanced(SHARPNESS * scores(found, inputs, rows), log_prior)
+    """Each modality's Gaussian, once it has learned from samples that have one label each."""
+    found = {name: belief.gaussian() for name, belief in beliefs.items()}
+    for step in range(way.steps if any(points.present[name].any() for name in found) else 0):
+        guesses = _balanced(SHARPNESS * scores(found, points, ONE_LABEL), log_prior)
         guesses /= 1 + guesses.sum(axis=0) / way.most
-        for name, (prior, own, basis) in beliefs.items():
-            has = inputs.present(name)[rows]
-            points, weights = inputs.embeddings(name)[rows[has]].astype("f8"), guesses[has]
+        for name, (prior, own, basis, apart) in beliefs.items():
+            has = points.present[name]
+            embeddings, weights = points.embeddings[name][has].astype("f8"), guesses[has]
             counts = own.counts + weights.sum(axis=0)
-            means = own.counts[:, None] * own.means + weights.T @ points
+            means = own.counts[:, None] * own.means + weights.T @ embeddings
             means /= np.maximum(counts, 1e-12)[:, None]
-            if way.reshapes and step == way.steps - 1 and len(points):
-                squares = own.scatter + (own.means.T * own.counts) @ own.means + points.T @ points
+            if way.reshapes and step == way.steps - 1 and has.any():
+                squares = (own.means.T * own.counts) @ own.means + embeddings.T @ embeddings
+                scatter = own.scatter + squares - (means.T * counts) @ means
                 freedom = max(counts.sum() - np.count_nonzero(counts > 0.5), 0)
-                both = Sums(counts, means, squares - (means.T * counts) @ means, freedom)
-                basis = axes(prior, both, ONE_LABEL)
-            found[name] = gaussian(prior, basis, counts * (found[name].known), means)
+                basis = axes(prior, Sums(counts, means, scatter, freedom), ONE_LABEL)
+            found[name] = gaussian(prior, basis, counts * found[name].known, means, apart)
     return found
 
 

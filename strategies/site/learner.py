@@ -82,7 +82,7 @@ class Learner:
         )
 
     def rehearse(self) -> Array | None:
-        """Numbers for the strategy to review at enrolment: at most 80, about training samples."""
+        """Numbers for the strategy to review at enrolment: at most 96, about training samples."""
         return None
 
     def validate(self, fit: "Fit") -> Array | None:
