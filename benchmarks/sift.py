@@ -64,11 +64,14 @@ def accuracy_at(runs: list[Summary], chosen: Callable[[str, Summary], bool]) -> 
     return f"{100 * fmean([s['accuracy'] for s in sites], [s['n_test'] for s in sites]):.1f}"
 
 
-def harmed(summary: Summary) -> int:
-    """Sites that are worse than alone by more than both 2 points and 2 samples."""
-    scored = [site for site in summary["sites"].values() if site["alone_accuracy"] is not None]
+def harmed(runs: list[Summary]) -> str:
+    """Over all seeds, the sites that are worse than alone by more than 2 points and 2 samples."""
+    sites = [site for each in runs for site in each["sites"].values()]
+    scored = [site for site in sites if site["alone_accuracy"] is not None]
     losses = [(site["alone_accuracy"] - site["accuracy"], site["n_test"]) for site in scored]
-    return sum(loss > 0.02 and round(loss * count) > 2 for loss, count in losses)
+    return (
+        f"{sum(loss > 0.02 and round(loss * count) > 2 for loss, count in losses)} of {len(scored)}"
+    )
 
 
 def most(runs: list[Summary], way: str) -> str:
@@ -98,7 +101,7 @@ def labelled(data: Path, tasks: list[str]) -> Rows:
             f"**{mean(runs)}**",
             f"{100 * min(each['accuracy'] for each in runs):.1f}",
             *(mean(runs, key) for key in ("macro_f1", "rare_recall")),
-            f"{max(map(harmed, runs))} of {len(runs[0]['sites'])}",
+            harmed(runs),
             f"{fmean(each['rounds'] for each in runs):.0f}",
         ]
 
@@ -115,8 +118,7 @@ def few(data: Path, tasks: list[str]) -> Rows:
         without, runs = (
             results(data, f"{task}-few", {"keep-unlabelled": k}) for k in (False, True)
         )
-        hurt = f"{max(map(harmed, runs))} of {len(runs[0]['sites'])}"
-        yield [task, mean(runs, "alone_accuracy"), mean(without), f"**{mean(runs)}**", hurt]
+        yield [task, mean(runs, "alone_accuracy"), mean(without), f"**{mean(runs)}**", harmed(runs)]
 
 
 def unlabelled(data: Path, tasks: list[str]) -> Rows:

@@ -55,7 +55,15 @@ def test_compare_gives_a_table_and_every_run(signals):
     assert found.table.loc["fedprox", "accuracy"] == pytest.approx(sum(scores) / 2)
     sent = found.table["bytes_up_per_site"]
     assert sent["fedprox"] > 2 * sent["fedavg,codec=int4"]
+    assert found.table.loc["fedprox", "pooled_accuracy"] == 1
     assert "(alone)" in repr(found) and "<table" in found._repr_html_()
+
+
+def test_the_pooled_row_has_every_sites_training_samples(signals):
+    found = fedsift.compare(signals, "local", seeds=1, classes_per_site=2, **QUICK)
+    row = found.table.loc["local"]
+    assert row["alone_accuracy"] < 0.7 and row["pooled_accuracy"] > 0.95
+    assert "(pooled)" in repr(found) and "(pooled)" in (found.out / "report.html").read_text()
 
 
 @pytest.mark.parametrize("strategy", ["sift", "ditto"])

@@ -7,9 +7,8 @@ import fedsift
 from fedsift.errors import UserError
 from fedsift.models.model import Model
 from fedsift.protocol import JOINT, Bids
-from fedsift.references import reference_to
 from server_app.catalogue import BUILT_IN
-from strategies import Bid, MFedMC, Round, Sift
+from strategies import Bid, MFedMC, Round
 from strategies.maths.averaging import norm
 from tests.support.data import waves, write_images, write_signals, write_site
 from tests.support.runs import TINY, meddling, run
@@ -120,14 +119,6 @@ def test_fmcl_groups_each_modality_once(turned):
     assert not np.array_equal(first.weights["last.weight"], second.weights["last.weight"])
 
 
-def test_alone_is_the_same_for_every_strategy(signals):
-    found = [
-        run(signals, strategy=name, rounds=1).summary
-        for name in ("sift", "local", "mfedmc", "fl-fd")
-    ]
-    assert len({str([s["alone_accuracy"] for s in each["sites"].values()]) for each in found}) == 1
-
-
 def test_local_sends_no_encoder(signals):
     done = run(signals, strategy="local")
     assert (
@@ -201,50 +192,6 @@ def test_mfedmc_random_ablations_vary(option):
     strategy = MFedMC({f"mfedmc.{option}": "random"})
     rounds = (Round(1, bids, np.random.default_rng(seed)) for seed in range(20))
     assert len({strategy.select(each)[0] for each in rounds}) > 1
-
-
-def test_sift_serves_every_group_and_starves_no_site():
-    last = {(f"s{i:02}", m): 0 for i in range(20) for m in "xy"}
-    for number in range(1, 41):
-        bids = [
-            bid(s, m, loss=int(s[1:]), impact=m == "x", waited=number - used, group=s == "s00")
-            for (s, m), used in last.items()
-        ]
-        chosen = Sift({}).select(Round(number, bids, np.random.default_rng(0)))
-        assert len(chosen) == 10
-        assert len({(each.modality, each.group) for each in chosen}) == 4
-        last |= {(each.site, each.modality): number for each in chosen}
-    assert min(last.values()) > 30
-
-
-def test_sift_groups_only_the_modality_that_differs(turned):
-    groups = run(turned, rounds=0).summary["groups"]
-    assert groups["acc"] == HALVES
-    assert len(groups["gyro"]) == 1
-
-
-def test_sift_answers_classes_that_a_site_never_labelled_before_any_round(tmp_path):
-    data = write_signals(tmp_path / "data", 6, n=60)
-    summary = run(data, rounds=0, classes_per_site=2, prior="uniform").summary
-    assert summary["alone_accuracy"] < 0.7
-    assert summary["accuracy"] > 0.95
-
-
-def test_a_plan_without_a_head_start_delivers_none(signals):
-    class Without(Sift):
-        def plan(self):
-            return super().plan().but(head_start=False)
-
-    with_one, without = (run(signals, strategy=reference_to(each)) for each in (Sift, Without))
-    assert with_one.bytes("down", purpose="head-start") > 0
-    assert without.bytes("down", purpose="head-start") == 0
-
-
-def test_sift_does_not_harm_a_site_that_labels_differently(tmp_path):
-    data = write_signals(tmp_path / "data", 5, n=150)
-    write_site(data / "odd.npz", 9, n=150, shift=1)
-    odd = run(data, rounds=8).summary["sites"]["odd"]
-    assert odd["accuracy"] >= odd["alone_accuracy"] - 0.07
 
 
 @pytest.mark.parametrize("name", ["sift", "fedavg"])

@@ -22,9 +22,9 @@ SPLIT = np.array(["train"] * 90 + ["test"] * 60)
 def table(seed, n=150):
     """Each site's classes lie a good way from where other sites have them."""
     rng, labels = np.random.default_rng(seed), np.arange(n) % 3
-    centres = 3 * np.eye(3) + 1.2 * rng.normal(size=3) + 0.4 * rng.normal(size=(3, 3))
+    centres = 3 * np.eye(3) + 0.75 * rng.choice([-1, 1], 3) + 0.3 * rng.normal(size=(3, 3))
     return {
-        "lab": centres[labels] + 0.5 * rng.normal(size=(n, 3)),
+        "lab": centres[labels] + 0.6 * rng.normal(size=(n, 3)),
         "label": np.array(CLASSES)[labels],
     }
 

@@ -60,7 +60,8 @@ class Rehearsal(NamedTuple):
 def after_rehearsal(trials: Sequence[Array]) -> tuple[Advice, bool]:
     """The advice, and whether any site can tell if rounds help.
 
-    A way must beat the plain one by more than the standard error of its gain over the sites.
+    A way must beat the plain one by more than the standard error of its gain over the sites. Of
+    equals, the one with the least loss wins.
     """
     blank = Rehearsal.blank()
     table = _table(trials, blank.packed().shape)
@@ -72,7 +73,8 @@ def after_rehearsal(trials: Sequence[Array]) -> tuple[Advice, bool]:
     advice = Advice(never_none=float(with_none < SELDOM * samples))
     if losses.any():
         gains = right - right[:, :1]
-        way = int(np.argmax(gains.sum(axis=0) - len(gains) ** 0.5 * gains.std(axis=0)))
+        margins = gains.sum(axis=0) - len(gains) ** 0.5 * gains.std(axis=0)
+        way = int(np.lexsort([blind.sum(axis=0).min(axis=(1, 2)), -margins])[0])
         shares, sharpness = divmod(int(blind.sum(axis=0)[way].argmin()), len(SHARPNESSES))
         advice = advice._replace(
             way=way,
