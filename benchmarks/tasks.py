@@ -102,7 +102,7 @@ def run(label: str, config: Config) -> tuple[dict[str, Any], list[dict[str, Any]
     made_by = _digest([_code(), sorted(config.items()), _stamps(data)])
     out = SCRATCH / label / f"seed-{config.get('seed', 0)}-{made_by}"
     if not (out / "summary.json").exists():
-        logging.getLogger("fedsift").setLevel(logging.WARNING)
+        logging.getLogger("fedsift").setLevel(logging.ERROR)
         config = {**config, "out": str(out), "resume": True}
         run_embedded(
             config, EmbeddedGrid(simulated_nodes(config, "client_app:app")), "server_app:app"

@@ -54,6 +54,8 @@ class Site:
                 Terms(reading=request.reading, fingerprint=labelled, unlabelled=others)
             )
         self._samples = self._unchanged(samples)
+        described = self._release.described
+        wide = described.summarised if request.projects else {}
         return protocol.Description(
             version=protocol.VERSION,
             name=self._home.name,
@@ -65,7 +67,8 @@ class Site:
             multi_label=samples.multi_label,
             modalities={m: embedders.describe(c, reading) for m, c in samples.columns.items()},
             moments=self._moments,
-            wild=self._release.described.wild,
+            wide=summaries.wide_moments(described.samples, wide, reading),
+            wild=described.wild,
             private=sorted(self._release.private),
             budget=budget_of(self._home.policy),
             spent=self._store.log.spent(),

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from fedsift import frame, limits
-from fedsift.protocol import Description, Plan, Schema, Shape
+from fedsift.protocol import Description, Moments, Plan, Schema, Shape
 
 THUMBNAIL = 32
 """The side to which images shrink for signatures that are not made by the embedder."""
@@ -17,16 +17,19 @@ def build(descriptions: Sequence[Description], plan: Plan) -> Schema:
     shapes = {m: next(d.modalities[m] for d in descriptions if m in d.modalities) for m in names}
     if plan.signature == "sums":
         shapes = {m: shape.but(frame_width=frame.width(shape)) for m, shape in shapes.items()}
-    moments = {}
-    for name in names:
-        sites = [site for site in descriptions if name in site.moments]
-        if sites := [site for site in sites if site.n_train] or sites:
-            moments[name] = frame.build([site.moments[name] for site in sites])
+
+    def counting(held: list[tuple[Description, Moments | None]]) -> list[Moments]:
+        labelled = [each for site, each in held if each and site.n_train]
+        return labelled or [each for _, each in held if each]
+
+    moments = {m: counting([(d, d.moments.get(m)) for d in descriptions]) for m in names}
+    wide = {m: counting([(d, d.wide.get(m)) for d in descriptions]) for m in names}
     return Schema(
         classes=sorted({label for site in descriptions for label in site.classes}),
         multi_label=any(site.multi_label for site in descriptions),
         modalities=shapes,
-        moments=moments,
+        moments={name: frame.build(found) for name, found in moments.items() if found},
+        wide={name: frame.pool(found) for name, found in wide.items() if found},
     )
 
 

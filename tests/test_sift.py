@@ -7,7 +7,7 @@ import numpy as np
 import fedsift
 from fedsift.references import reference_to
 from strategies import Round, Sift
-from tests.support.data import waves, write_signals, write_site
+from tests.support.data import waves, write_images, write_signals, write_site
 from tests.support.runs import run
 from tests.test_budgets import least
 from tests.test_strategies import HALVES, bid
@@ -58,19 +58,19 @@ def test_rounds_stop_by_themselves_where_they_do_not_help_and_change_nothing(sig
     assert run(signals, strategy="fedavg", encoder="head", rounds="auto").summary["rounds"] == 30
 
 
-def test_rounds_go_on_while_the_held_out_loss_falls_and_encoders_count_only_if_they_help():
-    def review(losses, wrong=5):
+def test_rounds_go_on_while_held_out_samples_gain_and_encoders_count_only_if_that_is_clear():
+    def review(mended, broken):
         state = SimpleNamespace(plan=Sift({}).final_plan(), advice={}, memory={}, settled=False)
-        for round, loss in enumerate(losses, 1):
-            mixes = [[100, loss, *[200] * 5], [5, wrong, *[9] * 5]]
+        for round, count in enumerate(mended, 1):
+            mixes = [[0, count, 0, 0, 0], [0, broken, 9, 9, 9]]
             Sift({}).review(state, round, [np.array(mixes, "f4")])
             if state.settled:
                 return round, state.advice["encoders"]
         return None
 
-    assert review([100, 97, 94, 91, 88, 88, 88, 88, 88]) == (8, 0.5)
-    assert review([100, 99.9, 99.8, 99.7]) == (3, 0)
-    assert review([100, 90, 80, 70], wrong=6) == (3, 0)
+    assert review([10, 15, 20, 25, 30, 30, 30, 30, 30], broken=10) == (8, 0.5)  # 20 / sqrt(40) > 3
+    assert review([10, 15, 20, 20, 20, 20, 20], broken=10) == (6, 0)
+    assert review([5, 5, 5, 5], broken=10) == (3, 0)
 
 
 def test_under_a_tight_budget_a_site_sends_the_sums_that_matter_most(tmp_path):
@@ -119,6 +119,19 @@ def test_alone_learns_a_table_that_no_line_divides(tmp_path):
     write_site(tmp_path / "data/s0.npz", 0, acc=table, gyro=None, label=label)
     summary = run(tmp_path / "data", rounds=0).summary
     assert min(summary["alone_accuracy"], summary["accuracy"]) > 0.75
+
+
+def test_a_wide_embedding_is_standardised_and_projected(tmp_path):
+    done = run(
+        write_images(tmp_path / "data"), embedder="tests.support.models:wide", precision="float32"
+    )
+    assert done.state.members["a"].signatures["image"].vectors.shape == (2, 512)
+    assert len(done.state.schema_.wide["image"].mean) == 600
+    assert done.state.scales["image"].variance.mean() == pytest.approx(1, abs=0.3)
+    assert fedsift.load(done.out / "model").predict(tmp_path / "data/b").labels[7:9] == [
+        "blue",
+        "green",
+    ]
 
 
 def test_a_plan_without_a_head_start_delivers_none(signals):

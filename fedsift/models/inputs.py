@@ -44,6 +44,7 @@ class Inputs:
         if (modality, "embeddings") not in self._made:
             made = embed(self._column(modality), shape, moments, self.reading)
             if shape.frame_width:
+                made = standardise(made, self.schema.wide.get(modality))
                 made = coordinates(made, shape) * self.present(modality)[:, None]
             self._made[modality, "embeddings"] = made
         return self._made[modality, "embeddings"]

@@ -43,7 +43,7 @@ class Reply(Content):
 
 class Description(Reply):
     purpose = "description"
-    by_modality = ("moments", "wild")
+    by_modality = ("moments", "wide", "wild")
 
     version: int
     name: Name
@@ -58,6 +58,8 @@ class Description(Reply):
     modalities: Annotated[dict[Name, Shape], Field(min_length=1, max_length=limits.MODALITIES)]
     moments: dict[Name, Moments]
     """Of signal channels and table columns."""
+    wide: dict[Name, Moments] = {}
+    """Of embeddings that the frame will project."""
     wild: dict[Name, Annotated[list[Name], Field(max_length=limits.CHANNELS)]] = {}
     """The channels that hold a value such as -9999. Neither the value nor its sample is named."""
     private: list[Name]
@@ -72,6 +74,9 @@ class Description(Reply):
             shape = self.modalities.get(name)
             if shape is None or len(moments.mean) != len(shape.channels):
                 raise ValueError("moments do not match the channels")
+        for name, moments in self.wide.items():
+            if name not in self.modalities or len(moments.mean) != self.modalities[name].width:
+                raise ValueError("moments do not match the embedding")
         return self
 
 

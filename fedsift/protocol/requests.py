@@ -33,6 +33,8 @@ class Describe(Request):
 
     version: int
     reading: Reading
+    projects: bool = False
+    """The frame will project wide embeddings, and needs their moments first."""
 
 
 class Setup(Request):

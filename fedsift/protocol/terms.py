@@ -93,6 +93,8 @@ class Schema(Record):
     multi_label: bool
     modalities: dict[str, Shape]
     moments: dict[str, Moments]
+    wide: dict[str, Moments] = {}
+    """An embedding is standardised before it is projected, or its largest dimensions take over."""
 
     @property
     def labelling(self) -> Labelling:

@@ -158,7 +158,7 @@ class Budgets:
 
     def _reserve(self, site: Description) -> tuple[int, int]:
         """The close, with room to reconnect twice and to do it again after a crash."""
-        description = len(site.but(spent=(2**40, 2**40)).pack())
+        description = len(site.but(spent=(2**40, 2**40), wide={}).pack())
         return 2 * (self.final_scores + description), 2 * (self._close + self._describe)
 
     def _spent(self, name: str) -> tuple[int, int]:

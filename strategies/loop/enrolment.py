@@ -214,7 +214,9 @@ def _sign(
             del replies[name]
         elif name not in state.members:
             limits = site.budget.within(budget_of(session.settings))
-            state.members[name] = Member(description=site, budget=limits, **dict(reply))
+            state.members[name] = Member(
+                description=site.but(wide={}), budget=limits, **dict(reply)
+            )
             for note in notes(state, site):
                 log.warning("Note: site %r: %s.", name, note)
     return replies

@@ -245,16 +245,16 @@ class SiftLearner(Learner):
         return self._mixed(advice.sums, advice.encoders)
 
     def validate(self, fit: Fit) -> Array | None:
-        """(2, mixes): loss and wrong answers on samples that neither experts nor encoders saw."""
+        """(2, mixes): held-out samples that each mix puts right, and that it puts wrong."""
         held = self._held_out[self.judged]
         if not held.any():
             return None
-        evidence, targets, found = fit.evidence.take(held), self.targets[self.judged[held]], []
-        for blend in (self._mixed(*mix) for mix in MIXES):
-            logits = blend.logits(blend.inputs(evidence))
-            right = metrics.hits(targets, blend.decide(self.labels.probabilities(logits)))
-            found.append((max(self.labels.loss(logits, targets), 0), (~right).sum()))
-        return np.array(found, "f4").T
+        evidence, targets = fit.evidence.take(held), self.targets[self.judged[held]]
+        blends = [self._mixed(*mix) for mix in MIXES]
+        right = np.array(
+            [metrics.hits(targets, b.decide(b.combine(b.inputs(evidence)))) for b in blends]
+        )
+        return np.array([(right > right[0]).sum(axis=1), (right < right[0]).sum(axis=1)], "f4")
 
     def _mixed(self, sums: float, encoders: float) -> Blend:
         blend = self.from_sums()[1]

@@ -68,17 +68,17 @@ class Sift(Strategy):
         return found
 
     def review(self, state: State, round: int, reports: list[Array]) -> None:
-        """The run has settled when the encoders' gain has not grown for a few rounds."""
+        """The run has settled when the encoders' lead has not grown for a few rounds."""
         if state.plan.signature != "sums":
             return
         if not round:
             advice, measurable = trials.after_rehearsal(reports)
             state.settled = not measurable
         else:
-            advice, gain = trials.after_round(reports, trials.Advice(**state.advice))
-            most, since = state.memory.get("best gain", (0.0, 0))
-            if gain >= most + trials.PROGRESS:
-                most, since = state.memory["best gain"] = gain, round
+            advice, lead = trials.after_round(reports, trials.Advice(**state.advice))
+            most, since = state.memory.get("best lead", (0.0, 0))
+            if lead >= most + trials.PROGRESS:
+                most, since = state.memory["best lead"] = lead, round
             state.settled = round - since >= trials.PATIENCE
         state.advice = advice._asdict()
 

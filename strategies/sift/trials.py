@@ -3,7 +3,6 @@
 One site has too few samples to choose well, and an unlabelled site has none to choose by.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -14,12 +13,12 @@ from fedsift.records import Array
 from strategies.sift.unlabelled import SHARPNESS, WAYS
 
 SHARPNESSES = SHARPNESS * 1.5 ** np.arange(-3, 8)
-MIXES = ((1.0, 0.0), (1.0, 0.5), (1.0, 1.0), (0.6, 0.5), (0.6, 1.0), (0.6, 2.0), (0.3, 2.0))
+MIXES = ((1.0, 0.0), (1.0, 0.5), (1.0, 1.0), (0.6, 0.5), (0.6, 1.0))
 """Weights of the model from the sums, and of the encoders that rounds train."""
-LEAST_GAIN = 0.02
-"""The share of the held-out loss that encoders must save, to be used at all."""
-PROGRESS, PATIENCE = 0.005, 3
-"""Rounds go on while that share grows by the first within as many rounds as the second."""
+CLEAR = 3.0
+"""The standard errors by which a mix must beat the first. Several are tried in every round."""
+PROGRESS, PATIENCE = 0.25, 3
+"""Rounds go on while that lead grows by the first, within as many rounds as the second."""
 
 
 class Advice(NamedTuple):
@@ -86,17 +85,15 @@ def after_rehearsal(trials: Sequence[Array]) -> tuple[Advice, bool]:
 
 
 def after_round(trials: Sequence[Array], advice: Advice) -> tuple[Advice, float]:
-    """The advice with the best mix, and the share of the held-out loss that this saves.
+    """The advice with the best mix, and that mix's lead in standard errors.
 
-    Each trial is (2, mixes): losses, and wrong answers. A mix may not add to the wrong answers.
+    Each trial is (2, mixes): the held-out samples that a mix puts right, and those that it puts
+    wrong. The lead is McNemar's statistic, (right - wrong) / sqrt(right + wrong).
     """
-    losses, wrong = _table(trials, (2, len(MIXES))).sum(axis=0)
-    if losses[0] <= 0:
-        return advice, 0.0
-    best = int(np.where(wrong <= wrong[0], losses, math.inf).argmin())
-    gain = float(1 - losses[best] / losses[0])
-    sums, encoders = MIXES[best if gain >= LEAST_GAIN else 0]
-    return advice._replace(sums=sums, encoders=encoders), gain
+    mended, broken = _table(trials, (2, len(MIXES))).sum(axis=0)
+    leads = (mended - broken) / np.sqrt(np.maximum(mended + broken, 1))
+    best = int(np.argmax(np.where(leads >= CLEAR, mended - broken, 0)))
+    return advice._replace(sums=MIXES[best][0], encoders=MIXES[best][1]), float(leads.max())
 
 
 def _table(trials: Sequence[Array], shape: tuple[int, ...]) -> Array:

@@ -4,10 +4,11 @@ import numpy as np
 from scipy import sparse
 
 from fedsift.data.samples import Samples
-from fedsift.frame import moments
+from fedsift.frame import WIDEST, moments
+from fedsift.models.embedders import describe, embed
 from fedsift.models.encoders import uses_embeddings
 from fedsift.models.inputs import Inputs
-from fedsift.protocol import Moments, Plan, Signature, Signatures
+from fedsift.protocol import Moments, Plan, Reading, Signature, Signatures
 from fedsift.records import Array
 from fedsift.schema import THUMBNAIL
 from fedsift.seeds import generator
@@ -16,6 +17,16 @@ from fedsift.seeds import generator
 def channel_moments(samples: Samples, rows: dict[str, Array]) -> dict[str, Moments]:
     columns = {name: samples.columns[name] for name in rows if len(rows[name])}
     return {name: moments(c.readings(rows[name])) for name, c in columns.items() if c.channels}
+
+
+def wide_moments(samples: Samples, rows: dict[str, Array], reading: Reading) -> dict[str, Moments]:
+    """Of the embeddings that are wider than the frame."""
+    found = {}
+    for name, chosen in rows.items():
+        shape = describe(samples.columns[name], reading)
+        if not shape.channels and shape.width > WIDEST:
+            found[name] = moments(embed(samples.columns[name], shape, None, reading)[chosen])
+    return found
 
 
 def sign(inputs: Inputs, rows: dict[str, Array], plan: Plan) -> Signatures:

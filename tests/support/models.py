@@ -17,6 +17,10 @@ def embedder():
     return Embedder(nn.Conv2d(3, 12, 3), nn.AdaptiveAvgPool2d(1))
 
 
+def wide():
+    return Embedder(nn.Conv2d(3, 600, 3), nn.AdaptiveAvgPool2d(1))
+
+
 def batch_norm(shape, classes):
     pool = [nn.AdaptiveAvgPool1d(1), nn.Flatten()]
     return nn.Sequential(nn.Conv1d(shape[0], 8, 3), *pool, nn.BatchNorm1d(8), nn.Linear(8, classes))
