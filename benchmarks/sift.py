@@ -221,7 +221,7 @@ TABLES = {
     "few": (few, "har dsa myo wisdm gas pacs"),
     "unlabelled": (unlabelled, "har dsa myo wisdm gas pacs heart"),
     "spoiled": (spoiled, "heart gas myo"),
-    "parts": (parts, "demo dsa-turned pacs busi meld"),
+    "parts": (parts, "demo dsa-turned pacs pacs-few meld"),
     "bids": (bids, "dsa-few dsa-turned"),
     "costs": (costs, "har pacs busi"),
 }

@@ -96,7 +96,8 @@ class Release:
 
     def _without_withheld(self, reply: Reply, plan: Plan | None) -> Reply:
         allowed = self.described.shareable
-        if isinstance(reply, protocol.Scores) and self.training.held - self.training.shareable:
+        held = self.training.held | self.unlabelled.held
+        if isinstance(reply, protocol.Scores) and held - self.training.shareable:
             reply = reply.but(trials=None)  # they are of the site's whole model
         if isinstance(reply, protocol.Signatures):
             reply = reply.but(

@@ -64,6 +64,7 @@ class Site:
             n_unlabelled=len(samples.unlabelled_rows),
             n_test=len(samples.test_rows),
             classes=samples.classes,
+            n_classes=len(self._release.training.samples.classes),
             multi_label=samples.multi_label,
             modalities={m: embedders.describe(c, reading) for m, c in samples.columns.items()},
             moments=self._moments,
@@ -203,6 +204,8 @@ class Site:
             m: c.present.nonzero()[0] for m, c in samples.columns.items() if m not in self._moments
         }
         own = self._moments | summaries.channel_moments(samples, rest)
+        partial = len(self._release.training.samples.classes) < len(schema.classes)
+        own = {name: each.but(partial=partial) for name, each in own.items()}
         unscaled = set(own) if self._setup.plan.signature == "sums" else self._release.private
         return schema.but(moments=frame.at_site(schema.moments, own, unscaled))
 

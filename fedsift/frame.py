@@ -18,6 +18,8 @@ ODD = 6.0
 """A channel is in other units if both its spread and its size are this many times the usual."""
 SHIFTED = 20.0
 """Or if its mean lies this many deviations from the usual one, as kelvins do from Celsius."""
+LENIENT = 16.0
+"""On both, where sites may differ that much because they hold different classes."""
 TABLE_WIDTH = 256
 WIDEST = 512
 
@@ -85,27 +87,33 @@ def floored(variances: Array) -> Array:
 
 
 def build(sites: Sequence[Moments]) -> Moments:
-    """The frame's scales for one modality."""
-    usual = _median(sites)
+    """The frame's scales for one modality. Sites with every class are the ones to compare with."""
+    whole = [site for site in sites if not site.partial]
+    comparable = len(whole) >= min(3, len(sites))
+    usual = _median(whole if comparable else sites).but(partial=not comparable)
     sound = [site.but(counts=_counts(site) * ~odd(site, usual)) for site in sites]
-    return pool(sound).but(limit=LIMIT)
+    return pool(sound).but(limit=LIMIT, partial=usual.partial)
 
 
 def odd(own: Moments, usual: Moments) -> Array:
     """The channels in which a site seems to use other units.
 
-    Sites differ by nature too. One that only rests has little spread, but its size stays, so a
-    channel counts as too small only if both are, in a fair number of values. A few large values
-    widen the spread, but unlike a change of units they leave a clear mean where it was.
+    Sites differ by nature too. One that lacks a class can be far smaller in the channel that marks
+    it, and with no sites to compare that have every class, far larger. A few large values widen the
+    spread, but unlike a change of units they leave a clear mean where it was.
     """
     spread, usual_spread = (np.sqrt(each.variance, dtype="f8") for each in (own, usual))
     size, usual_size = np.hypot(own.mean, spread), np.hypot(usual.mean, usual_spread)
-    larger = (spread > ODD * usual_spread) & (size > ODD * usual_size)
+    up, down = (
+        LENIENT if partial else 1 for partial in (usual.partial, usual.partial or own.partial)
+    )
+    larger = (spread > up * ODD * usual_spread) & (size > up * ODD * usual_size)
     larger &= (np.abs(usual.mean) < usual_spread) | (np.abs(own.mean) > 2 * np.abs(usual.mean))
-    smaller = (ODD * spread < usual_spread) & (ODD * size < usual_size) & (_counts(own) >= 10)
-    shifted = np.abs(own.mean - usual.mean.astype("f8")) > SHIFTED * usual_spread
-    found = (larger | smaller & (spread > 0) | shifted) & (usual_spread > 0)
-    return found & (_counts(own) > 0) & (_counts(usual) > 0)
+    smaller = (down * ODD * spread < usual_spread) & (down * ODD * size < usual_size)
+    smaller &= (spread > 0) & (_counts(own) >= 10)
+    shifted = np.abs(own.mean - usual.mean.astype("f8")) > up * SHIFTED * usual_spread
+    known = (_counts(own) > 0) & (_counts(usual) > 0) & (usual_spread > 0)
+    return (larger | smaller | shifted) & known
 
 
 def at_site(

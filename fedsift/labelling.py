@@ -24,6 +24,18 @@ class Labelling(ABC):
     def probabilities(self, logits: Array) -> Array: ...
 
     @abstractmethod
+    def logits(self, probabilities: Array, floor: float = 0) -> Array:
+        """The inverse, once `floor` is added to the probability of every outcome."""
+
+    @abstractmethod
+    def sides(self, targets: Array) -> Array:
+        """(samples, sets): the sets of samples that a model of each class's inputs tells apart."""
+
+    @abstractmethod
+    def contrast(self, scores: Array, known: Array) -> Array:
+        """Logits from each side's log-likelihood. A side that is not `known` stays neutral."""
+
+    @abstractmethod
     def loss(self, logits: Array, targets: Array) -> float:
         """Cross-entropy, summed over samples. Its gradient is `probabilities - targets`."""
 
@@ -58,6 +70,15 @@ class OneLabel(Labelling):
     def probabilities(self, logits: Array) -> Array:
         odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
         return odds / odds.sum(axis=-1, keepdims=True)
+
+    def logits(self, probabilities: Array, floor: float = 0) -> Array:
+        return np.log(probabilities + floor)
+
+    def sides(self, targets: Array) -> Array:
+        return targets
+
+    def contrast(self, scores: Array, known: Array) -> Array:
+        return np.where(known, scores - scores[:, known].max(axis=1, keepdims=True), 0)
 
     def loss(self, logits: Array, targets: Array) -> float:
         shifted = logits - logits.max(axis=-1, keepdims=True)
@@ -95,6 +116,16 @@ class SeveralLabels(Labelling):
 
     def probabilities(self, logits: Array) -> Array:
         return expit(logits)
+
+    def logits(self, probabilities: Array, floor: float = 0) -> Array:
+        return np.log((probabilities + floor) / (1 - probabilities + floor))
+
+    def sides(self, targets: Array) -> Array:
+        """With each label, and then without each."""
+        return np.c_[targets, ~targets]
+
+    def contrast(self, scores: Array, known: Array) -> Array:
+        return np.subtract(*np.split(scores, 2, axis=1)) * known.reshape(2, -1).all(axis=0)
 
     def loss(self, logits: Array, targets: Array) -> float:
         return float((np.logaddexp(0, logits) - logits * targets).sum())

@@ -22,10 +22,12 @@ def build(descriptions: Sequence[Description], plan: Plan) -> Schema:
         labelled = [each for site, each in held if each and site.n_train]
         return labelled or [each for _, each in held if each]
 
-    moments = {m: counting([(d, d.moments.get(m)) for d in descriptions]) for m in names}
+    classes = sorted({label for site in descriptions for label in site.classes})
+    marked = [(site, site.moments_among(len(classes))) for site in descriptions]
+    moments = {m: counting([(site, own.get(m)) for site, own in marked]) for m in names}
     wide = {m: counting([(d, d.wide.get(m)) for d in descriptions]) for m in names}
     return Schema(
-        classes=sorted({label for site in descriptions for label in site.classes}),
+        classes=classes,
         multi_label=any(site.multi_label for site in descriptions),
         modalities=shapes,
         moments={name: frame.build(found) for name, found in moments.items() if found},

@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 import yaml
 
+from fedsift.api.studies import checked, open_study
+from fedsift.deploy.coordinator import _bundle
 from fedsift.deploy.process import free_port
 from tests.support.data import write_signals
 from tests.support.processes import Processes, listening, until
-from tests.support.runs import Outputs, cli, run
+from tests.support.runs import ROOT, Outputs, cli, run
 
 
 class Federation:
@@ -123,6 +125,18 @@ def test_join_runs_no_code_of_the_coordinators_unless_the_owner_allows_it(federa
     us.join("s0", "--set", "allow-code=true")
     assert us.serve("study", "--set", "sites=1").wait(200) == 0
     assert Path("it-ran").exists()
+
+
+def test_a_studys_own_recipe_travels_to_sites_that_are_allowed_to_run_it(capsys, tmp_path):
+    write_signals(tmp_path / "data", 2)
+    Path("study").mkdir()
+    shutil.copy(ROOT / "docs/examples/balanced.py", "study")
+    cli(capsys, "init", "study", "--data", "data", "--strategy", "balanced:Balanced")
+    study = open_study(Path("study"), {})
+    assert "balanced.py" in _bundle(checked(study, {}))
+    assert "balanced.py" not in _bundle(checked(study, {"strategy": "scaffold"}))
+    assert cli(capsys, "provision", "keys", "--compose", "study")[0] == 0
+    assert "allow-code=true" in Path("keys/compose.yaml").read_text()
 
 
 def test_join_checks_its_data_before_it_connects(federation, capsys):

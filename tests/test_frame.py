@@ -34,6 +34,10 @@ FAULTS = {
     "one sentinel": (sentinels([2]), "far from all others in 'glucose'"),
     "many": (sentinels(range(0, 100, 3)), "far from all others in 'glucose'"),
     "mg/dL": (lambda table: table.assign(glucose=18 * table.glucose), "other units in 'glucose'"),
+    "kelvins": (
+        lambda table: table.assign(glucose=273 + table.glucose),
+        "other units in 'glucose'",
+    ),
     "thousandths": (lambda table: table / 1000, "other units in 'age', 'glucose'"),
 }
 
@@ -74,6 +78,18 @@ def test_a_sensor_in_other_units_is_scaled_by_its_site_and_loses_nothing(signals
     summary = run(signals, rounds=0, unlabelled_sites="s0").summary
     assert summary["sites"]["s0"]["accuracy"] == 1
     assert "'acc' seems to be in other units" in summary["notes"][0]["note"]
+
+
+@pytest.mark.parametrize("held", [1, 2, 3])
+def test_sites_that_differ_only_in_their_classes_are_not_odd(tmp_path, held):
+    for site in range(5):
+        rng, labels = (
+            np.random.default_rng(site),
+            (site + np.arange(30) % (held if site < 3 else 1)) % 3,
+        )
+        table = 5 * np.eye(3)[labels] + 0.1 * rng.normal(size=(30, 3))
+        write_site(tmp_path / "data" / f"s{site}.npz", 0, acc=table, gyro=None, label=labels)
+    assert not run(tmp_path / "data", strategy="fedavg", rounds=0).summary["notes"]
 
 
 @given(st.integers(0, 10**6), st.integers(3, 9), st.floats(-8, 8))

@@ -50,6 +50,11 @@ def test_a_half_finished_run_goes_on_to_the_end(name):
     assert len(fedsift.load(done.out / "sites/a/model").predict(site).labels) == 27
 
 
+def test_a_model_of_that_release_can_be_adapted(capsys):
+    assert cli(capsys, "adapt", "models/weighted", "signals/b.npz", "--out", "new")[0] == 0
+    assert len(fedsift.load("new").predict("signals/b.npz").labels) == 27
+
+
 def test_a_finished_run_and_a_comparison_are_reported_and_extended(capsys):
     assert cli(capsys, "report", "both")[0] == cli(capsys, "report", "both/sift/seed-0")[0] == 0
     command = ["compare", "--data=several", "--strategy=sift", "--rounds=1", "--out=both"]

@@ -43,6 +43,8 @@ def adapt(source: Path, data: Path, out: Path, prior: str | None) -> list[str]:
     ]
 
     own = channel_moments(rest, {m: np.flatnonzero(c.present) for m, c in rest.columns.items()})
+    partial = len(rest.classes) < len(model.schema_.classes)
+    own = {name: each.but(partial=partial) for name, each in own.items()}
     for name in sorted(set(own) & set(model.schema_.moments)):
         channels = model.schema_.modalities[name].channels
         if cause := frame.oddness(own[name], model.schema_.moments[name], name, channels):

@@ -72,7 +72,7 @@ def wild_cells(samples: Samples) -> Iterator[Problem]:
 
 def in_other_units(sites: Mapping[str, Samples]) -> list[Problem]:
     """What the coordinator will say of these sites' scales, for `check` to say beforehand."""
-    problems = []
+    problems, classes = [], {label for site in sites.values() for label in site.classes}
     for modality in sorted({name for site in sites.values() for name in site.columns}):
         columns = {n: s.columns[modality] for n, s in sites.items() if modality in s.columns}
         moments = {
@@ -80,6 +80,7 @@ def in_other_units(sites: Mapping[str, Samples]) -> list[Problem]:
             for name, column in columns.items()
             if column.channels and column.present.any()
         }
+        moments = {n: m.but(partial=set(sites[n].classes) < classes) for n, m in moments.items()}
         common = frame.build(list(moments.values())) if moments else None
         for name, own in moments.items():
             if common and (cause := frame.oddness(own, common, modality, columns[name].channels)):

@@ -21,7 +21,7 @@ from fedsift.labelling import SELDOM, Labelling
 from fedsift.models import embedders
 from fedsift.models.discriminant import Discriminant
 from fedsift.models.inputs import Inputs
-from fedsift.models.trees import Trees, vote_logits
+from fedsift.models.trees import BESIDE_TREES, Trees
 from fedsift.protocol import Reading, Schema, Shape
 from fedsift.records import Array
 
@@ -29,9 +29,7 @@ SHRINKAGES = (0.1, 1.0, 10.0)
 """Added to the variance of each standardised dimension."""
 WIDEST = 2048
 """Of all modalities together. Past it, each is projected."""
-BESIDE_TREES = 0.3
-"""The weight of the discriminants' logits beside the logarithm of the trees' votes."""
-MARGIN = 1.5
+MARGIN = 3.0
 """Standard errors by which a challenger must win, in a sign test."""
 
 
@@ -117,9 +115,7 @@ class _Candidates:
             )
             count += has[:, None]
         separate = total / np.maximum(count, 1) + self._prior
-        trees = separate
-        if self._trees:
-            trees = vote_logits(self._trees.votes(read.columns), labels)
+        trees = self._trees.logits(read.columns, labels) if self._trees else separate
         features = frame.standardise(read.embeddings, self._scale)
         joint = [features @ weights.T + bias for weights, bias in self._joint]
         return [

@@ -3,6 +3,7 @@
 from typing import Self
 
 import numpy as np
+from scipy import sparse
 from scipy.linalg import solve_triangular
 
 from fedsift.labelling import Labelling
@@ -43,11 +44,11 @@ class Discriminant(Record):
         cls, features: Array, targets: Array, labels: Labelling, shared: HeadStart | None = None
     ) -> Self:
         """From a site's samples at any scale; or standardised, with its group's head start."""
-        features, members = features.astype("f8"), targets.astype("f8")
+        features, members = features.astype("f8"), sparse.csr_array(targets).astype("f8")
         counts = members.sum(axis=0)
         means = members.T @ features / np.maximum(counts, 1)[:, None]
         centre = features.sum(axis=0) / max(len(features), 1)
-        held = members.sum(axis=1, keepdims=True)
+        held = members.sum(axis=1)[:, None]
         residuals = features - np.where(held, members @ means / np.maximum(held, 1), centre)
         factor = residuals / np.sqrt(max(len(features) - int((counts > 0).sum()), 1))
         radii, rest = (counts > 0).astype("f8"), 0.0

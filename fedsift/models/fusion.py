@@ -48,6 +48,10 @@ class BaseFusion(Record):
     additive: ClassVar[bool] = True
     """`combine` depends only on the sum of the blocks."""
 
+    @classmethod
+    def of(cls, labels: Labelling, **fields: object) -> Self:
+        return cls.model_validate({"multi_label": not labels.exclusive, **fields})
+
     @property
     def labels(self) -> Labelling:
         return labelling(self.multi_label)
@@ -132,7 +136,7 @@ class Linear(BaseFusion):
     @classmethod
     def plain(cls, encoders: int, classes: int, labels: Labelling) -> Self:
         weights = np.tile(np.eye(classes, dtype="f4"), (encoders, 1, 1))
-        return cls(multi_label=not labels.exclusive, weights=weights, bias=np.zeros(classes, "f4"))
+        return cls.of(labels, weights=weights, bias=np.zeros(classes, "f4"))
 
     def fit(self, evidence: Evidence, targets: Array, offset: Array, prior: Array) -> Self:
         """Fit under the training samples' log prior, `offset`; then answer under `prior`."""
@@ -199,7 +203,7 @@ class Forest(BaseFusion, Trees):
         arrays = cls.arrays(forest, votes, targets)
         if uniform:
             arrays["values"] = labels.shifted(arrays["values"], -labels.log_prior(targets))
-        return cls.model_validate(arrays | {"multi_label": not labels.exclusive})
+        return cls.of(labels, **arrays)
 
     def inputs(self, evidence: Evidence) -> Array:
         return _votes(evidence, self.labels)

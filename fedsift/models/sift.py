@@ -6,9 +6,10 @@ import numpy as np
 from scipy.special import logsumexp
 
 from fedsift.labelling import Labelling
+from fedsift.models.discriminant import Discriminant
 from fedsift.models.fusion import ENCODER, HEAD_START, OWN, BaseFusion, Evidence
 from fedsift.models.inputs import Inputs
-from fedsift.models.trees import Trees, vote_logits
+from fedsift.models.trees import BESIDE_TREES, Trees
 from fedsift.records import Array, Finite, Record
 
 TAIL = 0.3
@@ -44,9 +45,7 @@ class Gaussian(Record):
         distances = (distances + (means**2 * weights).sum(axis=1)).clip(0) / len(self.basis)
         volumes = np.log(self.variances).mean(axis=1) * labels.exclusive
         scores = -(1 + TAIL) * np.log1p(distances / TAIL) - VOLUME * volumes
-        if not labels.exclusive:
-            return np.subtract(*np.split(scores, 2, axis=1)) * self.known.reshape(2, -1).all(axis=0)
-        return np.where(self.known, scores - scores[:, self.known].max(axis=1, keepdims=True), 0)
+        return labels.contrast(scores, self.known)
 
 
 class Posterior(Record):
@@ -54,7 +53,8 @@ class Posterior(Record):
 
     gaussian: Gaussian | None = None
     trees: Trees | None = None
-    """For a table: from the site's own samples only."""
+    discriminant: Discriminant | None = None
+    """From the site's own samples only: both for a table, the discriminant for a signal."""
 
     def logits(self, inputs: Inputs, modality: str, rows: Array) -> Array:
         """(samples, 2, classes), with zeros for an expert that is not there."""
@@ -63,14 +63,17 @@ class Posterior(Record):
         if self.gaussian:
             found[:, 0] = self.gaussian.logits(inputs.embeddings(modality)[rows], labels)
         if self.trees:
-            found[:, 1] = vote_logits(self.trees.votes(inputs.columns(modality)[rows]), labels)
+            found[:, 1] = self.trees.logits(inputs.columns(modality)[rows], labels)
+        if self.discriminant:
+            scores = self.discriminant.scores(inputs.embeddings(modality)[rows], labels)
+            found[:, 1] += scores * (BESIDE_TREES if self.trees else 1)
         return found
 
 
 class Blend(BaseFusion):
-    """A weight for each modality's encoder, Gaussian and trees, plus the site's class prior.
+    """A weight for each modality's encoder, Gaussian and own model, plus the site's class prior.
 
-    The trees only move probability among the classes that the site has seen.
+    The own models only move probability among the classes that the site has seen.
     """
 
     kind: Literal["blend"] = "blend"

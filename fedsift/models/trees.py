@@ -11,10 +11,8 @@ from fedsift.records import Array, Finite, Record
 TREES = 100
 LEAST_VOTE = 0.03
 """Added to the trees' votes, so that they cannot rule a class out."""
-
-
-def vote_logits(votes: Array, labels: Labelling) -> Array:
-    return np.log((votes + LEAST_VOTE) / (1 if labels.exclusive else 1 - votes + LEAST_VOTE))
+BESIDE_TREES = 0.3
+"""The weight of a discriminant's logits beside the trees'."""
 
 
 class Trees(Record):
@@ -65,6 +63,9 @@ class Trees(Record):
         return np.concatenate(
             [self._votes(inputs[rows]) for rows in chunks.batches(len(inputs), cells)]
         )
+
+    def logits(self, inputs: Array, labels: Labelling) -> Array:
+        return labels.logits(self.votes(inputs), LEAST_VOTE)
 
     def _votes(self, inputs: Array) -> Array:
         nodes = np.tile(self.roots, (len(inputs), 1))

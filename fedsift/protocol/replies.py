@@ -54,6 +54,8 @@ class Description(Reply):
     n_unlabelled: Natural = 0
     n_test: Natural
     classes: Annotated[list[Name], Field(max_length=limits.CLASSES)]
+    n_classes: Natural = 0
+    """How many of those it has training samples of."""
     multi_label: bool
     modalities: Annotated[dict[Name, Shape], Field(min_length=1, max_length=limits.MODALITIES)]
     moments: dict[Name, Moments]
@@ -67,6 +69,10 @@ class Description(Reply):
     budget: Budget
     spent: tuple[ByteCount, ByteCount]
     """Bytes sent and received in this run by the site's own log, undone rounds included."""
+
+    def moments_among(self, classes: int) -> dict[str, Moments]:
+        """Marked as partial, unless the site has training samples of that many classes."""
+        return {m: each.but(partial=self.n_classes < classes) for m, each in self.moments.items()}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

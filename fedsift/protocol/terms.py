@@ -69,6 +69,8 @@ class Moments(Record):
     variance: Finite
     counts: Finite | None = None
     """Where values are missing, how many each channel has. One with none has no mean."""
+    partial: bool = False
+    """The samples may lack some class. In a frame: so may those that sites were compared with."""
     limit: float = 0.0
     """In a frame: a value this many deviations from the mean counts as missing."""
 

@@ -32,7 +32,7 @@ class Sums(NamedTuple):
 
     @classmethod
     def of(cls, embeddings: Array, targets: Array, labels: Labelling) -> Self:
-        members = sparse.csr_array(targets if labels.exclusive else np.c_[targets, ~targets])
+        members = sparse.csr_array(labels.sides(targets))
         points, counts = embeddings.astype("f8"), members.sum(axis=0).astype("f8")
         means = members.T @ points / np.maximum(counts, 1)[:, None]
         if labels.exclusive:

@@ -9,8 +9,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from fedsift.labelling import SELDOM
+from fedsift.models.inputs import Inputs
 from fedsift.records import Array
-from strategies.sift.unlabelled import SHARPNESS, WAYS
+from strategies.sift.knowledge import Knowledge
+from strategies.sift.unlabelled import SHARPNESS, WAYS, Points, adapted, scores
 
 SHARPNESSES = SHARPNESS * 1.5 ** np.arange(-3, 8)
 MIXES = ((1.0, 0.0), (1.0, 0.5), (1.0, 1.0), (0.6, 0.5), (0.6, 1.0))
@@ -54,6 +56,32 @@ class Rehearsal(NamedTuple):
 
     def packed(self) -> Array:
         return np.concatenate([each.ravel() for each in self], dtype="f4")
+
+
+def rehearse(
+    known: Knowledge, unlabelled: tuple[Inputs, Array], uniform: bool, held_out: int
+) -> Rehearsal:
+    """Take a labelled site for a new one that knows only the others' sums, and no label."""
+    found, labels, targets = Rehearsal.blank(), known.labels, known.targets[known.judged]
+    found.counts[:] = len(known.targets), held_out, (~known.targets.any(axis=1)).sum()
+    if not (beliefs := known.beliefs(np.zeros(len(known.targets), bool))):
+        return found
+    priors = [known.class_prior(each, blind=True) for each in (True, uniform)]
+    asked = Points.of((known.inputs, known.judged))
+    everything = Points.of((known.inputs, known.judged), unlabelled)
+
+    def losses(logits: Array, prior: Array) -> list[float]:
+        return [max(labels.loss(each * logits + prior, targets), 0) for each in SHARPNESSES]
+
+    for index, way in enumerate(WAYS):
+        logits = scores(adapted(beliefs, way, everything, priors[1], labels), asked, labels)
+        found.blind_losses[index] = [losses(logits, prior) for prior in priors]
+        shares, sharpness = divmod(found.blind_losses[index].argmin(), len(SHARPNESSES))
+        answers = (SHARPNESSES[sharpness] * logits + priors[shares]).argmax(axis=1)
+        found.right[index] = targets[np.arange(len(targets)), answers].sum()
+        if not way.steps:
+            found.losses[:] = losses(logits, known.prior_without_each(uniform))
+    return found
 
 
 def after_rehearsal(trials: Sequence[Array]) -> tuple[Advice, bool]:

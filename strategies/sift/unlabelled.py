@@ -70,11 +70,12 @@ def scores(gaussians: dict[str, Gaussian], points: Points, labels: Labelling) ->
 
 
 def adapted(
-    beliefs: dict[str, Belief], way: Way, points: Points, log_prior: Array
+    beliefs: dict[str, Belief], way: Way, points: Points, log_prior: Array, labels: Labelling
 ) -> dict[str, Gaussian]:
-    """Each modality's Gaussian, once it has learned from samples that have one label each."""
+    """Each modality's Gaussian, once it has learned from these samples. A guess is of one class."""
     found = {name: belief.gaussian() for name, belief in beliefs.items()}
-    for step in range(way.steps if any(points.present[name].any() for name in found) else 0):
+    usable = labels.exclusive and any(points.present[name].any() for name in found)
+    for step in range(way.steps * usable):
         guesses = _balanced(SHARPNESS * scores(found, points, ONE_LABEL), log_prior)
         guesses /= 1 + guesses.sum(axis=0) / way.most
         for name, (prior, own, basis, apart) in beliefs.items():

@@ -28,8 +28,8 @@ class WeightedLearner(Learner):
     def fuse(self, evidence: Evidence, round: int) -> Fusion:
         apart = [start.individuality for start in self.head_starts.values()] or [0.5]
         share = own_share(self.targets.sum(axis=0), float(np.mean(apart)))
-        fusion = Weighted(
-            multi_label=not self.labels.exclusive,
+        fusion = Weighted.of(
+            self.labels,
             weights=np.tile(USUAL_WEIGHTS, (evidence.present.shape[1], 1)),
             prior=self.prior,
             seen=self.targets.sum(axis=0) > 0,
