@@ -5,6 +5,7 @@ summary is offered only the rows that it may use. After: whatever belongs to a m
 withheld is taken out of the reply, the budget is enforced, and the reply is logged.
 """
 
+import hashlib
 from dataclasses import replace
 from functools import cached_property
 
@@ -15,12 +16,18 @@ from client_app.sent_log import SentLog
 from fedsift import protocol
 from fedsift.data.outliers import tamed
 from fedsift.data.samples import Column, Samples
+from fedsift.data.splits import kinds_of
 from fedsift.errors import UserError
+from fedsift.frame import TABLE_WIDTH
 from fedsift.policy import Policy, budget_of
 from fedsift.protocol import Plan, Reply, Request
 from fedsift.records import Array
+from fedsift.seeds import generator
 from fedsift.settings import listed
 from strategies.site.summaries import most_directions
+
+SOLVABLE = 2 * TABLE_WIDTH
+"""With fewer numbers than this in a class's rows, its mean in the frame may determine them."""
 
 
 class Screened:
@@ -32,7 +39,9 @@ class Screened:
         columns = {}
         for name, column in samples.columns.items():
             # A rare value has no say in which are wild, and losing wild ones can make others rare.
-            column, wild = tamed(column if name in private else self._blanked(column))
+            column, wild = tamed(
+                column if name in private else self._blanked(column), samples.labels
+            )
             columns[name] = column if name in private else self._blanked(column)
             self.wild |= {name: wild} if wild else {}
         self.samples = replace(samples, columns=columns)
@@ -48,6 +57,25 @@ class Screened:
             if name in self.shareable
         }
         return {name: found for name, found in rows.items() if len(found)}
+
+    def stirred(self, schema: protocol.Schema) -> Samples:
+        """The samples with the rows of each small class of a table mixed among themselves.
+
+        Sums of a table's curves are many more numbers than a few rows hold, and can be solved for
+        those rows. After this they can be solved only for rows that nobody has.
+        """
+        columns = dict(self.samples.columns)
+        for name, rows in self.summarised.items() if self._fewest > 1 else ():
+            if columns[name].kind == "table":
+                values, frame = columns[name].values.copy(), schema.moments[name]
+                kinds = kinds_of(self._targets[rows])
+                for members in (rows[kinds == kind] for kind in np.unique(kinds)):
+                    if len(members) * values.shape[1] < SOLVABLE:
+                        values[members] = _stir(
+                            np.where(np.isnan(values[members]), frame.mean, values[members])
+                        )
+                columns[name] = replace(columns[name], values=values)
+        return replace(self.samples, columns=columns)
 
     def _blanked(self, column: Column) -> Column:
         while column.channels and (cells := too_rare(column, self._targets, self._fewest)).any():
@@ -65,6 +93,10 @@ class Release:
         )
         self.described = self.training if len(samples.train_rows) else self.unlabelled
         """What moments are made of. Only a site without labels summarises unlabelled samples."""
+
+    def wild(self) -> dict[str, list[str]]:
+        first, second = self.training.wild, self.unlabelled.wild
+        return {m: sorted({*first.get(m, ()), *second.get(m, ())}) for m in first | second}
 
     def readable(self, plan: Plan) -> list[str]:
         """The modalities that the plan's encoders may read.
@@ -116,6 +148,15 @@ class Release:
     def _hides(self, modality: str, scatter: protocol.Factor) -> bool:
         samples = len(self.training.summarised.get(modality, ()))
         return samples > 0 and len(scatter.steps) <= most_directions(samples, self._fewest)
+
+
+def _stir(rows: Array) -> Array:
+    """Other rows with the same mean and covariance, by a rotation that is seeded by the rows."""
+    mean = rows.mean(axis=0, dtype="f8")
+    _, lengths, directions = np.linalg.svd(rows - mean, full_matrices=False)
+    rank = min(len(rows) - 1, len(lengths))
+    draws = generator(0, hashlib.sha256(rows.tobytes()).hexdigest()).normal(size=(len(rows), rank))
+    return mean + np.linalg.qr(draws - draws.mean(axis=0))[0] * lengths[:rank] @ directions[:rank]
 
 
 def _within(reply: protocol.Uploads, room: int) -> protocol.Uploads:

@@ -69,7 +69,7 @@ class Site:
             modalities={m: embedders.describe(c, reading) for m, c in samples.columns.items()},
             moments=self._moments,
             wide=summaries.wide_moments(described.samples, wide, reading),
-            wild=described.wild,
+            wild=self._release.wild(),
             private=sorted(self._release.private),
             budget=budget_of(self._home.policy),
             spent=self._store.log.spent(),
@@ -93,7 +93,9 @@ class Site:
     def sign(self, request: protocol.Sign) -> protocol.Signatures:
         self._agree(request)
         described = self._release.described
-        inputs = Inputs(described.samples, self._schema, self._reading, {})
+        curved = request.plan.signature == "sums"
+        samples = described.stirred(self._schema) if curved else described.samples
+        inputs = Inputs(samples, self._schema, self._reading, {})
         if described is self._release.unlabelled:
             return summaries.whereabouts(inputs, described.summarised, request.plan)
         return self._recipe.sign(inputs, described.summarised, request.room)

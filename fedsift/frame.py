@@ -89,8 +89,8 @@ def floored(variances: Array) -> Array:
 def build(sites: Sequence[Moments]) -> Moments:
     """The frame's scales for one modality. Sites with every class are the ones to compare with."""
     whole = [site for site in sites if not site.partial]
-    comparable = len(whole) >= min(3, len(sites))
-    usual = _median(whole if comparable else sites).but(partial=not comparable)
+    comparable = len(whole) >= 3 or 2 * len(whole) > len(sites)
+    usual = _median(whole if len(whole) >= 3 else sites).but(partial=not comparable)
     sound = [site.but(counts=_counts(site) * ~odd(site, usual)) for site in sites]
     return pool(sound).but(limit=LIMIT, partial=usual.partial)
 
@@ -99,8 +99,9 @@ def odd(own: Moments, usual: Moments) -> Array:
     """The channels in which a site seems to use other units.
 
     Sites differ by nature too. One that lacks a class can be far smaller in the channel that marks
-    it, and with no sites to compare that have every class, far larger. A few large values widen the
-    spread, but unlike a change of units they leave a clear mean where it was.
+    it, and with no sites to compare that have every class, far larger, so then most channels
+    must agree. A few large values widen the spread, but unlike a change of units they leave a
+    clear mean where it was.
     """
     spread, usual_spread = (np.sqrt(each.variance, dtype="f8") for each in (own, usual))
     size, usual_size = np.hypot(own.mean, spread), np.hypot(usual.mean, usual_spread)
@@ -113,7 +114,8 @@ def odd(own: Moments, usual: Moments) -> Array:
     smaller &= (spread > 0) & (_counts(own) >= 10)
     shifted = np.abs(own.mean - usual.mean.astype("f8")) > up * SHIFTED * usual_spread
     known = (_counts(own) > 0) & (_counts(usual) > 0) & (usual_spread > 0)
-    return (larger | smaller | shifted) & known
+    found = (larger | smaller | shifted) & known
+    return found & (not usual.partial or 2 * found.sum() > known.sum())
 
 
 def at_site(

@@ -24,7 +24,8 @@ class Ditto(Strategy):
 
     class Recipe(BaseRecipe):
         def train(self, task: Task) -> Weights:
-            task.memory["personal"] = task.fit(self.personal(task), pull=self.options.pull)
+            if len(task.targets):  # a site with no labels has the shared model
+                task.memory["personal"] = task.fit(self.personal(task), pull=self.options.pull)
             return super().train(task)
 
         def personal(self, task: Task) -> Weights:

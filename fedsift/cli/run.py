@@ -38,9 +38,13 @@ def report(out: Annotated[Path, typer.Argument(help="A run's output folder.")]) 
 
 def print_summary(summary: dict[str, Any], out: Path) -> None:
     sites = len(summary["sites"])
+    unlabelled = any(site["n_test"] and not site["n_train"] for site in summary["sites"].values())
     rows = [
         (f"Accuracy with {summary['strategy']}", percent(summary["accuracy"])),
-        ("  training alone", percent(summary["alone_accuracy"])),
+        (
+            "  training alone" + ", at the sites with labels" * unlabelled,
+            percent(summary["alone_accuracy"]),
+        ),
         ("  always the majority class", percent(summary["majority_accuracy"])),
         *(
             (f"Groups for {name}", " + ".join(str(len(group)) for group in groups) + " sites")

@@ -1,20 +1,22 @@
 """Numbers that cannot be measurements, such as -9999, and sites that use other units."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from fedsift import frame
-from fedsift.data.samples import Column, Problem, Samples
+from fedsift.data.samples import Column, Labels, Problem, Samples
 from fedsift.records import Array
 
 GAP = 10.0
 """A wild value lies this many times as far from the median as any sound one. A heavy tail, or the
 bursts of a sensor that mostly rests, leave no such gap."""
-CODES = 3
 RARE = 0.02
-"""Wild values are a few repeated codes, or rare. Anything else beyond a gap is a cluster."""
+_CODE = re.compile(r"9{2,}\d?(\.9+\d?)?|3276[78]|65535|214748\d{4}|429496\d{4}")
+"""Values beyond a gap are wild if they are rare, or look like codes. Others are a cluster."""
 
 
 def bounds(readings: Array) -> tuple[Array, Array]:
@@ -32,31 +34,50 @@ def bounds(readings: Array) -> tuple[Array, Array]:
             continue
         far = np.sort(distances[distances >= usual])
         for last in np.flatnonzero((far[1:] > GAP * far[:-1]) & (far[1:] > frame.LIMIT * usual)):
-            wild = far[last + 1 :]
-            if len(wild) <= RARE * len(values) or len(np.unique(wild)) <= CODES:
+            wild = values[np.abs(values - median) > far[last]]
+            if len(wild) <= max(2, RARE * len(values)) or _are_codes(wild):
                 low[channel], high[channel] = median - 2 * far[last], median + 2 * far[last]
                 break
     return low, high
 
 
-def tamed(column: Column) -> tuple[Column, list[str]]:
+def _are_codes(values: Array) -> bool:
+    return all(_CODE.fullmatch(f"{abs(value):.10g}"[:12]) for value in np.unique(values.round(2)))
+
+
+def _column_bounds(column: Column, labels: Sequence[Labels]) -> tuple[Array, Array]:
+    """In a table, far values that most of one class has, and hardly any other, mark that class."""
+    low, high = bounds(column.readings(np.flatnonzero(column.present)))
+    for channel in np.flatnonzero(np.isfinite(high)) if column.kind == "table" else ():
+        values = column.values[:, channel]
+        rows = np.flatnonzero((values < low[channel]) | (values > high[channel]))
+        ((label, count),) = Counter(labels[row] for row in rows.tolist()).most_common(1)
+        marks = label and count >= max(2, 0.8 * len(rows), 0.6 * labels.count(label))
+        if marks and not _are_codes(values[rows].astype("f8")):
+            low[channel], high[channel] = -np.inf, np.inf
+    return low, high
+
+
+def tamed(column: Column, labels: Sequence[Labels]) -> tuple[Column, list[str]]:
     """The column with its wild values taken as missing, and the channels that had some."""
     if not column.channels:
         return column, []
-    low, high = bounds(column.readings(np.flatnonzero(column.present)))
+    low, high = _column_bounds(column, labels)
     names = [column.channels[channel] for channel in np.flatnonzero(np.isfinite(high))]
     return column.within(low, high) if names else column, names
 
 
 def without_wild(samples: Samples) -> Samples:
-    return replace(samples, columns={name: tamed(c)[0] for name, c in samples.columns.items()})
+    return replace(
+        samples, columns={name: tamed(c, samples.labels)[0] for name, c in samples.columns.items()}
+    )
 
 
 def wild_cells(samples: Samples) -> Iterator[Problem]:
     """A note for each channel that has wild values, at the first of them."""
     for name, column in samples.columns.items():
         rows = np.flatnonzero(column.present) if column.channels else np.arange(0)
-        low, high = bounds(column.readings(rows)) if len(rows) else (np.zeros(0),) * 2
+        low, high = _column_bounds(column, samples.labels) if len(rows) else (np.zeros(0),) * 2
         for channel in np.flatnonzero(np.isfinite(high)):
             cells = (
                 (row, np.atleast_1d(column.values[row][..., channel])) for row in rows.tolist()
@@ -74,9 +95,13 @@ def in_other_units(sites: Mapping[str, Samples]) -> list[Problem]:
     """What the coordinator will say of these sites' scales, for `check` to say beforehand."""
     problems, classes = [], {label for site in sites.values() for label in site.classes}
     for modality in sorted({name for site in sites.values() for name in site.columns}):
-        columns = {n: s.columns[modality] for n, s in sites.items() if modality in s.columns}
+        columns = {
+            name: tamed(site.columns[modality], site.labels)[0]
+            for name, site in sites.items()
+            if modality in site.columns
+        }
         moments = {
-            name: frame.moments(tamed(column)[0].readings(np.flatnonzero(column.present)))
+            name: frame.moments(column.readings(np.flatnonzero(column.present)))
             for name, column in columns.items()
             if column.channels and column.present.any()
         }

@@ -91,10 +91,17 @@ def _stratified(samples: Samples, rng: np.random.Generator) -> Array:
     return test
 
 
+def kinds_of(targets: Array) -> Array:
+    """A number for each sample, which is equal where their sets of labels are."""
+    if not targets.size:
+        return np.zeros(len(targets), int)
+    return np.unique(np.packbits(targets, axis=1), axis=0, return_inverse=True)[1].ravel()
+
+
 def last_fifth(targets: Array) -> Array:
     """A mask. Of each class the last and not a random fifth, since neighbouring windows overlap."""
     held_out = np.zeros(len(targets), bool)
-    kinds = np.unique(np.packbits(targets, axis=1), axis=0, return_inverse=True)[1].ravel()
+    kinds = kinds_of(targets)
     for kind in np.unique(kinds):
         rows = np.flatnonzero(kinds == kind)
         held_out[rows[len(rows) - len(rows) // 5 :]] = True

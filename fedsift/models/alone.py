@@ -29,8 +29,9 @@ SHRINKAGES = (0.1, 1.0, 10.0)
 """Added to the variance of each standardised dimension."""
 WIDEST = 2048
 """Of all modalities together. Past it, each is projected."""
-MARGIN = 3.0
-"""Standard errors by which a challenger must win, in a sign test."""
+MARGIN = 1.5
+"""Standard errors by which a challenger must win, in a sign test. With signals it is twice that,
+since neighbouring windows are right or wrong together."""
 
 
 class _Read(NamedTuple):
@@ -66,9 +67,10 @@ class Alone:
                     [metrics.hits(targets[rows], d) for d in fitted.decisions(read.take(rows))]
                 )
         right = np.concatenate(hits, axis=1).astype(int) if hits else np.zeros((1, 0))
+        margin = MARGIN * (1 + any(shape.kind == "signal" for shape in schema.modalities.values()))
         changes = right - right[0]
         self._best = int(
-            np.argmax(changes.sum(axis=1) - MARGIN * np.abs(changes).sum(axis=1) ** 0.5)
+            np.argmax(changes.sum(axis=1) - margin * np.abs(changes).sum(axis=1) ** 0.5)
         )
         self._fitted = _Candidates(schema, read, targets, uniform)
 

@@ -81,13 +81,15 @@ class Comparison:
 
     def caption(self) -> str:
         seeds = max(map(len, self.runs.values()))
+        sites = [site for runs in self.runs.values() for site in runs[0].sites()]
+        unlabelled = any(site["n_test"] and not site["n_train"] for site in sites)
         return (
             f"Scores are %, mean ± standard deviation of {seeds} seed{'s' * (seeds > 1)}; bytes are"
             " per site. (pooled) is (alone)'s learner on all training samples in one place."
             " CPU time includes embedding in the first run that needs it."
             " *Calculated, not measured: each round's busiest site at"
             f" {self.link_speed:g} Mbit/s."
-        )
+        ) + " (alone) and (majority) leave out sites with no labels to train on." * unlabelled
 
     def answer(self) -> str:
         scores = {name: found[0] for name in self.runs if (found := self.figure(name, "accuracy"))}

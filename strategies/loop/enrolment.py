@@ -32,8 +32,8 @@ def found(session: Session, founders: list[Description]) -> Groupings:
     least = _least(session, founders, snapshots)
     _check_study_budget(session, least.values())
     replies = _sign(session, founders, least)
-    if not replies:
-        raise RunError("No site could be enrolled. The messages above say why.")
+    if not any(state.members[site].description.n_train for site in replies):
+        raise RunError("No labelled site could be enrolled. The messages above say why.")
     labelled = [r for site, r in replies.items() if state.members[site].description.n_train]
     for name in state.schema_.modalities:
         if moments := [reply.moments[name] for reply in labelled if name in reply.moments]:
@@ -266,6 +266,8 @@ def _enrol(session: Session, sites: list[str], seconds: float) -> list[Array]:
     }
     for site, pooled in session.hooks.welcome(state, rooms).items():
         steps[site].pooled = pooled
+        for note in state.members[site].notes:
+            log.warning("Note: site %r: %s.", site, note)
     replies = session.link.ask(
         steps, protocol.Scores, dict.fromkeys(steps, session.budgets.scores), seconds
     )

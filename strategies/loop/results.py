@@ -101,7 +101,7 @@ def summarise(session: Session, scores: dict[str, FinalScores]) -> dict[str, Any
         "notes": [
             {"site": name, "note": note}
             for name in sorted(state.members)
-            for note in notes(state, state.members[name].description)
+            for note in [*notes(state, state.members[name].description), *state.members[name].notes]
         ],
     }
 

@@ -162,7 +162,7 @@ def _finish(session: Session) -> dict[str, Any]:
         state.round += 1
         _commit(session, entry)
     if session.stopped:
-        log.info("No more rounds: held-out training samples show no gain from them.")
+        log.info("No more rounds: no held-out training samples show a gain from them.")
 
     _gather(session, everyone=True)
     scores = results.close(session)

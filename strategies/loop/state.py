@@ -123,6 +123,8 @@ class Member(Record):
     moments: dict[str, Moments] = {}
     scatters: dict[str, Factor] = {}
     """With `signatures`, the site's contribution."""
+    notes: list[str] = []
+    """What the strategy wants people to know about the site."""
     generation: int = 0
     """The site's steps that the coordinator has seen answered. Zero: it must be enrolled."""
     committed: int = 0

@@ -73,7 +73,7 @@ class Knowledge:
         others = np.max([prior.counts for prior in self._priors.values()], axis=0)
         if self.labels.exclusive:
             expected = np.log((counts if len(targets) else others) + PSEUDO_COUNT) * (not uniform)
-            return np.where(counts + others > 0, expected, RULED_OUT)
+            return np.where(counts + others > 0, expected, RULED_OUT) if others.any() else expected
         having, lacking = np.split(others, 2)
         usual = (having + 0.5) / (having + lacking + 1)
         rates = (counts + PRIOR_SAMPLES * usual) / (len(targets) + PRIOR_SAMPLES)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -17,8 +18,9 @@ from fedsift.protocol import Plan, Pooled
 from fedsift.records import Array
 from strategies.sift import trials, weighing
 from strategies.sift.knowledge import Knowledge
+from strategies.sift.posterior import joined
 from strategies.sift.trials import MIXES, Advice
-from strategies.sift.unlabelled import WAYS, Points, adapted
+from strategies.sift.unlabelled import SHARPNESS, WAYS, Points, adapted
 from strategies.site.learner import Fit, Learner
 
 
@@ -51,9 +53,16 @@ class SiftLearner(Learner):
         return self.blend()
 
     def model(self, weights: Parts, fusion: Fusion, round: int) -> Model:
-        pooled = {name: [each] for name, each in self._pooled.items()}
         model = super().model(weights, fusion, round)
-        return model.but(experts=self.from_sums()[0], pooled=pooled, advice=self.advice)
+        return model.but(experts=self.from_sums()[0], pooled=self._with_own, advice=self.advice)
+
+    @cached_property
+    def _with_own(self) -> dict[str, list[Pooled]]:
+        """What a later `fedsift adapt` starts from."""
+        beliefs = self._known.whole[0]
+        return {
+            m: [joined(each.prior, each.own, self._pooled.get(m))] for m, each in beliefs.items()
+        }
 
     def _experts(self, advice: Advice) -> dict[str, Posterior]:
         (beliefs, own), prior = self._known.whole, self._known.class_prior(self._uniform)
@@ -64,7 +73,7 @@ class SiftLearner(Learner):
     def _fusion(self, advice: Advice) -> Blend:
         blind = not len(self.targets)
         found = weighing.weights(
-            self._known, advice.blind if blind else advice.sharpness, self._uniform
+            self._known, advice.blind if blind else max(advice.sharpness, SHARPNESS), self._uniform
         )
         return Blend.of(
             self.labels,
@@ -78,6 +87,10 @@ class SiftLearner(Learner):
 
     def _mixed(self, sums: float, encoders: float) -> Blend:
         blend = self.from_sums()[1]
+        if not self._pooled and not (self._known.checkable and self._known.seen.all()):
+            encoders = max(
+                encoders, 1
+            )  # they are all that it has of other sites, and it needs them
         return blend.but(weights=blend.weights * sums + [encoders, 0, 0])
 
     # ---- Trials ----

@@ -60,6 +60,25 @@ class Prior:
         return cls(pooled.counts, pooled.means, pooled.support, within, pooled.freedom, between)
 
 
+def joined(prior: Prior, own: Sums, sent: Pooled | None) -> Pooled:
+    """The others' sums, as `sent`, with the site's own as one more site."""
+    support, freedom = prior.support + (own.counts > 0), prior.freedom + own.freedom
+    means = prior.support[:, None] * prior.means + own.means
+    if sent and own.freedom < prior.freedom:  # it would change little, and costs a factoring
+        within = sent.within
+    else:
+        scatter = prior.freedom * prior.within + own.scatter
+        within = factors.factor(scatter / max(freedom, 1), len(scatter))
+    return Pooled(
+        counts=(prior.counts + own.counts).astype("f4"),
+        means=(means / np.maximum(support, 1)[:, None]).astype("f4"),
+        support=support.astype("f4"),
+        within=within,
+        freedom=freedom,
+        between=sent.between if sent else factors.factor(np.diag(within.diagonal), 0),
+    )
+
+
 class Axes(NamedTuple):
     basis: Array
     """(width, width), with basis' W basis = I"""

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedsift import settings
+from fedsift.errors import UserError
 from fedsift.models.model import Model
 from fedsift.protocol import Plan, Pooled
 from fedsift.records import Array
@@ -21,6 +22,11 @@ from strategies.sift.adapting import unfitted
 from strategies.sift.groups import find_groups
 from strategies.sift.pooling import Pool, pooled
 from strategies.sift.recipe import SiftRecipe
+
+_NO_SUMS = (
+    "it gets no other site's sums, so it learns from them in the rounds alone. Their classes are"
+    " under min-class-size, they withhold its modalities, or its budget-down is too small"
+)
 
 
 class Sift(Strategy):
@@ -40,6 +46,10 @@ class Sift(Strategy):
         """Only weighted fusion can use the sums. Without them, sites send class means and train."""
         plan = super().final_plan()
         unused = plan.signature == "sums" and not (plan.head_start and plan.fusion == "weighted")
+        if plan.signature == "sums" and not unused and not issubclass(self.Recipe, SiftRecipe):
+            raise UserError(
+                f"The recipe of '{self.name}' must send sums. Derive it from Sift.Recipe."
+            )
         return plan.but(signature="classes") if unused else plan
 
     def group(self, cohort: Cohort) -> Grouping:
@@ -65,6 +75,9 @@ class Sift(Strategy):
                     if sent:
                         found[site][name] = sent
                         rooms[site] -= len(sent.pack()) + wrapping
+        for site in sites if state.plan.signature == "sums" and len(state.members) > 1 else ():
+            if not found[site]:
+                state.members[site].notes = [_NO_SUMS]
         return found
 
     def review(self, state: State, round: int, reports: list[Array]) -> None:
@@ -81,6 +94,7 @@ class Sift(Strategy):
                 most, since = state.memory["best lead"] = lead, round
             state.settled = round - since >= trials.PATIENCE
         state.advice = advice._asdict()
+        state.settled &= not any(_NO_SUMS in member.notes for member in state.members.values())
 
     def shared_model(self, state: State, plain: Model) -> Model:
         """From all sites' sums. It keeps each group's too, for `fedsift adapt` to choose from."""
