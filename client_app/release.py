@@ -58,6 +58,12 @@ class Screened:
         }
         return {name: found for name, found in rows.items() if len(found)}
 
+    @cached_property
+    def unsummarised(self) -> dict[str, Array]:
+        """The rows of modalities whose classes are all small. Their mean gives no class away."""
+        names = sorted(self.shareable - set(self.summarised))
+        return {name: np.flatnonzero(self.samples.columns[name].present) for name in names}
+
     def stirred(self, schema: protocol.Schema) -> Samples:
         """The samples with the rows of each small class of a table mixed among themselves.
 

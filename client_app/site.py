@@ -55,7 +55,7 @@ class Site:
             )
         self._samples = self._unchanged(samples)
         described = self._release.described
-        wide = described.summarised if request.projects else {}
+        wide, rest = (described.summarised, described.unsummarised) if request.sums else ({}, {})
         return protocol.Description(
             version=protocol.VERSION,
             name=self._home.name,
@@ -67,7 +67,7 @@ class Site:
             n_classes=len(self._release.training.samples.classes),
             multi_label=samples.multi_label,
             modalities={m: embedders.describe(c, reading) for m, c in samples.columns.items()},
-            moments=self._moments,
+            moments=self._moments | summaries.channel_moments(described.samples, rest),
             wide=summaries.wide_moments(described.samples, wide, reading),
             wild=self._release.wild(),
             private=sorted(self._release.private),

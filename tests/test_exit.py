@@ -12,10 +12,10 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from client_app.home import Home
-from client_app.release import too_rare
+from client_app.release import _stir, too_rare
 from client_app.site import Site
 from client_app.store import NoStoreError, Store
-from fedsift import protocol, schema
+from fedsift import frame, protocol, schema
 from fedsift.data.federation import reading_of
 from fedsift.data.samples import Column, Samples
 from fedsift.errors import UserError
@@ -253,6 +253,22 @@ def test_a_modality_or_channel_that_too_few_samples_hold_is_in_no_update(signals
         return [part.encoders[0].weights for part in done.state.parts.values()]
 
     np.testing.assert_equal(sent(1.0), sent(7.0))
+
+
+def test_a_small_tables_sums_are_not_those_of_its_rows(tmp_path):
+    rng, labels = np.random.default_rng(0), np.arange(10) % 2
+    table = rng.normal(size=(10, 3)).astype("f4")
+    write_site(tmp_path / "data/a.npz", 0, acc=table, gyro=None, label=labels, split=["train"] * 10)
+    for fewest in (1, 5):
+        state = run(tmp_path / "data", rounds=0, min_class_size=fewest).state
+        scores = frame.standardise(table[labels == 0], state.schema_.moments["acc"])
+        exact = frame.coordinates(scores, state.schema_.modalities["acc"]).mean(axis=0)
+        gap = np.abs(state.members["a"].signatures["acc"].vectors[0] - exact).max()
+        assert gap < 1e-5 if fewest == 1 else 0.01 < gap < 0.5
+    stirred = _stir(table)
+    assert stirred.mean(axis=0) == pytest.approx(table.mean(axis=0), abs=1e-6)
+    assert np.cov(stirred.T) == pytest.approx(np.cov(table.T), abs=1e-6)
+    assert np.linalg.norm(stirred[:, None] - table, axis=2).min() > 0.1
 
 
 @given(st.integers(0, 10**6), st.integers(2, 5), st.booleans())

@@ -92,6 +92,18 @@ def test_sites_that_differ_only_in_their_classes_are_not_odd(tmp_path, held):
     assert not run(tmp_path / "data", strategy="fedavg", rounds=0).summary["notes"]
 
 
+def test_a_marker_of_a_rare_class_that_one_site_has_is_neither_wild_nor_other_units(tmp_path):
+    for site in range(3):
+        rng, ill = np.random.default_rng(site), np.arange(220) >= (197 if site == 0 else 200)
+        table = np.c_[np.where(ill, 4000, 5) * rng.normal(1, 0.1, 220), rng.normal(size=220)]
+        split = ["train"] * 200 + ["test"] * 20
+        write_site(
+            tmp_path / "data" / f"s{site}.npz", 0, acc=table, gyro=None, label=ill, split=split
+        )
+    summary = run(tmp_path / "data", rounds=0, prior="uniform").summary
+    assert not summary["notes"] and summary["accuracy"] == 1
+
+
 @given(st.integers(0, 10**6), st.integers(3, 9), st.floats(-8, 8))
 def test_no_site_moves_the_frame_by_more_than_a_bounded_factor(seed, sites, power):
     rng = np.random.default_rng(seed)
@@ -109,9 +121,17 @@ def test_no_site_moves_the_frame_by_more_than_a_bounded_factor(seed, sites, powe
         lambda rng: np.r_[rng.normal(0, 0.001, 1500), rng.normal(0, 3, 500)],
         lambda rng: np.r_[rng.normal(0, 0.01, 70), rng.normal(50, 1, 30)],
         lambda rng: np.r_[np.zeros(999), 1000],
+        lambda rng: np.r_[rng.choice([0, 1, 2, 5], 70), rng.choice([500, 1000], 30)],
         lambda rng: np.zeros(9),
     ],
-    ids=["a heavy tail", "a sensor that mostly rests", "two clusters", "a rare flag", "constant"],
+    ids=[
+        "a heavy tail",
+        "a sensor that mostly rests",
+        "two clusters",
+        "a rare flag",
+        "doses",
+        "constant",
+    ],
 )
 def test_sound_data_has_no_wild_values(make):
     values = make(np.random.default_rng(0))

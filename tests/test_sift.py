@@ -7,7 +7,7 @@ import pytest
 
 import fedsift
 from fedsift.references import reference_to
-from strategies import Round, Sift
+from strategies import BaseRecipe, Round, Sift
 from tests.support.data import waves, write_images, write_signals, write_site
 from tests.support.runs import run
 from tests.test_budgets import least
@@ -103,6 +103,41 @@ def test_several_labels_get_calibrated_probabilities_and_never_none(tmp_path):
     errors = np.bincount(bins, (found.probabilities - targets).ravel())
     assert np.abs(errors).sum() / targets.size < 0.05
     assert all(found.labels) and any("|" in label for label in found.labels)
+
+
+def test_several_labels_are_learned_from_a_dozen_samples_a_site(tmp_path):
+    for site in range(3):
+        rng = np.random.default_rng(site)
+        targets = rng.random((112, 3)) < 0.5
+        table, split = 4 * targets + rng.normal(size=(112, 3)), ["train"] * 12 + ["test"] * 100
+        write_site(
+            tmp_path / "data" / f"s{site}.npz", 0, acc=table, gyro=None, label=targets, split=split
+        )
+    summary = run(tmp_path / "data", rounds=0).summary
+    assert summary["accuracy"] > max(summary["alone_accuracy"], 0.7)
+
+
+def test_a_site_that_gets_no_sums_is_named_and_learns_in_the_rounds(signals):
+    write_site(signals / "judge.npz", 9, split=["test"] * 45)
+    summary = run(signals, min_class_size=13, rounds="auto").summary
+    assert summary["rounds"] == 30 and summary["sites"]["judge"]["accuracy"] > 0.9
+    assert sum("gets no other site's sums" in note["note"] for note in summary["notes"]) == 5
+
+
+def test_a_recipe_under_sift_derives_from_sifts(signals):
+    class Right(Sift):
+        class Recipe(Sift.Recipe):
+            def train(self, task):
+                return task.weights
+
+    class Wrong(Sift):
+        Recipe = BaseRecipe
+
+    assert (
+        not run(signals, strategy=reference_to(Right)).state.parts["acc"].weights(0)["bias"].any()
+    )
+    with pytest.raises(fedsift.UserError, match=r"Derive it from Sift\.Recipe"):
+        run(signals, strategy=reference_to(Wrong))
 
 
 def test_alone_owes_nothing_to_the_federation(signals, tmp_path):

@@ -115,7 +115,7 @@ def test_an_unlabelled_site_is_placed_in_its_group_and_gets_a_model(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "strategy", ["fedavg", "mfedmc", "pacfl", "harmony", "ifca", "scaffold", "local"]
+    "strategy", ["fedavg", "mfedmc", "pacfl", "harmony", "ifca", "ditto", "local"]
 )
 def test_other_strategies_leave_unlabelled_samples_out_with_a_note(signals, strategy):
     settings = {"strategy": strategy, "encoder": "mlp", "labels_per_class": 5}
@@ -126,7 +126,9 @@ def test_other_strategies_leave_unlabelled_samples_out_with_a_note(signals, stra
     assert not done.troubles
     assert [note["site"] for note in done.summary["notes"]] == ["s0", "s1", "s2", "s3", "x", "y"]
     assert "45 unlabelled samples are left out" in done.summary["notes"][4]["note"]
-    assert done.summary["sites"]["y"]["accuracy"] is not None
+    assert done.summary["sites"]["y"]["accuracy"] > 0.5 * (
+        strategy not in ("local", "mfedmc", "ifca")
+    )
     if strategy != "mfedmc":  # which counts its share of the sites
         models = (Model.open(each.out / "sites/s0/model") for each in (before, done))
         np.testing.assert_equal(*(model.weights for model in models))
@@ -184,6 +186,15 @@ def test_adapt_scores_test_samples_and_does_not_learn_from_them(tmp_path, capsys
             in cli(capsys, "adapt", model, f"{name}.npz", "--out", name)[1]
         )
     assert Path("right/model.json").read_text() == Path("wrong/model.json").read_text()
+
+
+def test_adapting_a_sites_model_keeps_what_only_that_site_knew(tmp_path, capsys):
+    data = write_signals(tmp_path / "data", 2, classes=(0, 1))
+    write_site(data / "s0.npz", 0)
+    write_site(Path("bare.npz"), 9, label=None)
+    model = run(data, rounds=0).out / "sites/s0/model"
+    assert cli(capsys, "adapt", model, "bare.npz", "--out", "new")[0] == 0
+    assert fedsift.load("new").predict("bare.npz").labels == CLASSES * 15
 
 
 def test_adapt_names_what_it_cannot_do_and_overwrites_nothing(signals, capsys):

@@ -33,8 +33,8 @@ class Describe(Request):
 
     version: int
     reading: Reading
-    projects: bool = False
-    """The frame will project wide embeddings, and needs their moments first."""
+    sums: bool = False
+    """The run will add up sums, so its frame needs more moments."""
 
 
 class Setup(Request):

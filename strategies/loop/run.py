@@ -49,7 +49,7 @@ def run(hooks: Hooks, settings: Settings, config: Config, grid: Grid, out: Path)
                 run=state.run if state else secrets.token_hex(8),
                 version=protocol.VERSION,
                 reading=reading_of(settings),
-                projects=state is None and hooks.final_plan().signature == "sums",
+                sums=state is None and hooks.final_plan().signature == "sums",
             )
             if state is None:
                 session = _begin(hooks, settings, config, link, journal, describe)
@@ -108,7 +108,7 @@ def _begin(
     hooks.check({site.name: list(site.modalities) for site in founders}, complete)
     modalities, classes = ", ".join(state.schema_.modalities), len(state.schema_.classes)
     log.info("%s: %d sites, %d classes, with %s.", hooks.name, len(founders), classes, modalities)
-    describe = describe.but(projects=False)  # the frame is made
+    describe = describe.but(sums=False)  # the frame is made
     session = Session(hooks, settings, state, link, journal, describe, _may_stop(config))
     results.save_groupings(session, enrolment.found(session, founders))
     _commit(session, {"answered": len(session.enrolled())})

@@ -29,6 +29,7 @@ HARDNESS = 0.1
 """W's diagonal grows by SHRINKAGE + HARDNESS * (variance within / between classes) * width / n.
 The closer the classes lie, the more of what separates their means is sampling noise."""
 SEVERAL_SHRINKAGE = 0.1
+"""With several labels W holds the signal too. This grows by (width / n)^1.5 once n is less."""
 OWN_SCATTER, OWN_SCATTER_HALF = 0.5, 100.0
 """The weight of the site's own scatter in W rises to the first, and is half that at the second."""
 BETWEEN, BETWEEN_FLOOR = 0.7, 8.0
@@ -97,7 +98,9 @@ def axes(prior: Prior, own: Sums, labels: Labelling) -> Axes:
     unit = floored(noise if noise.sum() > 1e-6 * apart.sum() else apart)  # one sample a class
     hardness = min(np.sum(within.diagonal() / unit) / (np.sum(apart / unit) + 1e-9), 1e3)
     shrinkage = SHRINKAGE + HARDNESS * hardness * len(unit) / freedom
-    within = within + np.diag((shrinkage if labels.exclusive else SEVERAL_SHRINKAGE) * unit)
+    if not labels.exclusive:
+        shrinkage = SEVERAL_SHRINKAGE * max(len(unit) / freedom, 1) ** 1.5
+    within = within + np.diag(shrinkage * unit)
     spread, basis = eigh(prior.between.astype("f4"), within.astype("f4"), driver="gvd")
     floor = BETWEEN_FLOOR / max((prior.support - 1).clip(0).sum(), 1)
     return Axes(basis, BETWEEN * (spread.clip(0) + floor * spread.clip(0).mean()) + 1e-9)
