@@ -12,7 +12,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from client_app.home import Home
-from client_app.release import _stir, too_rare
+from client_app.release import _stir, eligible, too_rare
 from client_app.site import Site
 from client_app.store import NoStoreError, Store
 from fedsift import frame, protocol, schema
@@ -28,7 +28,9 @@ from tests.support.data import CLASSES, waves, write_site
 from tests.support.runs import meddling, run
 
 RUN = "0" * 16
-DESCRIBE = protocol.Describe(run=RUN, version=protocol.VERSION, reading=reading_of(Settings()))
+DESCRIBE = protocol.Describe(
+    sums=True, run=RUN, version=protocol.VERSION, reading=reading_of(Settings())
+)
 PLANS = {name: each({"epochs": 1}).final_plan() for name, each in BUILT_IN.items()}
 
 
@@ -65,7 +67,7 @@ class Asked:
 
     def sign(self, plan):
         reply = protocol.Signatures.unpack(
-            self.ask(protocol.Sign(run=RUN, schema_=self.schema, plan=plan))
+            self.ask(protocol.Sign(run=RUN, schema_=self.schema, plan=plan, room=10**7))
         )
         self.scales = reply.moments
         return reply
@@ -79,7 +81,8 @@ class Asked:
             for part, candidates in initial.weights.items()
             for index, weights in enumerate(candidates)
         ]
-        self.ask(protocol.Enrol(run=RUN, scales=self.scales, head_starts={}, deliveries=deliveries))
+        enrol = protocol.Enrol(run=RUN, scales=self.scales, head_starts={}, deliveries=deliveries)
+        self.trials = protocol.Scores.unpack(self.ask(enrol)).trials
         self.base = 1
         return initial
 
@@ -91,7 +94,7 @@ class Asked:
     def do(self, action, plan, round, upload):
         """The reply, without the scores and impacts that a private modality may move."""
         if action in ("sign", "enrol"):
-            return getattr(self, action)(plan).pack()
+            return getattr(self, action)(plan).pack(), repr(getattr(self, "trials", None))
         if action == "offer":
             reply = self.step(protocol.Offer, protocol.Bids, round, upload=upload, room=10**7)
             bids = {part: bid.but(impact=0) for part, bid in reply.bids.items()}
@@ -164,6 +167,23 @@ def test_nothing_that_is_sent_depends_on_a_private_modality(two_plans, later):
             return found
 
     assert transcript(0) == transcript(1)
+
+
+def test_under_sift_neither_the_sums_nor_the_trials_depend_on_a_private_modality(tmp_path):
+    def transcript(secret):
+        site = Asked(tmp_path / str(secret), secret, PLANS["sift"])
+        return [
+            site.do(a, PLANS["sift"], 1, EVERY_PART) for a in ("sign", "enrol", "offer", "collect")
+        ]
+
+    first = transcript(0)
+    assert first == transcript(1)
+    assert sorted(protocol.Signatures.unpack(first[0][0]).scatters) == ["gyro", "lab"]
+
+
+def test_the_few_samples_that_lack_a_label_are_in_no_mean():
+    targets = np.c_[np.arange(10) > 0, np.arange(10) % 2 == 0]
+    assert eligible(targets, np.arange(10), 3).tolist() == list(range(1, 10))
 
 
 def test_the_same_transcript_does_show_a_modality_that_is_not_private(tmp_path):

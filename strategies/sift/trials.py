@@ -15,6 +15,8 @@ from strategies.sift.knowledge import Knowledge
 from strategies.sift.unlabelled import SHARPNESS, WAYS, Points, adapted, scores
 
 SHARPNESSES = SHARPNESS * 1.5 ** np.arange(-3, 8)
+LEVEL = 0.01
+"""A way that loses no more than this share of the answers is level."""
 MIXES = ((1.0, 0.0), (1.0, 0.5), (1.0, 1.0), (0.6, 0.5), (0.6, 1.0))
 """Weights of the model from the sums, and of the encoders that rounds train."""
 CLEAR = 3.0
@@ -87,8 +89,8 @@ def rehearse(
 def after_rehearsal(trials: Sequence[Array]) -> tuple[Advice, bool]:
     """The advice, and whether any site can tell if rounds help.
 
-    A way must beat the plain one by more than the standard error of its gain over the sites. Of
-    equals, the one with the least loss wins.
+    A way wins if it beats the plain one by more than the standard error of its gain over the sites.
+    If none does, the least loss decides among those that are level with the plain one.
     """
     blank = Rehearsal.blank()
     table = _table(trials, blank.packed().shape)
@@ -101,7 +103,9 @@ def after_rehearsal(trials: Sequence[Array]) -> tuple[Advice, bool]:
     if losses.any():
         gains = right - right[:, :1]
         margins = gains.sum(axis=0) - len(gains) ** 0.5 * gains.std(axis=0)
-        way = int(np.lexsort([blind.sum(axis=0).min(axis=(1, 2)), -margins])[0])
+        level = gains.sum(axis=0) >= -LEVEL * samples
+        least_loss = np.where(level, blind.sum(axis=0).min(axis=(1, 2)), np.inf).argmin()
+        way = int(margins.argmax() if margins.max() > 0 else least_loss)
         shares, sharpness = divmod(int(blind.sum(axis=0)[way].argmin()), len(SHARPNESSES))
         advice = advice._replace(
             way=way,
