@@ -64,13 +64,11 @@ def rounds() -> Iterator[list[object]]:
 
 
 def many_classes() -> list[object]:
-    """One table of 1,000 classes with 50 rows each, dealt to two sites."""
-    rng, labels = np.random.default_rng(0), np.arange(25_000) % 1000
-    centres = rng.normal(size=(1000, 32))
+    """One site, with a table of 1,000 classes of 50 rows."""
+    rng, labels = np.random.default_rng(0), np.arange(50_000) % 1000
+    table = rng.normal(size=(1000, 32))[labels] + rng.normal(size=(len(labels), 32))
     with tempfile.TemporaryDirectory() as data:
-        for site in "ab":
-            table = (centres[labels] + rng.normal(size=(len(labels), 32))).astype("f4")
-            np.savez(Path(data, f"{site}.npz"), lab=table, label=labels)
+        np.savez(Path(data, "site.npz"), lab=table.astype("f4"), label=labels)
         summary, history, _ = run("scale/classes", {"data": data})
     peak = size(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
     seconds = sum(entry["seconds"] for entry in history)

@@ -23,12 +23,12 @@ class Scorer:
         self._targets = self._test.targets(like.schema.classes)
 
     def correct(self, model: Model) -> int:
-        return int(self._hits(model.fusion.decide(self._probabilities(model))).sum())
+        return int(self._hits(self._answers(model)[0]).sum())
 
     def final_scores(self, model: Model) -> FinalScores:
         """At a site with no labels to train on, the two baselines get nothing right."""
-        targets, probabilities = self._targets, self._probabilities(model)
-        decisions, schema = model.fusion.decide(probabilities), self._schema
+        targets, schema = self._targets, self._schema
+        decisions, histograms = self._answers(model)
         right, training = self._hits(decisions), self._all.take(self._all.train_rows)
         usual = alone = np.zeros(len(targets), bool)
         if len(training) and len(targets):
@@ -38,7 +38,6 @@ class Scorer:
                 [training], schema.classes, schema.multi_label, model.reading, uniform
             )
             alone = self._hits(yardstick.decisions(self._test))
-        batches = chunks.batches(len(targets), len(schema.classes))
         return FinalScores(
             correct=int(right.sum()),
             alone_correct=int(alone.sum()),
@@ -46,17 +45,18 @@ class Scorer:
             rare=int((~usual).sum()),
             rare_correct=int(right[~usual].sum()),
             confusion=schema.labelling.confusion(targets, decisions),
-            histograms=np.sum(
-                [metrics.histograms(targets[rows], probabilities[rows]) for rows in batches],
-                0,
-                "i4",
-            ),
+            histograms=histograms,
         )
 
-    def _probabilities(self, model: Model) -> Array:
-        if not len(self._targets):
-            return np.zeros(self._targets.shape)
-        return model.probabilities(self._inputs, np.arange(len(self._targets)))
+    def _answers(self, model: Model) -> tuple[Array, Array]:
+        """The decisions, and the histograms of the probabilities."""
+        targets = self._targets
+        decisions, histograms = np.zeros_like(targets), metrics.histograms(targets[:0], targets[:0])
+        for rows in chunks.batches(*targets.shape) if len(targets) else ():
+            probabilities = model.probabilities(self._inputs, rows)
+            decisions[rows] = model.fusion.decide(probabilities)
+            histograms += metrics.histograms(targets[rows], probabilities)
+        return decisions, histograms
 
     def _hits(self, decisions: Array) -> Array:
         return metrics.hits(self._targets, decisions)

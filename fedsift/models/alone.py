@@ -145,7 +145,7 @@ def _joint(
     counts, found = targets.sum(axis=0), []
     means = (sparse.csr_array(targets).T @ features / np.maximum(counts, 1)[:, None]).astype("f4")
     if labels.exclusive:
-        features = features - means[targets.argmax(axis=1)]
+        features -= means[targets.argmax(axis=1)]
     if len(features) < features.shape[1]:
         axes = eigh(features @ features.T, driver="evd")[1].T @ features / len(features) ** 0.5
     else:

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import solve_triangular
 
+from fedsift import chunks
 from fedsift.labelling import Labelling
 from fedsift.protocol import HeadStart
 from fedsift.records import Array, Finite, Record
@@ -49,10 +50,13 @@ class Discriminant(Record):
         means = members.T @ features / np.maximum(counts, 1)[:, None]
         centre = features.sum(axis=0) / max(len(features), 1)
         held = members.sum(axis=1)[:, None]
-        residuals = features - np.where(held, members @ means / np.maximum(held, 1), centre)
-        factor = residuals / np.sqrt(max(len(features) - int((counts > 0).sum()), 1))
+        unit = float(features.var(axis=0).mean()) if len(features) else 0.0
+        factor = features  # from here on it is the residuals, since it can be large
+        for rows in chunks.batches(*features.shape):
+            own_mean = members[rows] @ means / np.maximum(held[rows], 1)
+            factor[rows] -= np.where(held[rows], own_mean, centre)
+        factor /= np.sqrt(max(len(factor) - int((counts > 0).sum()), 1))
         radii, rest = (counts > 0).astype("f8"), 0.0
-        unit = float(((features - centre) ** 2).sum() / max(features.size, 1))
         if shared is not None:
             unit = 1.0
             effective = counts * shared.individuality
@@ -65,7 +69,7 @@ class Discriminant(Record):
             factor, rest = np.r_[factor, shared.spread * shared.scales[:, None]], shared.rest
         if not labels.exclusive:  # each class is judged against the mean of all samples
             means, radii = np.r_[means, centre[None]], np.r_[radii, 1]
-        floor = rest + SHRINKAGE * (rest + (factor**2).sum() / factor.shape[1])
+        floor = rest + SHRINKAGE * (rest + np.vdot(factor, factor) / factor.shape[1])
         floor = max(floor, 1e-3 * unit) if floor else unit or 1.0
         basis = _woodbury(factor, floor)
         return cls(means=means.astype("f4"), radii=radii, basis=basis.astype("f4"), floor=floor)

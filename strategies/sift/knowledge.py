@@ -35,9 +35,9 @@ class CrossValidation(NamedTuple):
 
 
 class Knowledge:
-    def __init__(self, inputs: Inputs, pooled: dict[str, Pooled]) -> None:
+    def __init__(self, inputs: Inputs, targets: Array, pooled: dict[str, Pooled]) -> None:
         self.inputs, self.labels = inputs, inputs.schema.labelling
-        self.targets = inputs.samples.targets(inputs.schema.classes)
+        self.targets = targets
         self.modalities = sorted(inputs.samples.columns)
         self.seen = self.targets.sum(axis=0) > 0
         self.per_class = len(self.targets) / max(self.seen.sum(), 1)

@@ -29,7 +29,7 @@ class SiftLearner(Learner):
         self, site: str, inputs: Inputs, unlabelled: Inputs, plan: Plan, pooled: dict[str, Pooled]
     ) -> None:
         super().__init__(site, inputs, plan, {})
-        self._pooled, self._known = pooled, Knowledge(inputs, pooled)
+        self._pooled, self._known = pooled, Knowledge(inputs, self.targets, pooled)
         self.judged, self._held_out = self._known.judged, last_fifth(self.targets)
         self._classes, self._uniform = self.targets.shape[1], plan.prior == "uniform"
         rows = chunks.some(np.arange(len(unlabelled.samples)), self._classes)

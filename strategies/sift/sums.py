@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
+from fedsift import chunks
 from fedsift.labelling import Labelling
 from fedsift.protocol import Factor, Moments, Signature
 from fedsift.records import Array
@@ -33,13 +34,15 @@ class Sums(NamedTuple):
     @classmethod
     def of(cls, embeddings: Array, targets: Array, labels: Labelling) -> Self:
         members = sparse.csr_array(labels.sides(targets))
-        points, counts = embeddings.astype("f8"), members.sum(axis=0).astype("f8")
-        means = members.T @ points / np.maximum(counts, 1)[:, None]
-        if labels.exclusive:
-            points, centres = points - members @ means, int(np.count_nonzero(counts))
-        else:
-            points, centres = points - points.sum(axis=0) / max(len(points), 1), 1
-        return cls(counts, means, points.T @ points, max(len(points) - centres, 0))
+        counts, width = members.sum(axis=0).astype("f8"), embeddings.shape[1]
+        means = members.T @ embeddings.astype("f8") / np.maximum(counts, 1)[:, None]
+        overall = embeddings.sum(axis=0, dtype="f8") / max(len(embeddings), 1)
+        scatter = np.zeros((width, width))
+        for rows in chunks.batches(len(embeddings), width):
+            residuals = embeddings[rows] - (members[rows] @ means if labels.exclusive else overall)
+            scatter += residuals.T @ residuals
+        centres = int(np.count_nonzero(counts)) if labels.exclusive else 1
+        return cls(counts, means, scatter, max(len(embeddings) - centres, 0))
 
     @classmethod
     def received(
