@@ -221,9 +221,9 @@ TABLES = {
     "few": (few, "har dsa myo wisdm gas pacs"),
     "unlabelled": (unlabelled, "har dsa myo wisdm gas pacs heart"),
     "spoiled": (spoiled, "heart gas myo"),
-    "parts": (parts, "demo dsa-turned pacs pacs-few meld"),
+    "parts": (parts, "demo dsa-turned pacs"),
     "bids": (bids, "dsa-few dsa-turned"),
-    "costs": (costs, "har pacs busi"),
+    "costs": (costs, "har pacs"),
 }
 
 if __name__ == "__main__":
