@@ -61,7 +61,7 @@ def test_rounds_stop_by_themselves_where_they_do_not_help_and_change_nothing(sig
 
 def test_rounds_go_on_while_held_out_samples_gain_and_encoders_count_only_if_that_is_clear():
     def review(mended, broken):
-        state = SimpleNamespace(plan=Sift({}).final_plan(), advice={}, memory={}, settled=False)
+        state = SimpleNamespace(plan=Sift({}).final_plan(), advice={}, memory={}, members={})
         for round, count in enumerate(mended, 1):
             mixes = [[0, count, 0, 0, 0], [0, broken, 9, 9, 9]]
             Sift({}).review(state, round, [np.array(mixes, "f4")])

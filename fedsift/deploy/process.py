@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import entry_points
@@ -47,4 +48,8 @@ if __name__ == "__main__":
     if "FLWR_LOG_LEVEL" not in os.environ:
         logging.disable(logging.INFO)
     del sys.argv[0]
-    entry_points(group="console_scripts")[sys.argv[0]].load()()
+    try:
+        entry_points(group="console_scripts")[sys.argv[0]].load()()
+    except Exception:  # Flower's other threads would keep the process alive, and deaf
+        traceback.print_exc()
+        os._exit(1)

@@ -81,6 +81,8 @@ class Blend(BaseFusion):
     """(modalities, 3)"""
     prior: Finite
     seen: Finite
+    temperature: float = 1.0
+    """The logits are divided by this, which changes no decision."""
     never_none: bool = False
     """With several labels: training samples seldom had none, so the likeliest is always given."""
 
@@ -99,7 +101,7 @@ class Blend(BaseFusion):
         return np.where(self.seen, moved, shared)
 
     def combine(self, inputs: Array) -> Array:
-        return self.labels.probabilities(self.logits(inputs))
+        return self.labels.probabilities(self.logits(inputs) / self.temperature)
 
     def decide(self, probabilities: Array) -> Array:
         decisions = self.labels.decide(probabilities)

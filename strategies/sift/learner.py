@@ -72,7 +72,7 @@ class SiftLearner(Learner):
 
     def _fusion(self, advice: Advice) -> Blend:
         blind = not len(self.targets)
-        found = weighing.weights(
+        found, temperature = weighing.weights(
             self._known, advice.blind if blind else max(advice.sharpness, SHARPNESS), self._uniform
         )
         return Blend.of(
@@ -82,6 +82,7 @@ class SiftLearner(Learner):
                 "f4"
             ),
             seen=self._known.seen,
+            temperature=temperature,
             never_none=bool(advice.never_none),
         )
 

@@ -14,21 +14,27 @@ L2_PENALTY = 10.0
 """On the logarithm of each weight over its usual value."""
 CAUTION = 0.6
 """On every weight at a site with a few neighbouring samples a class, and so nothing to check by."""
+TEMPERATURES = 1.15 ** np.arange(8)
+"""None sharpens: held-out neighbours of the training samples are easier than new samples are."""
 
 
-def weights(known: Knowledge, sharpness: float, uniform: bool) -> Array:
-    """(modalities, 2): the usual ones, moved by the site's cross-validation if it has enough."""
+def weights(known: Knowledge, sharpness: float, uniform: bool) -> tuple[Array, float]:
+    """(modalities, 2) weights, and a temperature. Cross-validation moves them, if it can."""
     own = OWN_WEIGHT * known.per_class / (known.per_class + OWN_HALF)
     usual = np.tile([sharpness, own], (len(known.modalities), 1))
     if not known.checkable:
-        return usual * (CAUTION if known.per_class else 1)
+        return usual * (CAUTION if known.per_class else 1), 1.0
     # Under a uniform prior the site's labels are no fair sample, so only its classes count.
     classes = known.seen | (not (uniform and known.labels.exclusive))
     logits = known.cross_validation.logits
     shares = Evidence(logits, known.present).shares()
     terms = (logits * (shares[..., None] * usual)[..., None])[..., classes]
     targets, prior = known.targets[known.judged], known.class_prior(uniform=False)
-    return usual * _factors(terms, targets[:, classes], prior[classes], known.labels)
+    targets, prior = targets[:, classes], prior[classes]
+    factors = _factors(terms, targets, prior, known.labels)
+    fused = np.einsum("nmec,me->nc", terms, factors) + prior
+    losses = [known.labels.loss(fused / each, targets) for each in TEMPERATURES]
+    return usual * factors, float(TEMPERATURES[np.argmin(losses)])
 
 
 def _factors(terms: Array, targets: Array, prior: Array, labels: Labelling) -> Array:
