@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shutil
@@ -61,11 +62,33 @@ def chromium(tmp_path, *arguments):
     return subprocess.run(line, capture_output=True, text=True, timeout=120, check=True).stdout
 
 
+def repeat_sites(out, times):
+    """Rewrite a run's outputs as if each site had taken part so many times."""
+
+    def copies(names):
+        return [f"{name}-{copy}" for name in names for copy in range(times)]
+
+    summary, groups = (json.loads((out / f"{n}.json").read_text()) for n in ("summary", "groups"))
+    summary["sites"] = {c: site for name, site in summary["sites"].items() for c in copies([name])}
+    summary["groups"] = {m: list(map(copies, each)) for m, each in summary["groups"].items()}
+    groups["sites"] *= times
+    history = [json.loads(line) for line in (out / "history.jsonl").read_text().splitlines()]
+    for entry in history:
+        entry["uploads"] = {m: copies(names) for m, names in entry.get("uploads", {}).items()}
+    (out / "summary.json").write_text(json.dumps(summary))
+    (out / "groups.json").write_text(json.dumps(groups))
+    (out / "history.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in history))
+
+
 @pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
-@pytest.mark.parametrize("sites", [2, 1000])
-def test_the_report_renders_and_stays_short(tmp_path, sites):
+@pytest.mark.parametrize(("sites", "times"), [(2, 1), (50, 20)])
+def test_the_report_renders_and_stays_short(capsys, tmp_path, sites, times):
     data = write_signals(tmp_path / "data", sites, n=15, gyro=None, odd={"turned": True})
-    report = run(data, rounds=1).out / "report.html"
+    out = run(data, rounds=1).out
+    repeat_sites(out, times)
+    assert cli(capsys, "report", out)[0] == 0
+    report = out / "report.html"
+    assert f" of {sites * times} sites gained" in report.read_text()
     assert report.stat().st_size < 1e6
     measured = tmp_path / "measured.html"
     measured.write_text(re.sub(r"<meta http-equiv=.Content-Sec.*", MEASURE, report.read_text()))
