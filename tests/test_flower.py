@@ -50,10 +50,11 @@ def test_stock_supernodes_give_the_result_of_one_process(tmp_path):
                 "--node-config",
                 config,
             )
-        settings = {"rounds": 1, "sites": 2}
-        # The study's `data` is still the demo's: a deployed site reads only its own.
-        processes.flwr_run(ROOT, settings | NOT_THE_DEMO | {"out": str(tmp_path / "out")})
-    assert Outputs(tmp_path / "out").summary == run(data, settings).summary
+        for strategy in ("fmcl", "mfedmc"):
+            settings = {"strategy": strategy, "rounds": 1, "sites": 2}
+            # The study's `data` is still the demo's: a deployed site reads only its own.
+            processes.flwr_run(ROOT, settings | NOT_THE_DEMO | {"out": str(tmp_path / strategy)})
+            assert Outputs(tmp_path / strategy).summary == run(data, settings).summary
     assert (tmp_path / "s1" / "model" / "model.json").exists()
 
 

@@ -28,7 +28,7 @@ def test_a_crash_at_a_write_changes_nothing(signals, strategy, monkeypatch):
     monkeypatch.setattr(os, "fsync", counted)
     unbroken = run(signals, strategy=strategy, rounds=3)
     total = len(writes)
-    for fatal in [1, *random.Random(0).sample(range(2, total - 1), 3), total - 1, total]:
+    for fatal in [1, *random.Random(0).sample(range(2, total - 1), 5), total - 1, total]:
         writes.clear()
         with pytest.raises(Crash):
             run(signals, strategy=strategy, rounds=3, out=f"broken-{fatal}")
