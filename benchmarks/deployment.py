@@ -19,8 +19,8 @@ import psutil
 from PIL import Image
 
 from benchmarks.tasks import print_table
+from fedsift.data.arrays import write_npz
 from fedsift.data.federation import open_federation
-from fedsift.data.forms import write_npz
 from fedsift.deploy.credentials import provision
 from fedsift.deploy.process import free_port
 from fedsift.report.words import size

@@ -16,7 +16,7 @@ from benchmarks.tasks import print_table
 from fedsift.data.federation import open_federation, reading_of
 from fedsift.data.samples import Column, Media, Samples
 from fedsift.models import embedders
-from fedsift.models.pretrained import IMAGENET, across_depth
+from fedsift.models.pretrained.vision import IMAGENET, across_depth
 from fedsift.records import Array
 from fedsift.settings import Settings
 from strategies.maths.distances import overlap_aware

@@ -15,8 +15,8 @@ import numpy as np
 
 from benchmarks.tasks import SCRATCH, config_of, print_table, run
 from fedsift.api.runs import pooled_accuracy
+from fedsift.data.arrays import write_npz
 from fedsift.data.federation import open_federation
-from fedsift.data.forms import write_npz
 from fedsift.data.samples import Column
 from fedsift.models.inputs import Inputs
 from fedsift.report.words import size

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from fedsift.data.arrays import write_npz
 from fedsift.data.federation import open_federation, prepare
-from fedsift.data.forms import write_npz
 from fedsift.data.samples import Column, Samples
 from fedsift.embedded import EmbeddedGrid, run_embedded, simulated_nodes
 from fedsift.settings import DEMO, Config, Settings

@@ -26,7 +26,7 @@ class Home:
     store: Path
     policy: Policy
     read: Callable[[Reading], Samples]
-    inspect: Callable[[Samples], list[Problem]]
+    inspect: Callable[[Samples, Reading], list[Problem]]
     peers: int = 0
 
 
@@ -43,7 +43,7 @@ def home_of(context: Context) -> Home:
             store=Path(str(node.get("store", usual))).expanduser(),
             policy=Policy.parse(owners),
             read=lambda reading: prepare(read_site(path, reading), name, reading.seed),
-            inspect=checks.inspect,
+            inspect=lambda samples, _: checks.inspect(samples),
         )
     if "partition-id" not in node:
         raise UserError("""A SuperNode has no data. Start it with --node-config 'data="PATH"'.""")
@@ -61,8 +61,8 @@ def home_of(context: Context) -> Home:
         name=name,
         store=Path(settings.out_folder(context.run_id)) / "sites" / folder_name(name),
         policy=Policy.parse({"allow-code": True, "min-class-size": 1} | owners),
-        read=lambda _: federation.samples(name),
-        inspect=lambda _: federation.problems(name),
+        read=lambda reading: open_federation(settings, reading.rules).samples(name),
+        inspect=lambda _, reading: open_federation(settings, reading.rules).problems(name),
         peers=count,
     )
 

@@ -6,6 +6,7 @@ withheld is taken out of the reply, the budget is enforced, and the reply is log
 """
 
 import hashlib
+import math
 from dataclasses import replace
 from functools import cached_property
 
@@ -13,7 +14,7 @@ import numpy as np
 from scipy import sparse
 
 from client_app.sent_log import SentLog
-from fedsift import protocol
+from fedsift import limits, protocol, tables
 from fedsift.data.outliers import tamed
 from fedsift.data.samples import Column, Samples
 from fedsift.data.splits import kinds_of
@@ -73,6 +74,7 @@ class Screened:
         columns = dict(self.samples.columns)
         for name, rows in self.summarised.items() if self._fewest > 1 else ():
             if columns[name].kind == "table":
+                columns[name] = columns[name].aligned(schema.modalities[name])
                 values, frame = columns[name].values.copy(), schema.moments[name]
                 kinds = kinds_of(self._targets[rows])
                 for members in (rows[kinds == kind] for kind in np.unique(kinds)):
@@ -84,8 +86,9 @@ class Screened:
         return replace(self.samples, columns=columns)
 
     def _blanked(self, column: Column) -> Column:
+        column = with_categories_of(column, self._fewest)
         while column.channels and (cells := too_rare(column, self._targets, self._fewest)).any():
-            column = column.without(cells)
+            column = with_categories_of(column.without(cells), self._fewest)
         return column
 
 
@@ -103,6 +106,14 @@ class Release:
     def wild(self) -> dict[str, list[str]]:
         first, second = self.training.wild, self.unlabelled.wild
         return {m: sorted({*first.get(m, ()), *second.get(m, ())}) for m in first | second}
+
+    def nameable(self) -> dict[str, Column]:
+        """The columns whose shapes are sent. A private table names none of its categories."""
+        columns = self.described.samples.columns
+        return {
+            name: with_categories_of(column, math.inf) if name in self.private else column
+            for name, column in columns.items()
+        }
 
     def readable(self, plan: Plan) -> list[str]:
         """The modalities that the plan's encoders may read.
@@ -124,6 +135,8 @@ class Release:
         else:
             round = None
         packed, budget = reply.pack(), self._budget
+        if len(packed) > limits.MESSAGE_BYTES:
+            raise UserError(f"A reply was held back: {limits.TOO_LARGE_A_MESSAGE}")
         if budget.up is not None and self._log.spent()[0] + len(packed) > budget.up:
             raise UserError(f"A reply was held back: it would pass budget-up={budget.up}.")
         limit = None if round is None else budget.round_up
@@ -190,6 +203,21 @@ def eligible(targets: Array, rows: Array, fewest: int) -> Array:
         if len(kept) == len(rows):
             return rows
         rows = kept
+
+
+def with_categories_of(column: Column, fewest: float) -> Column:
+    """A table with only the categories that this many of its samples have."""
+    rare = {
+        at
+        for at, name in enumerate(column.channels if column.kind == "table" else ())
+        if tables.category_of(name) and np.count_nonzero(column.values[:, at] == 1) < fewest
+    }
+    kept = [at for at in range(len(column.channels)) if at not in rare]
+    return (
+        Column("table", column.values[:, kept], [column.channels[at] for at in kept])
+        if rare
+        else column
+    )
 
 
 def too_rare(column: Column, targets: Array, fewest: int) -> Array:

@@ -46,7 +46,7 @@ class Site:
             _same(self._store.load(Terms).reading, request.reading, "way of reading the data")
         reading = self._permitted(request.reading)
         samples = self._home.read(reading)
-        checks.refuse(self._home.inspect(samples))
+        checks.refuse(self._home.inspect(samples, reading))
         self._home.policy.check_private(samples.columns)
         if not self._store.has(Terms):
             labelled, others = samples.fingerprints
@@ -54,7 +54,10 @@ class Site:
                 Terms(reading=request.reading, fingerprint=labelled, unlabelled=others)
             )
         self._samples = self._unchanged(samples)
-        described = self._release.described
+        described, shapes = self._release.described, {}
+        for name, column in self._release.nameable().items():
+            whole = column if column.kind == "table" else samples.columns[name]
+            shapes[name] = embedders.describe(whole, reading)
         wide, rest = (described.summarised, described.unsummarised) if request.sums else ({}, {})
         return protocol.Description(
             version=protocol.VERSION,
@@ -66,8 +69,8 @@ class Site:
             classes=samples.classes,
             n_classes=len(self._release.training.samples.classes),
             multi_label=samples.multi_label,
-            modalities={m: embedders.describe(c, reading) for m, c in samples.columns.items()},
-            moments=self._moments | summaries.channel_moments(described.samples, rest),
+            modalities=shapes,
+            moments=summaries.channel_moments(described.samples, described.summarised | rest),
             wide=summaries.wide_moments(described.samples, wide, reading),
             wild=self._release.wild(),
             private=sorted(self._release.private),
@@ -194,18 +197,13 @@ class Site:
         return Release(self._home.policy, self._samples, fewest, self._store.log)
 
     @cached_property
-    def _moments(self) -> dict[str, protocol.Moments]:
-        described = self._release.described
-        return summaries.channel_moments(described.samples, described.summarised)
-
-    @cached_property
     def _schema(self) -> protocol.Schema:
         """The run's, with the site's own scales where it has other units or the frame has none."""
         schema, samples = self._setup.schema_, self._release.described.samples
-        rest = {
-            m: c.present.nonzero()[0] for m, c in samples.columns.items() if m not in self._moments
-        }
-        own = self._moments | summaries.channel_moments(samples, rest)
+        columns = {m: c.aligned(schema.modalities[m]) for m, c in samples.columns.items()}
+        rows = {m: c.present.nonzero()[0] for m, c in columns.items()}
+        rows |= self._release.described.summarised
+        own = summaries.channel_moments(replace(samples, columns=columns), rows)
         partial = len(self._release.training.samples.classes) < len(schema.classes)
         own = {name: each.but(partial=partial) for name, each in own.items()}
         unscaled = set(own) if self._setup.plan.signature == "sums" else self._release.private

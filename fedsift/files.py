@@ -14,8 +14,8 @@ from fedsift.records import Record
 
 FORMAT = 1
 """Of summaries, histories, rosters and bundles."""
-RECORD_FORMAT = 2
-"""Of checkpoints, stores and models. Format 1 lacks some fields, whose defaults stand for it."""
+RECORD_FORMAT = 3
+"""Of checkpoints, stores and models. Earlier ones lack some fields, whose defaults stand in."""
 _MAGIC = b"fedsift format "
 R = TypeVar("R", bound=Record)
 

@@ -114,8 +114,14 @@ def odd(own: Moments, usual: Moments) -> Array:
     smaller &= (spread > 0) & (_counts(own) >= 10)
     shifted = np.abs(own.mean - usual.mean.astype("f8")) > up * SHIFTED * usual_spread
     known = (_counts(own) > 0) & (_counts(usual) > 0) & (usual_spread > 0)
+    known &= ~(_is_share(own) & _is_share(usual))  # a category has no units
     found = (larger | smaller | shifted) & known
     return found & (not usual.partial or 2 * found.sum() > known.sum())
+
+
+def _is_share(moments: Moments) -> Array:
+    """Where the values are all 0 or 1. Only then is the variance mean (1 - mean)."""
+    return np.isclose(moments.variance, moments.mean * (1 - moments.mean), rtol=1e-3, atol=0)
 
 
 def at_site(
@@ -195,7 +201,7 @@ def coordinates(embeddings: Array, shape: Shape) -> Array:
 def _curved(columns: Array, width: int) -> Array:
     """The columns with their tails drawn in, and soft steps along one to three of them at a time.
 
-    A linear model of these can bend. A category would enter as one more column, of zeros and ones.
+    A linear model of these can bend. A category is one more column, of zeros and ones.
     """
     columns = np.arcsinh(columns)
     straight = _narrowed(columns, width // 2)

@@ -4,17 +4,19 @@ from collections.abc import Collection
 
 from fedsift.errors import UserError, nearest
 from fedsift.protocol import Budget, Reading
-from fedsift.settings import Count, Limits, listed, setting
+from fedsift.settings import Count, Layout, Limits, listed, setting
+
+_REVEALING = ("label_column", "categories", "folders")
+"""With these a coordinator could have patients' names sent to it, as classes or categories."""
+_ADDED = ("ignore", "group_column", "split_column", "text", "missing")
 
 
-class Policy(Limits):
+class Policy(Layout, Limits):
     private: str = setting("", "Modalities from which nothing is ever sent: 'audio, notes'.")
     min_class_size: Count = setting(
         3, "The fewest samples behind a mean or an update that is sent."
     )
     allow_code: bool = setting(False, "Run a study's own code: a recipe or a module:factory.")
-    ignore: str = setting("", "Files and columns to leave out, as patterns.")
-    multi_label: bool = setting(False, "A sample may have several labels, written 'a|b'.")
 
     def check_private(self, modalities: Collection[str]) -> None:
         """A misspelt name here would share the very modality that it was meant to keep."""
@@ -30,11 +32,19 @@ class Policy(Limits):
             raise UserError(f"The study asks to run '{reference}'. To agree, set allow-code=true.")
 
     def applied_to(self, reading: Reading) -> Reading:
-        return reading.but(
-            min_class_size=max(reading.min_class_size, self.min_class_size),
-            ignore=[*reading.ignore, *listed(self.ignore)],
-            multi_label=reading.multi_label or self.multi_label,
-        )
+        """The study's way of reading, with the owner's added to it or in its place."""
+        own, asked = self.layout(), dict(reading)
+        for name in _REVEALING:
+            if asked[name] and not own[name] and not self.allow_code:
+                key, value = name.replace("_", "-"), asked[name]
+                pair = f"{key}={value if isinstance(value, str) else ','.join(value)}"
+                raise UserError(f"The study asks to read the data with {pair}. To agree, set that.")
+        merged = {
+            name: [*value, *asked[name]] if name in _ADDED else value or asked[name]
+            for name, value in own.items()
+        }
+        fewest = max(reading.min_class_size, self.min_class_size)
+        return reading.but(**merged, min_class_size=fewest)
 
 
 def budget_of(limits: Limits) -> Budget:

@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from fedsift import schema
+from fedsift import schema, tables
 from fedsift.data import checks
 from fedsift.data.forms import read_site
 from fedsift.data.samples import Column, Media, Samples
+from fedsift.data.sheet import Sheet
+from fedsift.data.table import table_with
 from fedsift.errors import UserError
 from fedsift.models.inputs import Inputs
 from fedsift.models.model import Model
+from fedsift.protocol import Reading, Shape
 from fedsift.records import Array
 
 
@@ -45,7 +48,7 @@ class Predictor:
         if isinstance(data, Mapping):
             samples = self._from_memory(data)
         else:
-            samples = read_site(Path(data), model.reading)
+            samples = read_site(Path(data), model.reading, model.shapes)
         samples = conformed(samples, model)
         inputs = Inputs(samples, model.schema_, model.reading, model.scales)
         try:
@@ -55,13 +58,18 @@ class Predictor:
             raise
         decisions = model.fusion.decide(probabilities)
         labels = ["|".join(self.classes[i] for i in np.flatnonzero(row)) for row in decisions]
-        return Predictions(samples.ids, labels, probabilities, [*map(str, samples.problems)])
+        return Predictions([*samples.ids], labels, probabilities, [*map(str, samples.problems)])
 
     def _from_memory(self, data: Mapping[str, Any]) -> Samples:
-        columns = {}
+        columns, problems, reading = {}, [], self._model.reading
         for name in set(data) & set(self.modalities):
             kind, values = self._model.schema_.modalities[name].kind, data[name]
-            if kind in ("signal", "table"):
+            if kind == "table" and _needs_reading(values, self._model.shapes[name], reading):
+                sheet = Sheet(Path(name), reading, text=values.to_csv(index_label="(row)"))
+                if table := table_with(sheet, self._model.shapes[name].channels):
+                    columns[name] = table
+                problems += sheet.problems
+            elif kind in ("signal", "table"):
                 names = [str(title).casefold() for title in getattr(values, "columns", ())]
                 if np.ndim(values) not in (2, 3):
                     raise UserError(f"'{name}' must be (n, time, channels) or (n, features).")
@@ -72,15 +80,25 @@ class Predictor:
                 columns[name] = Column.of_items(kind, [value or None for value in values])
             else:
                 columns[name] = Column.of_items(
-                    kind, [Media(Path(v)) if v else None for v in values]
+                    kind, [Media.of(Path(v), reading) if v else None for v in values]
                 )
         count, *others = {len(column.values) for column in columns.values()} or {0}
         if others:
             raise UserError("Every modality needs one entry per sample; use None or NaN for a gap.")
-        samples = Samples("data", [str(row) for row in range(count)], [()] * count, columns)
+        samples = Samples(
+            "data", [str(row) for row in range(count)], [()] * count, columns, problems=problems
+        )
         for name in sorted(set(data) - set(columns)):
             samples = samples.noting(f"the model does not use '{name}'.")
         return samples
+
+
+def _needs_reading(values: Any, shape: Shape, reading: Reading) -> bool:
+    """Whether it is a data frame whose words, categories or codes are read as a file's are."""
+    if not (hasattr(values, "to_csv") and hasattr(values, "columns") and shape.flexible):
+        return False
+    worded = any(dtype.kind not in "fiub" for dtype in values.dtypes)
+    return worded or any(map(tables.category_of, shape.channels)) or bool(reading.missing)
 
 
 def conformed(samples: Samples, model: Model) -> Samples:
@@ -92,7 +110,7 @@ def conformed(samples: Samples, model: Model) -> Samples:
         elif column.present.any():
             expected = model.schema_.modalities[name]
             if column.kind == expected.kind == "table" and expected.named:
-                column, note = _in_order(column, expected.channels)
+                column, note = _in_order(column, expected)
                 samples = samples.noting(note) if note else samples
             if cause := schema.mismatch(column.shape(), expected.but(embedder="", width=0)):
                 raise UserError(f"{samples.source}: '{name}' does not fit the model: {cause}.")
@@ -106,15 +124,15 @@ def conformed(samples: Samples, model: Model) -> Samples:
     return samples
 
 
-def _in_order(table: Column, names: list[str]) -> tuple[Column, str]:
+def _in_order(table: Column, shape: Shape) -> tuple[Column, str]:
     """The table with the model's columns, and what the caller should know about that."""
+    names = shape.channels
     if not table.shape().named:
         fits = len(table.channels) == len(names)
         note = f"the table's columns have no names, and are taken to be {', '.join(names)}."
         return replace(table, channels=names if fits else table.channels), note
-    if not set(names) & set(table.channels):
-        return table, ""
-    index = [table.channels.index(name) if name in table.channels else -1 for name in names]
-    values = np.pad(table.values, ((0, 0), (0, 1)), constant_values=np.nan)[:, index]
-    odd = ", ".join(sorted(set(names) ^ set(table.channels)))
-    return Column("table", values, names), odd and f"empty or unknown columns are not used: {odd}."
+    own, wanted = (tables.by_column(each).keys() for each in (table.channels, names))
+    if not own & wanted:
+        raise UserError(f"The table has none of the model's columns: {', '.join(wanted)}.")
+    odd = ", ".join(sorted(own ^ wanted))
+    return table.aligned(shape), odd and f"empty or unknown columns are not used: {odd}."

@@ -17,7 +17,8 @@ def reference_to(kind: type) -> str:
 
 
 def is_reference(name: str) -> bool:
-    return ":" in name
+    """Whether it names code. timm's prefixes name weights."""
+    return ":" in name and not name.startswith(("hf-hub:", "hf_hub:", "local-dir:"))
 
 
 def resolve(reference: str) -> Any:

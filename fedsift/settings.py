@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
 
 from fedsift import limits
@@ -27,6 +27,17 @@ def _bytes(value: Any) -> Any:
 Bytes = Annotated[
     Annotated[int, Field(ge=0, le=limits.BUDGET)] | Literal["none"], BeforeValidator(_bytes)
 ]
+
+
+_SINGLE = ("multi_label", "folders", "frames")
+
+
+def _levels(text: str) -> str:
+    roles = [role.strip() for role in text.lower().strip("/ ").split("/") if text.strip()]
+    named = [role for role in roles if role != "*"]
+    if not set(named) <= {"split", "label", "group"} or len(set(named)) < len(named):
+        raise ValueError("each level is split, label, group or *, and each word stands once")
+    return "/".join(roles)
 
 
 def setting(default: Any, description: str) -> Any:
@@ -100,7 +111,33 @@ class Limits(Options):
     round_budget_down: Bytes = setting("none", "Bytes that a site may receive in one round.")
 
 
-class Settings(Limits):
+class Layout(Options):
+    """How a site's files are to be understood. A study and a site's owner may both say."""
+
+    ignore: str = setting("", "Files and columns to leave out, as patterns: '*_mask*, notes'.")
+    multi_label: bool = setting(False, "A sample may have several labels, written 'a|b'.")
+    label_column: str = setting("", "Other names for the 'label' column or array: 'diagnosis, dx'.")
+    group_column: str = setting("", "The same for 'group': what must not cross the split.")
+    split_column: str = setting("", "The same for 'split'.")
+    time_column: str = setting("", "A recording's clocks, the best first, or 'none'. Else a guess.")
+    text: str = setting("", "Columns that are prose, whatever they look like, as patterns.")
+    categories: str = setting("", "Columns that are categories, whatever they look like.")
+    missing: str = setting("", "Codes for a missing value, in all columns or one: '-9, weight:0'.")
+    folders: Annotated[str, AfterValidator(_levels)] = setting(
+        "", "What each level of image folders names: 'split/label/group', with * for neither."
+    )
+    frames: Literal["refuse", "first", "middle"] = setting(
+        "refuse", "What to use of an image file with several frames or pages."
+    )
+
+    def layout(self) -> dict[str, Any]:
+        """As the fields of a `Reading`."""
+        given = {name: getattr(self, name) for name in Layout.model_fields}
+        lists = {k: listed(v) for k, v in given.items() if k not in _SINGLE}
+        return given | lists | {"frames": self.frames.replace("refuse", "")}
+
+
+class Settings(Layout, Limits):
     """The core settings. A strategy's own are in its `Options`, under its name."""
 
     strategy: str = setting("sift", "A built-in strategy, or module:Class.")
@@ -117,8 +154,9 @@ class Settings(Limits):
 
     window: Annotated[int, Field(ge=2)] = setting(128, "Rows per sample cut from a recording.")
     stride: Count | Auto = setting("auto", "Rows between windows. 'auto' is half a window.")
-    ignore: str = setting("", "Files and columns to leave out, as patterns: '*_mask*, notes'.")
-    multi_label: bool = setting(False, "A sample may have several labels, written 'a|b'.")
+    rate: Annotated[float, Field(gt=0, le=1e9)] | Auto = setting(
+        "auto", "Rows per second to which signals with a clock are resampled. 'auto' keeps theirs."
+    )
 
     dirichlet: Positive | Auto = setting(
         "auto", "Label skew when splitting a pooled data set. 'auto' is 0.1; 1000 is almost none."

@@ -52,7 +52,7 @@ class Asked:
             test=np.arange(24) >= 18,
         )
         self.home = Home(
-            "site", Path(folder), Policy(private="acc"), lambda _: samples, lambda _: []
+            "site", Path(folder), Policy(private="acc"), lambda _: samples, lambda *_: []
         )
         self.restart()
         self.description = protocol.Description.unpack(self.ask(DESCRIBE))

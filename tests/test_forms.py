@@ -12,8 +12,9 @@ from fedsift import limits
 from fedsift.data import checks
 from fedsift.data.federation import open_federation, prepare, reading_of
 from fedsift.data.forms import read_site
-from fedsift.data.media import read_image, read_signal
+from fedsift.data.images import read_image
 from fedsift.data.samples import Column, Media, Samples
+from fedsift.data.signals import read_signal
 from fedsift.data.splits import dirichlet_sites, hold_out
 from fedsift.errors import UserError
 from fedsift.settings import Settings
@@ -31,7 +32,7 @@ def read(path, **settings):
 
 
 def content(samples):
-    return samples.ids, samples.labels, list(samples.columns), samples.digests, samples.problems
+    return [*samples.ids], samples.labels, list(samples.columns), samples.digests, samples.problems
 
 
 def faults(samples):
@@ -118,7 +119,7 @@ def recording(path, rows=200, clock=lambda row: row / 50, label=lambda row: "ab"
 
 def test_recordings_are_cut_within_labels_and_slow_channels_are_filled(tmp_path):
     samples = read(recording(tmp_path / "site" / "day.csv"), window=40, stride=30)
-    assert samples.ids == [f"day.csv:{row}" for row in (0, 30, 60, 100, 130, 160)]
+    assert [*samples.ids] == [f"day.csv:{row}" for row in (0, 30, 60, 100, 130, 160)]
     assert samples.columns["acc"].values[3][0].tolist() == [100, -100]
     assert samples.columns["hr"].values[0][:6, 0].tolist() == [0, 0.5, 1, 1.5, 2, 2.5]
 
@@ -173,7 +174,11 @@ def test_recordings_are_found_in_subfolders_and_among_plots(tmp_path):
 @pytest.mark.parametrize("header", [",x,y", ",0,1"])
 def test_the_index_that_pandas_writes_is_no_channel(tmp_path, header):
     (tmp_path / "a.csv").write_text(f"{header}\n0,5,6\n1,7,8\n2,9,9\n")
-    assert read_signal(tmp_path / "a.csv")[0].tolist() == [[5, 6], [7, 8], [9, 9]]
+    assert read_signal(tmp_path / "a.csv", reading_of(Settings()))[0].tolist() == [
+        [5, 6],
+        [7, 8],
+        [9, 9],
+    ]
 
 
 def test_a_misspelt_label_in_one_row_of_a_recording_is_named(tmp_path):

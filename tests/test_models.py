@@ -81,7 +81,9 @@ def test_a_local_folder_embeds_alike_in_any_batch_and_precision(tmp_path, make):
 
 
 def test_text_and_sound_embed_alike_in_sixteen_bits(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedsift.models.pretrained.reduce_precision", lambda _: torch.bfloat16)
+    monkeypatch.setattr(
+        "fedsift.models.pretrained.reduce_precision", lambda *_, **__: torch.bfloat16
+    )
     soundfile.write(tmp_path / "tone.wav", np.sin(np.arange(4000) * 0.3), 8000)
     cases = [("text", bert, CLASSES[0]), ("audio", whisper, Media(tmp_path / "tone.wav"))]
     for kind, make, sample in cases:
@@ -142,7 +144,7 @@ def test_a_text_model_without_its_tokenizer_is_refused(tmp_path):
 def test_a_tokenizer_that_is_not_cached_yet_is_downloaded(tmp_path, monkeypatch):
     real = transformers.AutoTokenizer.from_pretrained
 
-    def hub(name, local_files_only=False):
+    def hub(name, local_files_only=False, **_):
         return transformers.BertTokenizer() if local_files_only else real(name)
 
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", hub)

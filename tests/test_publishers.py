@@ -9,7 +9,7 @@ import soundfile
 from PIL import Image
 
 from fedsift.data.federation import open_federation
-from fedsift.data.media import read_image
+from fedsift.data.images import read_image
 from fedsift.settings import Settings
 from tests.support.data import picture
 
@@ -80,13 +80,11 @@ def test_imagenette_pools_both_parts(root, rng):
 
 
 def test_dfc23_crops_a_roof_from_both_images(root, rng):
-    tiles = ["Berlin_52.5_13.3.tif", "New_York_40.7_-74.0.tif"]
+    tiles = ["GF2_Berlin_52.5_13.3.tif", "SV_New_York_40.7_-74.0.tif", "SV_Berlin_52.6_13.3.tif"]
     for tile in tiles:
         picture(rng, 0, 64).save(at(root / "train/rgb" / tile))
         Image.fromarray(rng.random((64, 64), "f4")).save(at(root / "train/sar" / tile))
-    roofs = [
-        {"id": i, "image_id": i % 2, "category_id": 1, "bbox": [i, 2.5, 10, 20]} for i in range(3)
-    ]
+    roofs = [{"id": i, "image_id": i, "category_id": 1, "bbox": [i, 2.5, 10, 20]} for i in range(3)]
     images = [{"id": index, "file_name": tile} for index, tile in enumerate(tiles)]
     coco = {"images": images, "annotations": roofs, "categories": [{"id": 1, "name": "flat"}]}
     (root / "roof_fine_train.json").write_text(json.dumps(coco))
@@ -130,7 +128,7 @@ def test_ptb_xl_has_several_labels_and_two_sets_of_leads(root):
     for number, codes in enumerate([{"IMI": 100.0, "LVH": 0.0, "SR": 0.0}, {"SR": 0.0}]):
         rows.append(f'{number},{number}.0,2.0,"{codes}",records100/{number}_lr')
         at(root / f"records100/{number}_lr.hea").write_text(
-            "r 12 100 50\n" + "r.dat 16 1000.0(0)/mV\n" * 12
+            f"{number}_lr 12 100 50\n" + f"{number}_lr.dat 16 1000.0(0)/mV\n" * 12
         )
         np.tile(np.arange(12, dtype="<i2") * 500 + number, 50).tofile(
             root / f"records100/{number}_lr.dat"
@@ -141,14 +139,17 @@ def test_ptb_xl_has_several_labels_and_two_sets_of_leads(root):
     assert site.columns["chest"].values[0][0].tolist() == [3, 3.5, 4, 4.5, 5, 5.5]
 
 
-def test_meld_has_a_site_per_frequent_speaker(root):
+@pytest.mark.parametrize("nested", [False, True])
+def test_meld_has_a_site_per_frequent_speaker(root, nested):
     for part, count in (("train", 100), ("dev", 1), ("test", 2)):
         rows = [f"None {part} {i},Ross,joy,{i},0" for i in range(count)] + [
             f"Hi {part},Waiter,fear,999,1"
         ]
         header = "Utterance,Speaker,Emotion,Dialogue_ID,Utterance_ID"
-        at(root / f"{part}_sent_emo.csv").write_text("\n".join([header, *rows]))
-    soundfile.write(at(root / "train_splits/dia0_utt0.wav"), np.zeros(800), 8000)
+        at(root / (part * nested) / f"{part}_sent_emo.csv").write_text("\n".join([header, *rows]))
+    soundfile.write(
+        at(root / ("train" * nested) / "train_splits/dia0_utt0.wav"), np.zeros(800), 8000
+    )
     sites = sites_in(root)
     assert {n: (len(s.train_rows), len(s.test_rows)) for n, s in sites.items()} == {
         "Ross": (101, 2),
@@ -176,6 +177,8 @@ def test_actionsense_keeps_good_activities_at_ten_hertz(root, rng):
             for name, (rate, *shape) in (streams | extra).items():
                 file[f"{name}/data"] = rng.normal(size=(60 * rate, *shape))
                 file[f"{name}/time_s"] = np.arange(60 * rate)[:, None] / rate
+    with h5py.File(root / "2021_streamLog_actionNet-wearables_S00.hdf5", "w") as file:
+        file["experiment-calibration/body/data"] = [0]
     sites = sites_in(root)
     assert sites["S00"].labels == [("Peel",)] * 2
     assert shapes(sites["S06"]) == {"body": (100, 66), "emg_left": (100, 8)}

@@ -99,7 +99,7 @@ def test_a_full_disk_leaves_the_checkpoint_whole(signals, monkeypatch):
 
 @pytest.mark.parametrize(
     ("spoil", "message"),
-    [(lambda b: b[:-9], "damaged"), (lambda b: b.replace(b"format 2", b"format 3", 1), "Upgrade")],
+    [(lambda b: b[:-9], "damaged"), (lambda b: b.replace(b"format 3", b"format 4", 1), "Upgrade")],
 )
 def test_a_checkpoint_that_cannot_be_read_is_named(signals, spoil, message):
     checkpoint = run(signals, out="out").out / "checkpoint"

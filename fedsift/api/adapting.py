@@ -85,7 +85,8 @@ def adapt(source: Path, data: Path, out: Path, prior: str | None) -> list[str]:
 
 def _read(data: Path, model: Model) -> Samples:
     schema = model.schema_
-    samples = conformed(read_site(data, model.reading.but(multi_label=schema.multi_label)), model)
+    reading = model.reading.but(multi_label=schema.multi_label)
+    samples = conformed(read_site(data, reading, model.shapes), model)
     for label in sorted(set(samples.classes) - set(schema.classes)):
         raise UserError(
             f"{data} has the class '{label}', which the model lacks. Did you mean"

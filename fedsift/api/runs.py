@@ -13,9 +13,11 @@ from fedsift.data.federation import forget, open_federation, reading_of
 from fedsift.embedded import EmbeddedGrid, run_embedded, simulated_nodes
 from fedsift.errors import UserError
 from fedsift.models.alone import Alone
+from fedsift.protocol import RULES
 from fedsift.report import comparison, write_report
 from fedsift.settings import Config, Settings
 from fedsift.study import Study, overrides
+from strategies.loop.state import State
 
 log = logging.getLogger("fedsift")
 _NOTES_SHOWN = 5
@@ -92,9 +94,12 @@ def entry_of(text: str) -> Config:
 def simulate(study: Study, out: Path) -> RunResult:
     """Check the data, then run the study."""
     config = study.config | {"out": str(out)}
-    _, problems = open_federation(Settings.of(config)).check()
+    settings, rules = Settings.of(config), RULES
+    if settings.resume and (out / "checkpoint").exists():
+        rules = files.load(out / "checkpoint", State).rules
+    _, problems = open_federation(settings, rules).check()
     checks.refuse(problems)
-    notes = checks.condensed(problems)
+    notes = checks.condensed(sorted(problems, key=lambda note: not note.doubt))
     for line in notes[:_NOTES_SHOWN]:
         log.info("Note: %s", line)
     if len(notes) > _NOTES_SHOWN:

@@ -1,9 +1,8 @@
 """`fedsift check` and `fedsift init`."""
 
 import sys
-from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -13,9 +12,6 @@ from fedsift.errors import UserError
 from fedsift.report.words import printable
 from fedsift.settings import Config, Settings
 from fedsift.study import CLIENT_APP, SERVER_APP, overrides, project_text, read_study, settings_text
-
-if TYPE_CHECKING:
-    from fedsift.data.samples import Column, Samples
 
 _OWN_STRATEGY = '''"""A place for your own strategy. To use it, set strategy = "custom:Custom"."""
 
@@ -36,40 +32,23 @@ def check(
     from fedsift.data import outliers
     from fedsift.data.checks import condensed
     from fedsift.data.federation import open_federation
+    from fedsift.data.overview import overview
 
     is_study = (Path(path) / "pyproject.toml").is_file()
     config = read_study(Path(path)).config if is_study else {"data": path}
     sites, problems = open_federation(Settings.of(config | overrides(sets or []))).check()
-    lines = [line for name, samples in sites.items() for line in _describe(name, samples)]
     fatal = [problem for problem in problems if problem.fatal]
     problems += [] if fatal else outliers.in_other_units(sites)
-    lines += [f"Note: {note}" for note in condensed(p for p in problems if not p.fatal)]
-    lines += [f"Problem: {problem}" for problem in fatal] or ["No problems."]
+    notes = condensed(p for p in problems if not (p.fatal or p.doubt))
+    doubts = condensed(p for p in problems if p.doubt and not p.fatal)
+    lines = [*overview(sites), *(f"Note: {note}" for note in notes)]
+    lines += [*(f"Doubt: {doubt}" for doubt in doubts), *(f"Problem: {each}" for each in fatal)]
+    if not fatal:
+        raised = f"{len(doubts)} doubt{'s' * (len(doubts) > 1)} to look into. A run can start."
+        lines.append(raised if doubts else "No problems.")
     print("\n".join(map(printable, lines)))
     if fatal:
         raise UserError(f"{path} has {len(fatal)} problem{'s' * (len(fatal) > 1)}, listed above.")
-
-
-def _describe(name: str, samples: "Samples") -> list[str]:
-    counts = Counter(label for labels in samples.labels for label in labels)
-    train, test = len(samples.train_rows), len(samples.test_rows)
-    return [
-        f"{name}: {len(samples)} samples, {train} to train on and {test} to test"
-        + (f"; {len(samples.unlabelled_rows)} unlabelled" if len(samples.unlabelled_rows) else ""),
-        *(f"  {m}: {_shape(c)}" for m, c in samples.columns.items() if c.present.any()),
-        "  classes: " + ", ".join(f"{label} {counts[label]}" for label in sorted(counts)),
-    ]
-
-
-def _shape(column: "Column") -> str:
-    text = str(column.kind)
-    if column.kind == "signal":
-        length = f"{'about ' * column.shape().ragged}{column.shape().length}"
-        text += f", {length} x {len(column.channels)}"
-    elif column.kind == "table":
-        text += f", {len(column.channels)} columns ({', '.join(column.channels[:8])})"
-    absent = int((~column.present).sum())
-    return f"{text}; missing in {absent} samples" if absent else text
 
 
 def init(

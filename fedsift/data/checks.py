@@ -8,13 +8,17 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from fedsift import limits
-from fedsift.data import outliers
-from fedsift.data.media import read_audio, read_image
-from fedsift.data.samples import Column, Problem, Samples
+from fedsift.data import outliers, review
+from fedsift.data.images import read_image
+from fedsift.data.media import read_audio
+from fedsift.data.samples import Column, Problem, Samples, numbered, together
 from fedsift.errors import UserError
+from fedsift.records import Array
 
 _MASK_NAME = re.compile(r"[_\-. ](mask|masks|seg|segmentation|gt)([_\-. ]?\d+)?$", re.IGNORECASE)
 SHOWN = 50
+MOST = 1000
+"""Places at which one kind of fault is named."""
 NO_LABELS = (
     "no site has labels to train on. Add a 'label' column or array, or use class folders, and mark"
     " some samples as train."
@@ -28,17 +32,18 @@ def readable(samples: Samples) -> list[Problem]:
         return found
     present = np.any([column.present for column in samples.columns.values()], axis=0)
     cause = "the sample has no modality at all. Fill it in or remove it."
-    found += [Problem(samples.where(row), cause) for row in np.flatnonzero(~present).tolist()]
+    found += [Problem(samples.where(row), cause) for row in np.flatnonzero(~present)[:MOST]]
     for name, column in samples.columns.items():
         if column.kind in ("signal", "table"):
             cause = f"'{name}' holds infinity or a number above 1e14."
-            found += [Problem(samples.where(row), cause) for row in _too_large(column)]
+            found += [Problem(samples.where(row), cause) for row in _too_large(column)[:MOST]]
     return found
 
 
 def _too_large(column: Column) -> list[int]:
     if column.dense:
-        return np.unique(np.nonzero(np.abs(column.values) > 1e14)[0]).tolist()
+        beyond = (column.values > 1e14) | (column.values < -1e14)
+        return np.unique(np.nonzero(beyond)[0]).tolist() if beyond.any() else []
     rows = np.flatnonzero(column.present).tolist()
     return [row for row in rows if (np.abs(column.values[row]) > 1e14).any()]
 
@@ -48,20 +53,25 @@ def inspect(samples: Samples) -> list[Problem]:
     found = [*readable(samples), *_labels(samples)]
     if any(True for _ in _limits(samples)):
         return found
-    contents = []
+    contents, readable_rows = [], np.zeros(len(samples), bool)
     for column in samples.columns.values():
-        digests, problems = _decode(samples, column, masks=True)
-        contents.append(digests)
-        found += problems
-    return [
-        *found,
-        *outliers.wild_cells(samples),
-        *_duplicates(samples, zip(*contents, strict=True)),
-    ]
+        if column.kind in ("image", "audio"):
+            digests, problems = _decode(samples, column, masks=True)
+            contents.append(numbered(digests))
+            readable_rows |= np.array([*map(bool, digests)], bool)
+            found += problems
+        else:
+            contents.append(column.copies)
+            readable_rows |= column.present
+    copies = together(contents, len(samples))
+    found += _duplicates(samples, copies, np.flatnonzero(readable_rows & samples.labelled))
+    if any(problem.fatal for problem in found):
+        return [*found, *outliers.wild_cells(samples)]
+    return [*found, *outliers.wild_cells(samples), *review.within(samples)]
 
 
 def undecodable(samples: Samples) -> list[Problem]:
-    columns = samples.columns.values()
+    columns = [c for c in samples.columns.values() if c.kind in ("image", "audio")]
     return [problem for column in columns for problem in _decode(samples, column, masks=False)[1]]
 
 
@@ -76,7 +86,7 @@ def condensed(notes: Iterable[Problem]) -> list[str]:
     """One line for all the notes that differ only in their place and their numbers."""
     alike = defaultdict(list)
     for note in notes:
-        alike[re.sub(r"\d+", "", note.cause)].append(note)
+        alike[re.sub(r"('[^' ]*')|-?\d[\d.]*", r"\1", note.cause)].append(note)
     return [
         f"{first} (Likewise in {len(rest)} more places.)" if rest else str(first)
         for first, *rest in alike.values()
@@ -104,26 +114,48 @@ def _labels(samples: Samples) -> Iterator[Problem]:
             yield Problem(samples.source, "it has no samples to train on or to score. Add some.")
     elif not len(samples.train_rows):
         role = "has no labels to train on" if unlabelled else "has only test samples"
-        hint = " A column or array of labels must be called 'label'." * (not samples.classes)
+        hint = " If it has labels, set label-column to their name." * (not samples.classes)
         cause = f"it {role}, so it will take what other sites have learned.{hint}"
-        yield Problem(samples.source, cause, fatal=False)
+        yield Problem(samples.source, cause, fatal=False, doubt=bool(hint))
     elif unlabelled:
         yield Problem(samples.source, f"{unlabelled} samples have no label.", fatal=False)
     if samples.multi_label:
         return
     for label in samples.classes:
         if label.lower() in ("na", "n/a", "#n/a", "nan", "null", "?"):
-            cause = f"'{label}' is read as a class. If it means no label, leave those cells empty."
-            yield Problem(samples.source, cause, fatal=False)
+            cause = (
+                f"'{label}' is read as a class. If it means no label, set missing=label:{label}."
+            )
+            yield Problem.doubting(samples.source, cause)
     if joined := [label for label in samples.classes if re.search("[|;]", label)]:
         cause = f"'{joined[0]}' is read as one class. If it means several, set multi-label=true."
-        yield Problem(samples.source, cause, fatal=False)
+        yield Problem.doubting(samples.source, cause)
+    yield from _measurements(samples)
+
+
+def _measurements(samples: Samples) -> Iterator[Problem]:
+    """Codes with decimals repeat, and lie far apart. Whole numbers may always be classes."""
+    texts = [
+        c.replace(",", ".") for c in samples.classes if re.fullmatch(r"-?\d+([.,]\d+)?(e-?\d+)?", c)
+    ]
+    if len(texts) < max(10, 0.9 * len(samples.classes)):
+        return
+    values, counts = np.unique(np.array(texts, float)), np.bincount(samples.kinds[samples.labelled])
+    single, decimals = np.sum(counts == 1) / len(texts), np.mean(values % 1 > 0) > 0.3
+    dense = len(values) >= 30 and np.ptp(values) < 3 * len(values) * np.diff(values).min()
+    cause = (
+        f"its {len(texts)} labels, from {values[0]:g} to {values[-1]:g}, look like measurements,"
+        " and fedsift predicts classes. Sort them into a few named ranges; or set label-column;"
+        " or, if they are codes, put a letter before each."
+    )
+    if decimals and (single >= 0.5 or dense):
+        yield Problem(samples.source, cause)
+    elif single >= 0.5 or (dense and single >= 0.05 and counts.max() > 3):
+        yield Problem.doubting(samples.source, cause)
 
 
 def _decode(samples: Samples, column: Column, masks: bool) -> tuple[list[bytes], list[Problem]]:
     """Digests of the decoded content, and the files that are unreadable or are masks."""
-    if column.kind not in ("image", "audio"):
-        return column.digests, []
     digests, faults, two_tone = [b""] * len(samples), {}, set()
     rows = np.flatnonzero(column.present).tolist()
     for row in rows:
@@ -161,25 +193,22 @@ def _file_place(samples: Samples, column: Column, row: int) -> str:
     return samples.where(row) + (f" ({column.values[row].path.name})" if samples.places else "")
 
 
-def _duplicates(samples: Samples, contents: Iterable[tuple[bytes, ...]]) -> Iterator[Problem]:
+def _duplicates(samples: Samples, copies: Array, rows: Array) -> list[Problem]:
     """Short texts, table rows and a resting sensor repeat by nature, so those are only noted."""
     plain = all(column.kind in ("text", "table") for column in samples.columns.values())
     natural = plain or samples.spans is not None
-    copies = defaultdict(list)
-    for row, content in enumerate(contents):
-        if any(content) and samples.labelled[row]:
-            copies[content].append(row)
-    found = []
-    for first, *others in copies.values():
-        for row in others:
-            twin = f"it is a duplicate of {samples.where(first)}"
-            if samples.labels[row] != samples.labels[first]:
-                cause = f"{twin}, which has another label. Keep the right one."
-            elif samples.test is not None and samples.test[row] != samples.test[first]:
-                cause = f"{twin}, across the train and test split. Remove one."
-            else:
-                continue
-            found.append(Problem(samples.where(row), cause, fatal=not natural))
-    if natural and len(found) > 1:
-        found = [Problem(found[0].where, f"{found[0].cause} ({len(found)} such rows)", False)]
-    yield from found
+    _, first, which = np.unique(copies[rows], return_index=True, return_inverse=True)
+    twins = rows[first][which]
+    relabelled = samples.kinds[rows] != samples.kinds[twins]
+    crossing = False if samples.test is None else samples.test[rows] != samples.test[twins]
+    odd, found = np.flatnonzero(relabelled | crossing), []
+    for at in odd[: 1 if natural else MOST].tolist():
+        cause = f"it is a duplicate of {samples.where(twins[at])}, " + (
+            "which has another label. Keep the right one."
+            if relabelled[at]
+            else "across the train and test split. Remove one."
+        )
+        cause += f" ({len(odd)} such rows)" * (natural and len(odd) > 1)
+        many = len(odd) > max(2, len(rows) / 20)
+        found.append(Problem(samples.where(rows[at]), cause, fatal=not natural, doubt=many))
+    return found

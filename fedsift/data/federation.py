@@ -6,30 +6,31 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 from fedsift import limits, schema
-from fedsift.data import checks, publishers
+from fedsift.data import checks, publishers, review
 from fedsift.data.forms import is_site, read_site
 from fedsift.data.samples import Problem, Samples, entries, is_named, normal
 from fedsift.data.splits import dirichlet_sites, hold_out, thin
 from fedsift.data.watch import read_watch
 from fedsift.errors import UserError, nearest
-from fedsift.protocol import Reading
+from fedsift.protocol import RULES, Reading
 from fedsift.seeds import generator
-from fedsift.settings import Settings, listed
+from fedsift.settings import Layout, Settings, listed
 
 _DATA_SETTINGS = {
-    *("data", "seed", "sites", "window", "stride", "ignore", "multi_label", "dirichlet"),
+    *("data", "seed", "sites", "window", "stride", "rate", "dirichlet", *Layout.model_fields),
     *("labels_per_class", "classes_per_site", "missing_modalities"),
     *("keep_unlabelled", "unlabelled_sites"),
 }
 
 
-def reading_of(settings: Settings) -> Reading:
+def reading_of(settings: Settings, rules: int = RULES) -> Reading:
     return Reading(
         seed=settings.seed,
         window=settings.window,
         stride=settings.window // 2 if settings.stride == "auto" else settings.stride,
-        ignore=listed(settings.ignore),
-        multi_label=settings.multi_label,
+        rate=0 if settings.rate == "auto" else settings.rate,
+        rules=rules,
+        **settings.layout(),
         embedders={
             "image": settings.embedder,
             "text": settings.text_embedder,
@@ -100,12 +101,14 @@ class Federation:
         problems += [Problem("", cause) for cause in schema.conflicts(shapes, classes)]
         if len(self.names) == len(sites) > 1 and not any(len(s.train_rows) for s in sites.values()):
             problems.append(Problem(self.settings.data, checks.NO_LABELS))
-        return sites, list(dict.fromkeys(problems + _leaks_between(sites)))
+        if not any(problem.fatal for problem in problems):
+            problems += review.between(sites)
+        return sites, list(dict.fromkeys(problems))
 
 
-def open_federation(settings: Settings) -> Federation:
+def open_federation(settings: Settings, rules: int = RULES) -> Federation:
     """The checks, every simulated site and every strategy in a comparison share one."""
-    return _open(Settings(**settings.model_dump(include=_DATA_SETTINGS)))
+    return _open(Settings(**settings.model_dump(include=_DATA_SETTINGS)), rules)
 
 
 def forget() -> None:
@@ -113,9 +116,9 @@ def forget() -> None:
     _open.cache_clear()
 
 
-@lru_cache(maxsize=1)
-def _open(settings: Settings) -> Federation:
-    reading = reading_of(settings)
+@lru_cache(maxsize=2)  # a resumed run may read by earlier rules
+def _open(settings: Settings, rules: int) -> Federation:
+    reading = reading_of(settings, rules)
     if not settings.data:
         raise UserError("No data is set. Give --data PATH, or set 'data' in the study.")
     if settings.data == "watch":
@@ -126,11 +129,11 @@ def _open(settings: Settings) -> Federation:
             f"{root} does not exist. Give a folder with one entry per site, or 'watch'."
         )
     if published := publishers.recognise(root):
-        found = published.read()
+        found = published.read(reading)
         if isinstance(found, Samples):
             found = _split(found, settings, published.sites)
         return _in_memory(settings, found)
-    if not is_site(root, reading.ignore):
+    if not is_site(root, reading):
         return _from_entries(settings, root, reading)
     if settings.sites in ("auto", 1) and settings.dirichlet == "auto":
         return Federation(settings, {site_name(root): partial(read_site, root, reading)})
@@ -154,7 +157,7 @@ def _in_memory(settings: Settings, sites: dict[str, Samples]) -> Federation:
 def site_paths(settings: Settings) -> dict[str, Path]:
     """Each site's entry in a folder of sites."""
     root, ignore = Path(settings.data).expanduser(), listed(settings.ignore)
-    if not settings.data or not root.is_dir() or is_site(root, ignore):
+    if not settings.data or not root.is_dir() or is_site(root, reading_of(settings)):
         raise UserError(f"'{settings.data}' is not a folder with one entry per site. Set 'data'.")
     found = [
         path for path in entries(root, ignore) if path.is_dir() or path.suffix.lower() == ".npz"
@@ -175,25 +178,3 @@ def _from_entries(settings: Settings, root: Path, reading: Reading) -> Federatio
     strays = sorted(set(entries(root, reading.ignore)) - set(paths.values()))
     cause = "it is neither a folder nor a .npz file, so it is no site and is left out."
     return Federation(settings, {**readers}, [Problem(str(path), cause, False) for path in strays])
-
-
-def _leaks_between(sites: dict[str, Samples]) -> list[Problem]:
-    """A note for each site with test samples that another site trains on."""
-    trained = {
-        site.digests[row]: (name, row)
-        for name, site in sites.items()
-        if any(column.kind not in ("text", "table") for column in site.columns.values())
-        for row in site.train_rows.tolist()
-    }
-    notes = []
-    for name, site in sites.items():
-        twins = {row: trained.get(site.digests[row]) for row in site.test_rows.tolist()}
-        leaks = [(row, *twin) for row, twin in twins.items() if twin and twin[0] != name]
-        if leaks:
-            row, other, other_row = leaks[0]
-            cause = (
-                f"this test sample is a duplicate of {sites[other].where(other_row)}, which another"
-                f" site trains on ({len(leaks)} such samples). Scores may flatter."
-            )
-            notes.append(Problem(site.where(row), cause, fatal=False))
-    return notes

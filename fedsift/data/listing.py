@@ -1,97 +1,95 @@
-"""`samples.csv`: a row per sample, whose columns hold file paths, text or numbers."""
+"""`samples.csv`: a row per sample, whose columns hold file paths, text, numbers or categories."""
 
-from collections import Counter
-from functools import cache
-from pathlib import Path, PurePosixPath
-from typing import Any
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
-from fedsift.data.media import KINDS, read_signal
-from fedsift.data.samples import Column, Media, Samples, normal
-from fedsift.data.sheet import Sheet, read_sheet
+from fedsift import limits, tables
+from fedsift.data.dicom import patients
+from fedsift.data.links import Links
+from fedsift.data.roles import held_out, read_roles
+from fedsift.data.samples import Column, Numbered, Samples, is_named, normal
+from fedsift.data.sheet import Sheet
+from fedsift.data.table import read_table, table_with, what_it_holds
 from fedsift.errors import UserError
-from fedsift.protocol import Kind, Reading
+from fedsift.protocol import Reading, Shape
 
-_RESERVED = ("label", "split", "group", "id", "sample")
-_UNREAD = (".dcm", ".nii", ".gz", ".svs", ".mp4", ".m4a", ".heic", ".pdf", ".txt", ".npz", ".mat")
+_NAMING = ("id", "sample")
 
 
-def read_listing(path: Path, reading: Reading) -> Samples:
-    sheet = read_sheet(path, reading.ignore)
-    columns: dict[str, Column] = {}
-    numeric = []
-    for name in sorted(set(sheet.cells) - set(_RESERVED)):
-        cells = sheet.cells[name]
-        if not any(cells):
-            continue
-        if kind := _file_kind(sheet, name):
-            columns[name] = _files(sheet, name, kind)
-        elif sheet.is_numeric(name):
-            numeric.append(name)
-        else:
-            columns[name] = Column.of_items("text", [normal(cell) or None for cell in cells])
-    if numeric:
-        if "table" in columns:
-            raise UserError(f"{path}: 'table' names the numeric columns. Rename that column.")
-        columns["table"] = Column.of_array(np.array([*map(sheet.numbers, numeric)]).T, numeric)
-    if not columns:
-        raise UserError(f"{path} has no samples. Add rows with file paths, text or numbers.")
-
-    naming = ["id", "sample", *(m for m in columns if columns[m].kind not in ("text", "table"))]
-    ids = next((sheet.cells[name] for name in naming if all(sheet.cells.get(name, [""]))), None)
-    rows = range(len(sheet.lines))
+def read_listing(path: Path, reading: Reading, known: Mapping[str, Shape] | None) -> Samples:
+    """`known` are a model's modalities. With them, nothing is guessed."""
+    sheet = Sheet(path, reading, dtype="f4")
+    if len(sheet) > limits.SAMPLES:
+        raise UserError(f"{path} has {len(sheet)} samples; the limit is {limits.SAMPLES}.")
+    roles = read_roles(sheet)
+    names = sorted(set(sheet.names) - roles.columns)
+    columns = _guessed(sheet, names) if known is None else _as_known(sheet, names, known)
+    if not columns and known is None:
+        notes = "".join(f"\n{problem}" for problem in sheet.problems[:5])
+        raise UserError(f"{path} has no samples. Add rows with file paths, text or numbers.{notes}")
+    rows = np.arange(len(sheet))
     return Samples(
         source=str(path),
-        ids=[cell.replace("\\", "/") for cell in ids] if ids else [str(row) for row in rows],
-        places=[sheet.where(row) for row in rows],
-        labels=sheet.labels(reading.multi_label),
+        ids=_ids(sheet, columns),
+        places=Numbered([f"{path}, row "], sheet.lines),
+        labels=roles.labels(rows),
         columns=dict(sorted(columns.items())),
-        test=sheet.test(),
-        groups=sheet.cells.get("group"),
-        multi_label=reading.multi_label and "label" in sheet.cells,
+        test=held_out(roles.side) if roles.side else None,
+        groups=roles.group.tolist() if roles.group else patients(columns.values()),
+        multi_label=reading.multi_label and roles.label is not None,
         problems=sheet.problems,
     )
 
 
-def _file_kind(sheet: Sheet, name: str) -> Kind | None:
-    """The kind of file that most of a column's cells name, if they name files."""
-    suffixes = [PurePosixPath(cell).suffix.lower() for cell in sheet.cells[name] if cell]
-    if 2 * sum(suffix in _UNREAD for suffix in suffixes) > len(suffixes):
-        raise UserError(
-            f"{sheet.path}: column '{name}' names {suffixes[0]} files, which cannot be read."
-            f" Convert them to one of {' '.join(KINDS)}, or set ignore={name}."
-        )
-    kinds = Counter(KINDS[suffix] for suffix in suffixes if suffix in KINDS)
-    return kinds.most_common(1)[0][0] if 2 * kinds.total() >= len(suffixes) else None
+def _guessed(sheet: Sheet, names: list[str]) -> dict[str, Column]:
+    links, reading = Links(sheet), sheet.reading
+    columns: dict[str, Column] = {}
+    held: dict[str, list[str]] = {"numbers": [], "categories": [], "text": [], "nothing": []}
+    for name in (name for name in names if name not in _NAMING):
+        if not is_named(name, [*reading.text, *reading.categories]) and (kind := links.kind(name)):
+            columns[name] = links.column(name, kind, reading.rate)
+        else:
+            held[what_it_holds(sheet, name)].append(name)
+    for name in (name for name in _NAMING if name in names and not reading.legacy):
+        if not columns and (kind := links.kind(name)):
+            columns[kind] = links.column(name, kind, reading.rate)
+    columns |= {name: _text(sheet, name) for name in held["text"]}
+    if table := read_table(sheet, held["numbers"], held["categories"]):
+        if "table" in columns:
+            raise UserError(f"{sheet.path}: 'table' names the numeric columns. Rename that column.")
+        columns["table"] = table
+    return columns
 
 
-def _files(sheet: Sheet, name: str, kind: Kind) -> Column:
-    listed = cache(lambda folder: {normal(p.name).casefold(): p for p in folder.iterdir()})
+def _as_known(sheet: Sheet, names: list[str], known: Mapping[str, Shape]) -> dict[str, Column]:
+    links, columns, used = Links(sheet), {}, set(_NAMING)
+    for modality, shape in known.items():
+        naming = [name for name in _NAMING if name in names and modality == shape.kind != "text"]
+        if shape.kind == "table" and modality == "table":
+            used |= {*shape.channels, *map(tables.column_of, shape.channels)}
+            if table := table_with(sheet, shape.channels):
+                columns[modality] = table
+        elif shape.kind == "text" and modality in names:
+            columns[modality] = _text(sheet, modality)
+        elif modality in names and shape.kind != "table":
+            columns[modality] = links.column(modality, shape.kind, shape.rate)
+        elif naming and shape.kind != "table" and links.kind(naming[0]):
+            columns[modality] = links.column(naming[0], shape.kind, shape.rate)
+    if unused := sorted(set(names) - used - set(columns)):
+        sheet.note(f"the model does not use {', '.join(map(repr, unused))}.")
+    return columns
 
-    def locate(cell: str) -> Path:
-        """Paths typed on Windows have backslashes, and any letter case."""
-        path = sheet.path.parent
-        for part in PurePosixPath(cell.replace("\\", "/")).parts:
-            exact = path / part
-            known = exact.exists() or not path.is_dir()
-            path = exact if known else listed(path).get(normal(part).casefold(), exact)
-        if not path.is_file():
-            raise UserError("there is no such file. Give its path from the folder of samples.csv.")
-        return path
 
-    values: list[Any] = [None] * len(sheet.lines)
-    channels: list[str] = []
-    for row, cell in enumerate(sheet.cells[name]):
-        try:
-            if cell and kind == "signal":
-                signal, found = read_signal(locate(cell))
-                channels = channels or found
-                if found != channels:
-                    raise UserError(f"it has channels {found}, but earlier files have {channels}.")
-                values[row] = signal
-            elif cell:
-                values[row] = Media(locate(cell))
-        except UserError as error:
-            sheet.complain(row, f"'{cell}': {error}")
-    return Column.of_items(kind, values, channels)
+def _text(sheet: Sheet, name: str) -> Column:
+    words = sheet.words(name)
+    return Column.of_items("text", words.spread([normal(text) or None for text in words.texts]))
+
+
+def _ids(sheet: Sheet, columns: Mapping[str, Column]) -> Sequence[str]:
+    files = [name for name, column in columns.items() if column.kind not in ("text", "table")]
+    for name in (*_NAMING, *sorted(files)):
+        if name in sheet.names and all((words := sheet.words(name)).texts):
+            return words.spread([text.replace("\\", "/") for text in words.texts])
+    return Numbered([""], np.arange(len(sheet)))

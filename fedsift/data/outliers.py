@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedsift import frame
+from fedsift import chunks, frame, schema
 from fedsift.data.samples import Column, Labels, Problem, Samples
 from fedsift.records import Array
 
@@ -15,6 +15,7 @@ GAP = 10.0
 """A wild value lies this many times as far from the median as any sound one. A heavy tail, or the
 bursts of a sensor that mostly rests, leave no such gap."""
 RARE = 0.02
+_GLANCE = 4_000
 _CODE = re.compile(r"9{2,}\d?(\.9+\d?)?|3276[78]|65535|214748\d{4}|429496\d{4}")
 """Values beyond a gap are wild if they are rare, or look like codes. Others are a cluster."""
 
@@ -23,6 +24,8 @@ def bounds(readings: Array) -> tuple[Array, Array]:
     """For each channel of (n, channels), the limits of its sound values; infinite if all are."""
     low, high = np.full((2, readings.shape[1]), np.inf) * [[-1], [1]]
     for channel, values in enumerate(readings.T):
+        if len(values) > 2 * _GLANCE and _is_tame(values):
+            continue
         values = values[np.isfinite(values)].astype("f8")
         if len(values) < 5:
             continue
@@ -39,6 +42,16 @@ def bounds(readings: Array) -> tuple[Array, Array]:
                 low[channel], high[channel] = median - 2 * far[last], median + 2 * far[last]
                 break
     return low, high
+
+
+def _is_tame(values: Array) -> bool:
+    """Whether the extremes lie well inside the limit, going by some of the values."""
+    values = np.ascontiguousarray(values)
+    some = np.sort(values[np.linspace(0, len(values) - 1, _GLANCE).astype(int)])
+    known = np.count_nonzero(~np.isnan(some))
+    low, high = some[known // 4], some[3 * known // 4]
+    reach = max(np.fmax.reduce(values) - low, high - np.fmin.reduce(values))
+    return bool(reach < frame.LIMIT / 4 * (high - low) and known > _GLANCE / 10)
 
 
 def _are_codes(values: Array) -> bool:
@@ -79,6 +92,9 @@ def wild_cells(samples: Samples) -> Iterator[Problem]:
         rows = np.flatnonzero(column.present) if column.channels else np.arange(0)
         low, high = _column_bounds(column, samples.labels) if len(rows) else (np.zeros(0),) * 2
         for channel in np.flatnonzero(np.isfinite(high)):
+            if column.dense:
+                own = column.values[..., channel].reshape(len(column.values), -1)
+                rows = np.flatnonzero(((own < low[channel]) | (own > high[channel])).any(axis=1))
             cells = (
                 (row, np.atleast_1d(column.values[row][..., channel])) for row in rows.tolist()
             )
@@ -88,26 +104,37 @@ def wild_cells(samples: Samples) -> Iterator[Problem]:
                 f"{values[0]:g} in '{column.channels[channel]}' of '{name}' is far from all other"
                 f" values, and is taken as missing ({1 + len(others)} such samples)."
             )
-            yield Problem(samples.where(row), cause, fatal=False)
+            yield Problem.doubting(samples.where(row), cause)
 
 
 def in_other_units(sites: Mapping[str, Samples]) -> list[Problem]:
     """What the coordinator will say of these sites' scales, for `check` to say beforehand."""
     problems, classes = [], {label for site in sites.values() for label in site.classes}
     for modality in sorted({name for site in sites.values() for name in site.columns}):
+        holders = {
+            n: s for n, s in sites.items() if modality in s.columns and s.columns[modality].channels
+        }
+        if len(holders) < 2:
+            continue
+        shape = schema.united([{"": s.columns[modality].shape()} for s in holders.values()])[""]
         columns = {
-            name: tamed(site.columns[modality], site.labels)[0]
-            for name, site in sites.items()
-            if modality in site.columns
+            name: _some(site.columns[modality], site.labels).aligned(shape)
+            for name, site in holders.items()
         }
         moments = {
             name: frame.moments(column.readings(np.flatnonzero(column.present)))
             for name, column in columns.items()
-            if column.channels and column.present.any()
+            if column.present.any()
         }
         moments = {n: m.but(partial=set(sites[n].classes) < classes) for n, m in moments.items()}
         common = frame.build(list(moments.values())) if moments else None
         for name, own in moments.items():
             if common and (cause := frame.oddness(own, common, modality, columns[name].channels)):
-                problems.append(Problem(sites[name].source, f"{cause}.", fatal=False))
+                problems.append(Problem.doubting(sites[name].source, f"{cause}."))
     return problems
+
+
+def _some(column: Column, labels: Sequence[Labels]) -> Column:
+    """Enough of its samples for their moments, without wild values."""
+    rows = chunks.some(np.flatnonzero(column.present), 40 * max(column.shape().length, 1))
+    return tamed(replace(column, values=column.values[rows]), [labels[row] for row in rows])[0]

@@ -1,152 +1,214 @@
-"""Continuous recordings, cut into windows that span no change of label and no gap in time."""
+"""Continuous recordings, cut into windows that span no change of label and no pause."""
 
-import re
-import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
+from numpy.lib.stride_tricks import sliding_window_view
 
-from fedsift import limits
-from fedsift.data.samples import Column, Labels, Problem, Samples, fill_gaps
-from fedsift.data.sheet import TIME, Sheet, read_sheet
+from fedsift import chunks, limits
+from fedsift.data.cells import Words
+from fedsift.data.roles import held_out
+from fedsift.data.samples import Column, Numbered, Problem, Samples, fill_gaps
+from fedsift.data.signals import resampled, rows_per_step, usual_rate
+from fedsift.data.streams import Stream, join, read_stream
 from fedsift.errors import UserError
-from fedsift.protocol import Reading
+from fedsift.protocol import Reading, Shape
 from fedsift.records import Array
 
-GAP = 5
-"""A step in time this many times the usual one is a break in the recording."""
-
-_RESERVED = {"label", "split", "group", *TIME}
+_ENOUGH = 200
+"""Rows from which a stretch's own rate can be told. A shorter one has its file's."""
 
 
-def read_recordings(source: Path, files: list[Path], reading: Reading) -> Samples:
-    channels: dict[str, list[str]] = {}
-    windows: list[dict[str, Array]] = []
-    ids, places, labels, sides, groups, starts, problems = [], [], [], [], [], [], []
-    clock, held, has_labels = 0, 0, False
-    for file in files:
-        sheet = read_sheet(file, reading.ignore)
-        signals = {}
-        for name, names in _modalities(sheet).items():
-            if channels.setdefault(name, names) != names:
-                raise UserError(f"{file} has the columns {names}; others have {channels[name]}.")
-            signals[name] = np.array([*map(sheet.numbers, names)], "f4").T
-        row_labels, test = sheet.labels(reading.multi_label), sheet.test()
-        has_labels |= "label" in sheet.cells
-        _check_spelling(sheet, row_labels)
-        rows = list(_window_starts(sheet, row_labels, test, reading))
-        held += 4 * len(rows) * reading.window * sum(s.shape[1] for s in signals.values())
-        if held > limits.ARRAY_BYTES:
-            raise UserError(f"{source}: its windows are over the limit of 4 GiB. Raise 'stride'.")
-        for row in rows:
-            cuts = {name: signal[row : row + reading.window] for name, signal in signals.items()}
-            windows.append({m: fill_gaps(c) for m, c in cuts.items() if not np.isnan(c).all()})
-            ids.append(
-                f"{file.name if file == source else file.relative_to(source).as_posix()}:{row}"
+class _Stretch(NamedTuple):
+    start: int
+    end: int
+    rate: float
+
+
+class _Cuts(NamedTuple):
+    """A stream's windows, in its own rows."""
+
+    starts: Array
+    lengths: Array
+
+
+def read_recordings(
+    source: Path, files: list[Path], reading: Reading, known: Mapping[str, Shape] | None
+) -> Samples:
+    base = source.parent if source.is_file() else source
+    streams = [read_stream(file, file.relative_to(base), reading) for file in files]
+    streams = streams if reading.legacy else join(streams)
+    channels = _channels(streams)
+    stretches = [_stretches(stream) for stream in streams]
+    every = [stretch for each in stretches for stretch in each]
+    usual = usual_rate([s.rate for s in every], [s.end - s.start for s in every])
+    wanted = max((shape.rate for m, shape in (known or {}).items() if m in channels), default=0)
+    rate = wanted or reading.rate or usual
+    cuts = [_cut(*pair, rate, reading) for pair in zip(streams, stretches, strict=True)]
+    problems = [problem for stream in streams for problem in stream.problems]
+    if rate and not usual:
+        problems.append(
+            Problem(
+                str(source),
+                f"no clock tells its rate; it is taken to be {rate:g} Hz.",
+                False,
+                bool(wanted),
             )
-            places.append(sheet.where(row))
-            labels.append(row_labels[row])
-            sides.append(None if test is None else test[row])
-            groups.append(sheet.cells["group"][row] if "group" in sheet.cells else "")
-            starts.append(clock + row)
-        clock += len(sheet.lines)
-        problems += sheet.problems
-    if not windows and not any(problem.fatal for problem in problems):
+        )
+
+    counts = [len(each.starts) for each in cuts]
+    if 4 * sum(counts) * reading.window * sum(map(len, channels.values())) > limits.ARRAY_BYTES:
+        raise UserError(f"{source}: its windows are over the limit of 4 GiB. Raise 'stride'.")
+    if not sum(counts) and not any(problem.fatal for problem in problems):
         raise UserError(
             f"{source}: no stretch with one label is {reading.window} rows long. Set a smaller"
             " 'window'; or, if each row is a sample, name the file samples.csv."
         )
-    if None in sides and len(set(sides)) > 1:
+    used = [(s, c.starts) for s, c in zip(streams, cuts, strict=True) if len(c.starts)]
+    sides = [s.roles.side.take(rows) for s, rows in used if s.roles.side]
+    if 0 < len(sides) < len(used):
         problems.append(
             Problem(str(source), "only some recordings have a split. Give all or none.")
         )
+    groups = [
+        g
+        for s, rows in used
+        for g in (s.roles.group.take(rows).tolist() if s.roles.group else [""] * len(rows))
+    ]
+    which = np.repeat(np.arange(len(streams)), counts)
+    starts, lengths = (np.concatenate(each) for each in zip(*cuts, strict=True))
+    begun = starts + np.cumsum([0, *(len(stream.lines) for stream in streams)])[which]
+    columns = {
+        name: Column(
+            "signal", _windows(streams, cuts, name, len(names), reading.window), names, rate
+        )
+        for name, names in sorted(channels.items())
+    }
     return Samples(
         source=str(source),
-        ids=ids,
-        places=places,
-        labels=labels,
-        columns={
-            name: Column.of_items(
-                "signal", [window.get(name) for window in windows], channels[name]
-            )
-            for name in sorted(channels)
-            if any(name in window for window in windows)
-        },
-        test=None if None in sides else np.array(sides, bool),
+        ids=Numbered([f"{stream.name.as_posix()}:" for stream in streams], starts, which),
+        places=Numbered(
+            [f"{stream.path}, row " for stream in streams],
+            np.concatenate([s.lines[c.starts] for s, c in zip(streams, cuts, strict=True)]),
+            which,
+        ),
+        labels=[labels for stream, rows in used for labels in stream.roles.labels(rows)],
+        columns={name: column for name, column in columns.items() if column.present.any()},
+        test=held_out(Words.joined(sides)) if len(sides) == len(used) else None,
         groups=groups if any(groups) else None,
-        spans=np.array(starts, int)[:, None] + [0, reading.window],
-        multi_label=reading.multi_label and has_labels,
-        problems=problems,
+        spans=np.c_[begun, begun + lengths],
+        multi_label=reading.multi_label and any(stream.roles.label for stream in streams),
+        problems=[*problems, *_doubts(streams)] if not reading.legacy else problems,
     )
 
 
-def _modalities(sheet: Sheet) -> dict[str, list[str]]:
-    """Channel columns by what stands before their last underscore."""
-    found = defaultdict(list)
-    for name in sorted(set(sheet.cells) - _RESERVED):
-        if not sheet.is_numeric(name):
-            cause = f"column '{name}' is not numbers, so it is no channel and is left out."
-            sheet.problems.append(Problem(str(sheet.path), cause, fatal=False))
-            continue
-        spelled = re.sub(r"[ \-]+", "_", name)
-        sheet.cells[spelled] = sheet.cells.pop(name)
-        found[spelled.rpartition("_")[0] or spelled].append(spelled)
-    if not found:
-        raise UserError(
-            f"{sheet.path} has no channels. Add columns such as acc_x, acc_y; or, if each row is"
-            " a sample, name the file samples.csv."
-        )
-    return {name: sorted(names) for name, names in found.items()}
-
-
-def _check_spelling(sheet: Sheet, labels: list[Labels]) -> None:
-    """A slip in a few rows makes no window of its own, so no later check would see it."""
-    usual: dict[str, Labels] = {}
-    for label, _ in Counter(labels).most_common():
-        letters = unicodedata.normalize("NFKC", "|".join(label)).casefold().rstrip(".")
-        if (known := usual.setdefault("".join(letters.split()), label)) != label:
-            cause = (
-                f"the label '{'|'.join(label)}' is elsewhere '{'|'.join(known)}'. Use one spelling."
+def _channels(streams: list[Stream]) -> dict[str, list[str]]:
+    channels: dict[str, list[str]] = {}
+    for stream in streams:
+        if not stream.signals:
+            raise UserError(
+                f"{stream.path} has no channels. Add columns such as acc_x, acc_y; or, if each row"
+                " is a sample, name the file samples.csv; or name it in 'ignore'."
             )
-            sheet.complain(labels.index(label), cause)
+        for modality, names in stream.channels.items():
+            if channels.setdefault(modality, names) != names:
+                raise UserError(
+                    f"{stream.path} has the columns {names}; others have {channels[modality]}."
+                    " Give all files the same ones, or name the odd ones in 'ignore'."
+                )
+    return channels
 
 
-def _window_starts(
-    sheet: Sheet, labels: list[Labels], test: Array | None, reading: Reading
-) -> Iterator[int]:
-    count = len(labels)
-    breaks = {0, count, *_time_gaps(sheet)}
-    for values in (labels, sheet.cells.get("group", []), [] if test is None else test.tolist()):
-        breaks |= {row for row, (a, b) in enumerate(pairwise(values), 1) if a != b}
-    short = 0
-    for start, end in pairwise(sorted(breaks)):
-        short += end - start if end - start < reading.window else 0
-        yield from range(start, end - reading.window + 1, reading.stride)
+def _stretches(stream: Stream) -> list[_Stretch]:
+    clock, roles, count = stream.clock, stream.roles, len(stream.lines)
+    changes = [
+        np.flatnonzero(np.diff(m.codes)) + 1 for m in (roles.label, roles.group, roles.side) if m
+    ]
+    edges = np.unique(
+        np.concatenate([[0, count], *changes, clock.pauses if clock else [0]])
+    ).tolist()
+    if clock is None:
+        return [_Stretch(start, end, 0.0) for start, end in pairwise(edges)]
+    runs = list(pairwise([0, *clock.pauses.tolist(), count]))
+    usual = usual_rate([clock.rate(*run) for run in runs], [end - start for start, end in runs])
+    return [
+        _Stretch(start, end, (clock.rate(start, end) if end - start >= _ENOUGH else 0) or usual)
+        for start, end in pairwise(edges)
+    ]
+
+
+def _cut(stream: Stream, stretches: list[_Stretch], rate: float, reading: Reading) -> _Cuts:
+    """At another rate, a window and a stride are as many seconds, and so another number of rows."""
+    starts, lengths, short, other = [np.zeros(0, int)], [np.zeros(0, int)], 0, 0.0
+    for start, end, own in stretches:
+        try:
+            rows = rows_per_step(own, rate)
+        except UserError as error:
+            raise UserError(f"{stream.path}, row {stream.lines[start]}: {error}") from None
+        length = max(2, round(reading.window * rows))
+        if end - start < length:
+            short += end - start
+            continue
+        steps = np.arange(0, end - start - length + 0.5, max(reading.stride * rows, 1))
+        starts.append(start + steps.round().astype(int))
+        lengths.append(np.full(len(steps), length))
+        other = own if rows != 1 else other
     if short:
-        cause = f"{short} rows lie in stretches shorter than a window and are left out."
-        sheet.problems.append(Problem(str(sheet.path), cause, fatal=False))
+        stream.note(f"{short} rows lie in stretches shorter than a window and are left out.")
+    if other:
+        stream.note(f"it is resampled from {other:.3g} Hz to {rate:g} Hz.")
+    return _Cuts(np.concatenate(starts), np.concatenate(lengths))
 
 
-def _time_gaps(sheet: Sheet) -> list[int]:
-    name = next((n for n in TIME if any(sheet.cells.get(n, ()))), None)
-    if name is None:
-        return []
-    text = pd.Series(sheet.cells[name], dtype=object).str.replace(",", ".")
-    time = pd.to_numeric(text, errors="coerce").replace([np.inf, -np.inf], np.nan)
-    if time.isna().mean() > 0.5:
-        # Read the wrong way round, day-first or month-first dates leap a month at midnight.
-        parse = partial(pd.to_datetime, text, errors="coerce", format="mixed", utc=True)
-        dates = min(parse(), parse(dayfirst=True), key=lambda read: read.diff().abs().sum())
-        time = (dates - dates.min()).dt.total_seconds()
-    for row in np.flatnonzero(time.isna() & (text != "")).tolist():
-        sheet.complain(row, f"'{text[row]}' is not a time. Write seconds, or 2026-01-31 12:00:00.")
-    steps = np.nan_to_num(np.diff(np.array(time.ffill(), "f8")))
-    if (steps < 0).sum() > (steps > 0).sum():
-        sheet.complain(int((steps < 0).argmax()) + 1, "time runs backwards. Sort the rows by time.")
-    usual = np.median(steps[steps > 0]) if (steps > 0).any() else np.inf
-    return [int(row) + 1 for row in np.flatnonzero((steps > GAP * usual) | (steps < 0))]
+def _windows(
+    streams: list[Stream], cuts: list[_Cuts], modality: str, channels: int, window: int
+) -> Array:
+    values = np.full((sum(len(each.starts) for each in cuts), window, channels), np.nan, "f4")
+    first = 0
+    for stream, (starts, lengths) in zip(streams, cuts, strict=True):
+        for length in np.unique(lengths).tolist() if modality in stream.signals else ():
+            views = sliding_window_view(stream.signals[modality], (length, channels))[:, 0]
+            chosen = np.flatnonzero(lengths == length)
+            for batch in chunks.batches(len(chosen), length * channels):
+                cut = views[starts[chosen[batch]]]
+                for row in np.flatnonzero(np.isnan(cut).any(axis=(1, 2))):
+                    absent = (
+                        modality in stream.joined and np.isnan(cut[row]).all(axis=1).mean() > 0.1
+                    )
+                    cut[row] = np.nan if absent else fill_gaps(cut[row])
+                values[first + chosen[batch]] = resampled(cut, window)
+        first += len(starts)
+    return values
+
+
+def _doubts(streams: list[Stream]) -> Iterator[Problem]:
+    """Files that may be no recordings, or different sensors under one name."""
+    for stream in streams:
+        if (
+            stream.clock is None
+            and len(stream.signals) > 1
+            and all(len(c) == 1 for c in stream.channels.values())
+        ):
+            rows = np.nan_to_num(np.hstack([signal[:5000] for signal in stream.signals.values()]))
+            if (np.diff(rows, axis=0).var(axis=0) >= rows.var(axis=0)).all():
+                cause = "it is read as a recording, but has no clock and its rows look unrelated."
+                yield Problem.doubting(
+                    str(stream.path), f"{cause} If each is a sample, name the file samples.csv."
+                )
+    dated = [
+        (s.clock.seconds, s) for s in streams if s.clock and s.clock.dated and not s.roles.group
+    ]
+    for (times, one), (later, other) in pairwise(sorted(dated, key=lambda pair: pair[0][0])):
+        if (
+            later[0] < times[len(times) // 2]
+            and set(one.signals) & set(other.signals)
+            and one.name.parent == other.name.parent
+        ):
+            yield Problem.doubting(
+                str(other.path),
+                f"it has the same channels as {one.name} for the same time. If they are different"
+                " sensors, give their columns different names; if different people, a group.",
+            )

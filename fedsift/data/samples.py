@@ -3,7 +3,7 @@
 import hashlib
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from fedsift.protocol import Kind, Shape
+from fedsift import tables
+from fedsift.protocol import Kind, Reading, Shape
 from fedsift.records import Array
 
 Labels = tuple[str, ...]
@@ -20,11 +22,16 @@ Labels = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Problem:
-    """Something wrong with data. One that is not `fatal` is shown and does not stop a run."""
+    """Something to say of data. Only a `fatal` one stops a run; a `doubt` may be a mistake."""
 
     where: str
     cause: str
     fatal: bool = True
+    doubt: bool = False
+
+    @classmethod
+    def doubting(cls, where: str, cause: str) -> "Problem":
+        return cls(where, cause, fatal=False, doubt=True)
 
     def __str__(self) -> str:
         return f"{self.where}: {self.cause}" if self.where else self.cause
@@ -36,6 +43,32 @@ class Media:
 
     path: Path
     box: tuple[int, int, int, int] | None = None
+    frame: str = ""
+    """Which of several to use."""
+    legacy: bool = False
+
+    @classmethod
+    def of(cls, path: Path, reading: Reading) -> "Media":
+        return cls(path, None, reading.frames, reading.legacy)
+
+
+@dataclass(frozen=True, eq=False)
+class Numbered(Sequence[str]):
+    """A text for each sample that ends in a number, made only when it is asked for."""
+
+    stems: list[str]
+    numbers: Array
+    which: Array | None = None
+    """Each sample's stem, if there are several."""
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, rows: Any) -> Any:
+        which = None if self.which is None else self.which[rows]
+        if isinstance(rows, int | np.integer):
+            return f"{self.stems[which or 0]}{self.numbers[rows]}"
+        return Numbered(self.stems, self.numbers[rows], which)
 
 
 @dataclass(frozen=True)
@@ -49,6 +82,7 @@ class Column:
     kind: Kind
     values: Array
     channels: list[str] = field(default_factory=list)
+    rate: float = 0.0
 
     @classmethod
     def of_items(cls, kind: Kind, items: Sequence[Any], channels: Sequence[str] = ()) -> "Column":
@@ -65,8 +99,10 @@ class Column:
         """A signal from (n, time, channels), or a table from (n, features)."""
         array = array.astype("f4", copy=False)
         names = list(channels) or [str(index) for index in range(array.shape[-1])]
-        if array.ndim == 3 and np.isnan(array).any():
-            array = np.array([fill_gaps(signal) for signal in array])
+        if array.ndim == 3 and len(gappy := np.flatnonzero(np.isnan(array).any(axis=(1, 2)))):
+            array = array.copy()
+            for row in gappy:
+                array[row] = fill_gaps(array[row])
         return cls("table" if array.ndim == 2 else "signal", array, names)
 
     @property
@@ -82,9 +118,10 @@ class Column:
     @cached_property
     def known(self) -> Array:
         """(n, channels): whether a sample has any value in a channel or a table's column."""
-        if self.dense:
-            gaps = np.isnan(self.values)
-            return np.asarray(~(gaps if gaps.ndim == 2 else gaps.all(axis=1)))
+        if self.dense:  # a signal's gaps are filled, so its first step tells
+            return np.asarray(
+                ~np.isnan(self.values if self.values.ndim == 2 else self.values[:, 0])
+            )
         known = np.zeros((len(self.values), len(self.channels)), bool)
         for row in np.flatnonzero(self.present) if self.channels else ():
             known[row] = ~np.isnan(self.values[row]).all(axis=0)
@@ -93,11 +130,23 @@ class Column:
     @cached_property
     def digests(self) -> list[bytes]:
         """A hash of each value's content; empty where there is none."""
+        return list(self.digesting())
+
+    def digesting(self) -> Iterator[bytes]:
         pairs = zip(self.values, self.present, strict=True)
-        return [_digest(value) if present else b"" for value, present in pairs]
+        return (_digest(value) if present else b"" for value, present in pairs)
+
+    @cached_property
+    def copies(self) -> Array:
+        """A number for each sample, equal where their values are."""
+        if self.kind != "table" or not self.dense:
+            return numbered(self.digests)
+        return np.asarray(
+            pd.util.hash_pandas_object(pd.DataFrame(self.values, copy=False), index=False)
+        )
 
     def shape(self) -> Shape:
-        shape = Shape(kind=self.kind, channels=self.channels)
+        shape = Shape(kind=self.kind, channels=self.channels, rate=self.rate)
         if self.kind != "signal":
             return shape
         if self.dense:
@@ -108,7 +157,8 @@ class Column:
     def readings(self, rows: Array) -> Array:
         """(n, channels): a table's rows, or every time step of these rows' signals."""
         if self.dense:
-            return self.values[rows].reshape(-1, len(self.channels))
+            chosen = self.values if len(rows) == len(self.values) else self.values[rows]
+            return chosen if chosen.ndim == 2 else chosen.reshape(-1, len(self.channels))
         return np.concatenate([np.empty((0, len(self.channels)), "f4"), *self.values[rows]])
 
     def within(self, low: Array, high: Array) -> "Column":
@@ -118,9 +168,18 @@ class Column:
             return np.where((values < low) | (values > high), np.float32("nan"), values)
 
         if self.dense:
-            return self.of_array(cut(self.values), self.channels)
+            return replace(self, values=self.of_array(cut(self.values)).values)
         items = [None if value is None else fill_gaps(cut(value)) for value in self.values]
-        return self.of_items(self.kind, items, self.channels)
+        return replace(self, values=self.of_items(self.kind, items).values)
+
+    def aligned(self, shape: Shape) -> "Column":
+        """A table with named columns, with the channels of `shape`. Any other column as it is."""
+        if not (shape.flexible and self.dense and self.kind == "table"):
+            return self
+        if self.channels == shape.channels:
+            return self
+        values = tables.aligned(self.values, self.channels, shape.channels)
+        return Column("table", values, shape.channels)
 
     def without(self, cells: Array) -> "Column":
         """The column with NaN wherever `cells`, of the shape of `known`, is true."""
@@ -137,11 +196,11 @@ class Column:
 @dataclass(frozen=True)
 class Samples:
     source: str
-    ids: list[str]
+    ids: Sequence[str]
     """What `predict` calls each sample."""
     labels: list[Labels]
     columns: dict[str, Column]
-    places: list[str] | None = None
+    places: Sequence[str] | None = None
     """File and row of each sample, where the id does not say."""
     test: Array | None = None
     groups: list[str] | None = None
@@ -155,14 +214,19 @@ class Samples:
     def __len__(self) -> int:
         return len(self.ids)
 
-    @property
+    @cached_property
     def classes(self) -> list[str]:
-        return sorted({label for labels in self.labels for label in labels})
+        return sorted({label for labels in set(self.labels) for label in labels})
+
+    @cached_property
+    def kinds(self) -> Array:
+        """A number for each sample, equal where their labels are."""
+        return numbered(self.labels)
 
     @cached_property
     def labelled(self) -> Array:
         """With several labels per sample, an empty set of them is a label too."""
-        known = np.array([self.multi_label or bool(labels) for labels in self.labels], bool)
+        known = np.fromiter(map(bool, self.labels), bool, len(self)) | self.multi_label
         return known if self.hidden is None else known & ~self.hidden
 
     @property
@@ -181,8 +245,17 @@ class Samples:
     @cached_property
     def digests(self) -> list[bytes]:
         """Equal for two samples exactly when all their modalities are."""
-        each = zip(*(self.columns[name].digests for name in sorted(self.columns)), strict=True)
-        return [hashlib.sha256(b"|".join(parts)).digest() for parts in each]
+        return list(self._digesting())
+
+    def _digesting(self) -> Iterator[bytes]:
+        columns = (self.columns[name] for name in sorted(self.columns))
+        each = (c.digesting() if c.kind == "table" else c.digests for c in columns)
+        return (hashlib.sha256(b"|".join(parts)).digest() for parts in zip(*each, strict=True))
+
+    @cached_property
+    def copies(self) -> Array:
+        """A number for each sample, equal where all their modalities are."""
+        return together([column.copies for column in self.columns.values()], len(self))
 
     @cached_property
     def fingerprints(self) -> tuple[str, str]:
@@ -194,25 +267,29 @@ class Samples:
 
     def _fingerprint(self) -> str:
         about = repr((self.labels, self.test_rows.tolist(), sorted(self.columns))).encode()
-        return hashlib.sha256(about + b"".join(self.digests)).hexdigest()
+        digest = hashlib.sha256(about)
+        for each in self._digesting():
+            digest.update(each)
+        return digest.hexdigest()
 
     def where(self, row: int) -> str:
         return self.places[row] if self.places else f"{self.source}/{self.ids[row]}"
 
     def targets(self, classes: Sequence[str]) -> Array:
         index = {label: position for position, label in enumerate(classes)}
-        targets = np.zeros((len(self), len(classes)), bool)
-        for row, labels in enumerate(self.labels):
-            targets[row, [index[label] for label in labels]] = True
-        return targets
+        distinct = dict.fromkeys(self.labels)
+        targets = np.zeros((len(distinct), len(classes)), bool)
+        for kind, labels in enumerate(distinct):
+            targets[kind, [index[label] for label in labels]] = True
+        return targets[self.kinds]
 
     def take(self, rows: Iterable[int], keep_empty: bool = False) -> "Samples":
         """These samples only. A modality that none of them has is dropped, unless `keep_empty`."""
-        chosen = list(rows)
+        chosen = rows if isinstance(rows, np.ndarray) and len(rows) else np.fromiter(rows, int)
 
         def pick(values: Any) -> Any:
             if isinstance(values, list):
-                return [values[row] for row in chosen]
+                return [values[row] for row in chosen.tolist()]
             return None if values is None else values[chosen]
 
         columns = {name: replace(c, values=pick(c.values)) for name, c in self.columns.items()}
@@ -225,8 +302,45 @@ class Samples:
             },
         )
 
-    def noting(self, cause: str) -> "Samples":
-        return replace(self, problems=[*self.problems, Problem(self.source, cause, fatal=False)])
+    def noting(self, cause: str, doubt: bool = False) -> "Samples":
+        note = Problem(self.source, cause, fatal=False, doubt=doubt)
+        return replace(self, problems=[*self.problems, note])
+
+
+def numbered(keys: Collection[Hashable]) -> Array:
+    """A number for each key, counted from zero in the order in which they first appear."""
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+    return np.fromiter(map(numbers.__getitem__, keys), int, len(keys))
+
+
+def together(numberings: Iterable[Array], count: int) -> Array:
+    """The same, for the keys that several numberings make together."""
+    found = np.zeros(count, int)
+    for numbers in numberings:
+        found = pd.factorize(found * count + pd.factorize(numbers)[0])[0]
+    return found
+
+
+def rows_by(numbers: Array) -> list[Array]:
+    """The rows that share each number, in the order in which the numbers first appear."""
+    codes = pd.factorize(numbers)[0]
+    ends = np.cumsum(np.bincount(codes))[:-1]
+    return np.split(np.argsort(codes, kind="stable"), ends) if len(codes) else []
+
+
+def missing_codes(column: str, reading: Reading) -> set[str]:
+    """What the `missing` setting declares for this column."""
+    pairs = (entry.rpartition(":") for entry in reading.missing)
+    return {
+        code.strip().casefold()
+        for name, _, code in pairs
+        if is_named(column, [name.strip() or "*"])
+    }
+
+
+def missing_numbers(column: str, reading: Reading) -> list[float]:
+    codes = missing_codes(column, reading)
+    return [float(code) for code in codes if re.fullmatch(r"[-+]?\d*\.?\d+(e[-+]?\d+)?", code)]
 
 
 def parse_labels(text: str, multi_label: bool) -> Labels:
@@ -244,16 +358,28 @@ def normal(text: str) -> str:
 def is_ignored(name: str, patterns: Sequence[str]) -> bool:
     """Whether the user asked to leave this out, or an operating system put it there."""
     name = name.casefold()
-    litter = name.startswith((".", "~$")) or name in ("thumbs.db", "desktop.ini", "__macosx")
+    litter = name.startswith((".", "~$")) or name in (
+        "thumbs.db",
+        "desktop.ini",
+        "__macosx",
+        "dicomdir",
+    )
     return litter or is_named(name, patterns)
 
 
 def is_named(name: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatchcase(name.casefold(), pattern.casefold()) for pattern in patterns)
+    """By a pattern, or letter for letter, since a header may hold brackets."""
+    name, folded = name.casefold(), [pattern.casefold() for pattern in patterns]
+    return name in folded or any(fnmatchcase(name, pattern) for pattern in folded)
 
 
 def entries(folder: Path, ignore: Sequence[str] = ()) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not is_ignored(path.name, ignore))
+
+
+def walk(folder: Path, ignore: Sequence[str]) -> list[Path]:
+    found = entries(folder, ignore)
+    return [file for path in found for file in (walk(path, ignore) if path.is_dir() else [path])]
 
 
 def fill_gaps(signal: Array) -> Array:
@@ -282,5 +408,5 @@ def resample(signal: Array, length: int) -> Array:
 def _digest(value: Any) -> bytes:
     if isinstance(value, Media):
         with value.path.open("rb") as file:
-            value = f"{hashlib.file_digest(file, 'sha256').hexdigest()} {value.box}"
+            value = f"{hashlib.file_digest(file, 'sha256').hexdigest()} {value.box}{value.frame}"
     return hashlib.sha256(value.encode() if isinstance(value, str) else value.tobytes()).digest()

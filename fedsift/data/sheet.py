@@ -1,164 +1,243 @@
-"""CSV as people save it: any usual separator, a title on top, blank rows, decimal commas."""
+"""A sheet as people save it: named columns, without its units, totals and empty rows."""
 
-import csv
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from fedsift import limits
-from fedsift.data.samples import Labels, Problem, is_ignored, normal, parse_labels
+from fedsift.data import cells
+from fedsift.data.cells import NO_NUMBER, Words, is_number
+from fedsift.data.grid import Row, open_grid
+from fedsift.data.samples import (
+    Problem,
+    is_ignored,
+    is_named,
+    missing_codes,
+    missing_numbers,
+    normal,
+)
 from fedsift.errors import UserError
+from fedsift.protocol import Reading
 from fedsift.records import Array
 
-_SEPARATORS = ",;\t|"
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
-_NUMERIC = r"[-+−(<>~'$€£ ]*\d[\d.,'’ \u00a0\u202f]*(?:e[-+]?\d+)?[-%)$€£ ]*"
-TIME = ("time", "timestamp")
-_SIDES = {"train": False, "training": False, "test": True, "testing": True}
+MOST_COMPLAINTS = 1000
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?|average:?|```", re.IGNORECASE)
 
 
-@dataclass
 class Sheet:
-    """Columns of stripped text under lower-case names, and what was wrong with them."""
+    """Columns under lower-case names. Those that hold only numbers are never made into text.
 
-    path: Path
-    separator: str
-    cells: dict[str, list[str]]
-    lines: list[int]
-    problems: list[Problem] = field(default_factory=list)
+    With `header` off, a first row of numbers is data and not names.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        reading: Reading,
+        *,
+        header: bool = True,
+        dtype: str = "f8",
+        text: str | None = None,
+    ) -> None:
+        self.path, self.reading = path, reading
+        self.problems: list[Problem] = []
+        self.units: dict[str, str] = {}
+        self._parsings: dict[str, Array] = {}
+        labels = [name.casefold() for name in (*reading.label_column, "label")]
+        self._grid = open_grid(path, labels, text)
+        (top, titles), *rows = self._grid.head
+        self._titles, self._tail = titles, self._trailing(rows)
+        indexed = not titles[0] and [row[0] for _, row in rows[:2]] == ["0", "1"]
+        if header or indexed or not all(is_number(c.rstrip(self._tail)) for c in titles if c):
+            names, self._first = [normal(title).casefold() for title in titles], top + 1
+            names[-1] = names[-1].rstrip(self._tail)
+        else:
+            names, self._first, rows = [f"{i:05}" for i in range(len(titles))], top, self._grid.head
+        if not rows:
+            raise UserError(f"{path} has a header and no rows. Export it again, or set 'ignore'.")
+        self._positions = self._named(names)
+        self.names = list(self._positions)
+        if self._is_units(rows, labels):
+            self.units = dict(zip(names, rows[0][1], strict=False))
+            self._first, rows = rows[0][0] + 1, rows[1:]
+            self.note("the row below the header holds units, and is skipped.")
+        self._load(names, rows, dtype)
+
+    def __len__(self) -> int:
+        return len(self.lines)
 
     def where(self, row: int) -> str:
         return f"{self.path}, row {self.lines[row]}"
 
     def complain(self, row: int, cause: str) -> None:
-        self.problems.append(Problem(self.where(row), cause))
+        if len(self.problems) < MOST_COMPLAINTS:
+            self.problems.append(Problem(self.where(row), cause))
 
-    def labels(self, multi_label: bool) -> list[Labels]:
-        cells = self.cells.get("label", [""] * len(self.lines))
-        parsed = {cell: parse_labels(cell, multi_label) for cell in set(cells)}
-        return [parsed[cell] for cell in cells]
+    def note(self, cause: str, doubt: bool = False) -> None:
+        self.problems.append(Problem(str(self.path), cause, fatal=False, doubt=doubt))
 
-    def test(self) -> Array | None:
-        if not any(self.cells.get("split", ())):
-            return None
-        test, unknown = parse_split(self.cells["split"])
-        for row in unknown:
-            self.complain(row, f"split is '{self.cells['split'][row]}'. Write train or test.")
-        return test
+    def words(self, name: str) -> Words:
+        """The cells as they were typed."""
+        at = self._positions[name]
+        if at not in self._words:
+            self._words[at] = self._texts([at])[at].take(self._kept)
+        return self._words[at]
+
+    def plain(self, name: str) -> Array | None:
+        """The column, if it is plain numbers and gaps."""
+        return self._numbers.get(self._positions[name])
 
     def is_numeric(self, name: str) -> bool:
         """Whether most of a column's cells are meant as numbers, well spelled or not."""
-        filled = [cell.lower() for cell in self.cells[name] if cell.lower() not in _MISSING]
-        return 2 * sum(bool(re.fullmatch(_NUMERIC, cell)) for cell in filled[:1000]) >= len(
-            filled[:1000]
-        )
+        skip = NO_NUMBER | missing_codes(name, self.reading)
+        return self.plain(name) is not None or self.words(name).mostly(is_number, skip)
 
-    def numbers(self, name: str) -> Array:
-        """A column as float64, NaN where empty. Other cells are reported, never guessed at."""
-        text = pd.Series(self.cells[name], dtype=object).str.replace("−", "-")
-        commas = text[text.str.contains(",", regex=False)]
-        if len(commas):
-            grouped = commas.str.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}").all()
-            if text.str.contains(".", regex=False).any() or (grouped and self.separator != ";"):
-                row = int(commas.index[0])
+    def numbers(self, name: str, remedy: str = "") -> Array:
+        """With NaN for what is missing. Other cells are reported, never guessed at."""
+        codes, values = missing_codes(name, self.reading), self.plain(name)
+        if values is None:
+            values = self._parsed(name)
+        if declared := missing_numbers(name, self.reading):
+            values = np.where(np.isin(values, np.array(declared, values.dtype)), np.nan, values)
+        wrong = np.abs(values) >= 1e14
+        if self.plain(name) is None:
+            skip = NO_NUMBER | codes
+            typed = self.words(name).where(lambda text: text.casefold() not in skip)
+            wrong |= typed & np.isnan(self._parsed(name))
+        for row in np.flatnonzero(wrong)[:MOST_COMPLAINTS].tolist():
+            self.complain(
+                row,
+                f"'{self.words(name)[row]}' in column '{name}' is not a plain number below 1e14."
+                f" Correct it, or name it in the 'missing' setting{remedy}.",
+            )
+        return np.where(wrong, np.nan, values) if wrong.any() else values
+
+    def _parsed(self, name: str) -> Array:
+        if name not in self._parsings:
+            words = self.words(name)
+            try:
+                values = cells.numbers(words.texts, comma_is_usual=self._grid.separator == ";")
+            except cells.UnclearMarkError as error:
+                row = int(np.argmax(words.codes == error.args[0]))
                 self.complain(
                     row,
-                    f"in column '{name}', the comma in '{text[row]}' may mark decimals or"
+                    f"in column '{name}', the comma in '{words[row]}' may mark decimals or"
                     " thousands. Save it with one decimal mark and no thousands separators.",
                 )
-                return np.full(len(text), np.nan)
-            text = text.str.replace(",", ".")
-        values = np.array(pd.to_numeric(text, errors="coerce"), "f8")
-        for row in np.flatnonzero(~(np.abs(values) < 1e14)).tolist():
-            if (cell := self.cells[name][row]).lower() not in _MISSING:
-                self.complain(
-                    row,
-                    f"'{cell}' in column '{name}' is not a plain number below 1e14."
-                    " Correct it, or leave the cell empty.",
-                )
-            values[row] = np.nan
-        return values
+                values = np.zeros(len(words.texts))
+            if bound := next(filter(cells.BOUND.match, words.texts), None):
+                self.note(f"in column '{name}', a bound such as '{bound}' is read as that number.")
+            self._parsings[name] = values
+        return self._parsings[name][self.words(name).codes]
+
+    # ---- Finding the table in the grid ----
+
+    def _trailing(self, rows: list[Row]) -> str:
+        """Another separator with which a logger ends every row."""
+        ends = {row[-1][-1:] for _, row in rows}
+        return "" if self.reading.legacy or ends not in ({";"}, {","}, {"|"}) else ends.pop()
+
+    def _named(self, names: list[str]) -> dict[str, int]:
+        if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+            raise UserError(f"{self.path} has two columns named '{twice[0]}'. Rename one.")
+        found = {
+            name: position
+            for position, name in enumerate(names)
+            if name
+            and not name.startswith("unnamed: ")
+            and not is_ignored(name, self.reading.ignore)
+        }
+        if len(found) > limits.CHANNELS + limits.MODALITIES:
+            raise UserError(
+                f"{self.path} has {len(found)} columns; the limit is {limits.CHANNELS}."
+            )
+        return found
+
+    def _is_units(self, rows: list[Row], labels: list[str]) -> bool:
+        """Whether the first row has words, and no number, above the columns of numbers."""
+        first = {name: _cell(rows[0], at) for name, at in self._positions.items()}
+        below = {name: [_cell(row, at) for row in rows[1:]] for name, at in self._positions.items()}
+        numeric = [name for name in first if 2 * sum(map(is_number, below[name])) > len(rows) - 1]
+        skipped = {name: NO_NUMBER | missing_codes(name, self.reading) for name in numeric}
+        units = [first[name] for name in numeric if first[name].casefold() not in skipped[name]]
+        labelled = any(first.get(n, "") not in NO_NUMBER and first[n] in below[n] for n in labels)
+        measured = any(re.match(r"(?!1/|10[\^*e])[^a-z]?\.?\d|inf", unit) for unit in units)
+        return bool(units) and not (labelled or measured or self.reading.legacy)
+
+    def _load(self, names: list[str], head: list[Row], dtype: str) -> None:
+        """Past the header's last column, one more is read to see that it is empty."""
+        self._width = max(len(names), *(len(row) for _, row in self._grid.head)) + 1
+        unnamed = [at for at in range(self._width) if at >= len(names) or not names[at]]
+        wanted = {*self._positions.values(), *unnamed}
+        reading = self.reading
+        typed = ("label", "split", "group", "id", "sample", *reading.label_column, *reading.text)
+        words = {at for name, at in self._positions.items() if is_named(name, typed)}
+        words |= {at for at in wanted if not all(_is_plain(_cell(row, at)) for row in head[:10])}
+        texts, numbers = self._grid.load(self._first, self._width, words, wanted - words, dtype)
+        texts = self._trimmed(texts) | self._texts(wanted - words - set(numbers))
+
+        filled = np.zeros(
+            len(next(iter(numbers.values() or [w.codes for w in texts.values()]))), bool
+        )
+        for values in numbers.values():
+            filled |= ~np.isnan(values)
+        if not texts and not filled.all():  # NA is a gap in a row, and no empty row
+            texts = self._texts([min(wanted)])
+        for column in texts.values():
+            filled |= column.present
+        titled = [at for at in self._positions.values() if at in texts]
+        if len(titled) == len(self._positions) and self._first > self._grid.head[0][0]:
+            again = [texts[at].where(self._titles[at].rstrip(self._tail).__eq__) for at in titled]
+            filled &= ~np.all(again, axis=0) if again else True  # of files that were joined
+        self._kept = np.flatnonzero(filled)
+        if len(self._kept) > 2 and not reading.legacy and self._is_total(texts):
+            self.note(
+                f"row {self._kept[-1] + self._first} holds totals or ends the table, and is skipped."
+            )
+            self._kept = self._kept[:-1]
+        if not len(self._kept):
+            raise UserError(f"{self.path} has no filled row in the columns that are read.")
+        self.lines = self._kept + self._first
+        whole = len(self._kept) == len(filled)
+        self._words = {at: w if whole else w.take(self._kept) for at, w in texts.items()}
+        self._numbers = {at: v if whole else v[self._kept] for at, v in numbers.items()}
+        self._check_unnamed(unnamed, len(names))
+
+    def _texts(self, positions: list[int] | set[int]) -> dict[int, Words]:
+        if not positions:
+            return {}
+        return self._trimmed(self._grid.load(self._first, self._width, set(positions), (), "f4")[0])
+
+    def _trimmed(self, texts: dict[int, Words]) -> dict[int, Words]:
+        last = len(self._titles) - 1
+        if self._tail and last in texts:
+            texts[last] = texts[last].map(lambda text: text.rstrip(self._tail + " "))
+        return texts
+
+    def _is_total(self, texts: dict[int, Words]) -> bool:
+        """Whether the last row is numbers, and the word 'total', which no other row has."""
+        last = {
+            words[self._kept[-1]]: words.counts[words.codes[self._kept[-1]]]
+            for words in texts.values()
+        }
+        named = [(text, count) for text, count in last.items() if text and not is_number(text)]
+        return len(named) == 1 and named[0][1] == 1 and bool(_TOTAL.fullmatch(named[0][0]))
+
+    def _check_unnamed(self, positions: list[int], titles: int) -> None:
+        for at in positions:
+            numbers, words = self._numbers.pop(at, None), self._words.pop(at, None)
+            filled = words.present if words else ~np.isnan(np.asarray(numbers))
+            if at < titles and filled.any():
+                self.note(f"column {at + 1} has no name and is left out.")
+            for row in np.flatnonzero(filled)[:MOST_COMPLAINTS].tolist() if at >= titles else ():
+                self.complain(row, "it has more cells than the header. Put such text in quotes.")
 
 
-def parse_split(cells: Sequence[str]) -> tuple[Array, list[int]]:
-    """Which rows are test samples, and which say neither train nor test."""
-    sides = [_SIDES.get(cell.strip().lower()) for cell in cells]
-    return np.array(sides, bool), [row for row, side in enumerate(sides) if side is None]
+def _cell(row: Row, position: int) -> str:
+    return row[1][position] if position < len(row[1]) else ""
 
 
-def read_sheet(path: Path, ignore: Sequence[str] = (), header: bool = True) -> Sheet:
-    """Read a CSV file. With `header` off, a first row of numbers is data and not names."""
-    if path.stat().st_size > limits.ARRAY_BYTES // 4:
-        raise UserError(f"{path} is over the limit of 1 GiB for a CSV file. Split it.")
-    try:
-        separator, top = _find_header(path)
-        rows = list(islice(_rows(path, separator, strict=True), top, None))
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
-    if not rows:
-        raise UserError(f"{path} is empty. Give it a header and at least one row.")
-    titles = rows[0][1]
-    indexed = not titles[0] and [row[0] for _, row in rows[1:3]] == ["0", "1"]
-    if header or indexed or not all(re.fullmatch(_NUMERIC, c.lower()) for c in titles if c):
-        names = [normal(title).casefold() for title in titles]
-        rows = [(line, row) for line, row in rows[1:] if row != titles]
-    else:
-        names = [f"{index:05}" for index in range(len(titles))]
-    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise UserError(f"{path} has two columns named '{twice[0]}'. Rename one.")
-
-    sheet = Sheet(path, separator, {}, [line for line, _ in rows])
-    for index, (_, row) in enumerate(rows):
-        if any(row[len(names) :]):
-            sheet.complain(index, "it has more cells than the header. Put such text in quotes.")
-    for position, name in enumerate(names):
-        cells = [row[position] if position < len(row) else "" for _, row in rows]
-        if name and not name.startswith("unnamed: ") and not is_ignored(name, ignore):
-            sheet.cells[name] = cells
-        elif not name and any(cells):
-            cause = f"column {position + 1} has no name and is left out."
-            sheet.problems.append(Problem(str(path), cause, fatal=False))
-    return sheet
-
-
-def _rows(path: Path, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        reader = csv.reader(file, delimiter=separator, skipinitialspace=True)
-        line = 1
-        try:
-            for row in reader:
-                if any(cells := [cell.strip() for cell in row]):
-                    yield line, cells
-                line = reader.line_num + 1
-        except csv.Error as error:
-            if strict:
-                raise UserError(f"{path}, row {line}: {error}. Check its quotes.") from None
-
-
-def _find_header(path: Path) -> tuple[str, int]:
-    """The separator, and how many filled rows stand above the header.
-
-    The header is the row that names `label`. Without one it is the first row as wide as the
-    table. A row that still holds another separator after splitting was split by the wrong one.
-    """
-    choices = []
-    for separator in _SEPARATORS:
-        rows = [row for _, row in islice(_rows(path, separator, strict=False), 50)]
-        if not rows:
-            return separator, 0
-        # pandas leaves the first cell of its header empty.
-        widths = [sum(map(bool, row[1:])) + 1 for row in rows]
-        usual = Counter(widths).most_common(1)[0][0]
-        named = [i for i, row in enumerate(rows) if "label" in map(str.casefold, row)]
-        wide = [i for i, width in enumerate(widths) if width >= usual]
-        top = next((i for i in named if i in wide), (named or wide)[0])
-        clean = not re.search(r"[;\t|]", "".join(rows[top]))
-        choices.append(((bool(named), clean, widths[top]), separator, top))
-    _, separator, top = max(choices, key=lambda choice: choice[0])
-    return separator, top
+def _is_plain(cell: str) -> bool:
+    return cell.casefold() in NO_NUMBER or is_number(cell)

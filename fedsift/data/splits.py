@@ -1,12 +1,12 @@
 """Holding out test samples, splitting pooled data into sites, and thinning for experiments."""
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from fedsift.data.samples import Samples, is_named
+from fedsift.data.samples import Samples, is_named, numbered, rows_by, together
 from fedsift.errors import UserError
 from fedsift.records import Array
 from fedsift.settings import Settings, listed
@@ -24,7 +24,8 @@ def hold_out(samples: Samples, rng: np.random.Generator) -> Samples:
     if samples.test is not None:
         cause = "test samples have no label to be scored against; left out."
         return _without(samples, samples.test & ~samples.labelled, cause)
-    known = samples.take(np.flatnonzero(samples.labelled), keep_empty=True)
+    whole = samples.labelled.all()
+    known = samples if whole else samples.take(np.flatnonzero(samples.labelled), keep_empty=True)
     test = np.zeros(len(samples), bool)
     if samples.groups and known.groups and len(set(known.groups)) > 1:
         test[samples.labelled] = _by_group(known.groups, rng)
@@ -33,7 +34,9 @@ def hold_out(samples: Samples, rng: np.random.Generator) -> Samples:
         cause = "unlabelled samples are of a test sample's group; left out."
         return _without(replace(samples, test=test), akin, cause)
     if known.groups:
-        samples = samples.noting("it has only one group, so the group cannot guide the split.")
+        samples = samples.noting(
+            "it has only one group, so the group cannot guide the split.", True
+        )
     if samples.spans is None:
         test[samples.labelled] = _stratified(known, rng)
         return replace(samples, test=test)
@@ -51,31 +54,28 @@ def _without(samples: Samples, unwanted: Array, cause: str) -> Samples:
     return samples.take(np.flatnonzero(~unwanted)).noting(f"{unwanted.sum()} {cause}")
 
 
-def _rows_by(keys: Iterable[Hashable]) -> list[list[int]]:
-    rows = defaultdict(list)
-    for row, key in enumerate(keys):
-        rows[key].append(row)
-    return list(rows.values())
+def _units(groups: Sequence[str]) -> Array:
+    """A number for each group, and one of its own for each sample that is in none."""
+    return numbered([group or row for row, group in enumerate(groups)])
 
 
 def _by_group(groups: list[str], rng: np.random.Generator) -> Array:
     """Whole groups, in random order, while each brings the test share closer to a fifth."""
-    test, wanted = np.zeros(len(groups), bool), TEST_SHARE * len(groups)
-    members = _rows_by(group or row for row, group in enumerate(groups))
-    taken = 0
-    for index in rng.permutation(len(members)):
-        if taken + len(members[index]) / 2 <= wanted:
-            test[members[index]] = True
-            taken += len(members[index])
+    units, wanted, taken = _units(groups), TEST_SHARE * len(groups), 0
+    sizes = np.bincount(units).tolist()
+    chosen = np.zeros(len(sizes), bool)
+    for unit in rng.permutation(len(sizes)).tolist():
+        if taken + sizes[unit] / 2 <= wanted:
+            chosen[unit], taken = True, taken + sizes[unit]
     if not taken:
-        test[min(members, key=len)] = True
-    return test
+        chosen[np.argmin(sizes)] = True
+    return chosen[units]
 
 
 def _last_in_time(samples: Samples) -> Array:
     """The last fifth of each class."""
     test = np.zeros(len(samples), bool)
-    for rows in _rows_by(samples.labels):
+    for rows in rows_by(samples.kinds):
         test[rows[len(rows) - round(TEST_SHARE * len(rows)) :]] = True
     return test
 
@@ -83,11 +83,11 @@ def _last_in_time(samples: Samples) -> Array:
 def _stratified(samples: Samples, rng: np.random.Generator) -> Array:
     """A fifth of each class, rounded at random, never the whole class. Copies stay together."""
     test = np.zeros(len(samples), bool)
-    for rows in _rows_by(samples.labels):
-        copies = _rows_by(samples.digests[row] for row in rows)
-        count = min(int(TEST_SHARE * len(copies) + rng.random()), len(copies) - 1)
-        for index in rng.permutation(len(copies))[:count]:
-            test[[rows[position] for position in copies[index]]] = True
+    for rows in rows_by(samples.kinds):
+        copies = together([samples.copies[rows]], len(rows))
+        distinct = copies.max() + 1
+        count = min(int(TEST_SHARE * distinct + rng.random()), distinct - 1)
+        test[rows] = np.isin(copies, rng.permutation(distinct)[:count])
     return test
 
 
@@ -111,7 +111,7 @@ def last_fifth(targets: Array) -> Array:
 def folds(targets: Array) -> Array:
     """Each sample's fold: a stretch of its class, since neighbours in time are too alike."""
     found = np.zeros(len(targets), int)
-    for turn, rows in enumerate(_rows_by(targets.argmax(axis=1).tolist())):
+    for turn, rows in enumerate(rows_by(targets.argmax(axis=1))):
         found[rows] = (np.arange(len(rows)) * FOLDS // len(rows) + turn) % FOLDS
     return found
 
@@ -123,10 +123,10 @@ def dirichlet_sites(
 
     A group goes to one site whole. A site that would be empty takes one unit from the largest.
     """
-    units = _rows_by(group or row for row, group in enumerate(pooled.groups or [""] * len(pooled)))
+    units = rows_by(_units(pooled.groups or [""] * len(pooled)))
     if len(units) < sites:
         raise UserError(f"{pooled.source} is too small to split {sites} ways. Lower 'sites'.")
-    classes = _rows_by(pooled.labels[unit[0]] for unit in units)
+    classes = rows_by(pooled.kinds[[unit[0] for unit in units]])
     mix = rng.dirichlet(np.full(len(classes), alpha), sites) + 1e-12
     dealt: list[list[int]] = [[] for _ in range(sites)]
     for members, shares in zip(classes, mix.T, strict=True):
@@ -159,7 +159,8 @@ def thin(samples: Samples, name: str, settings: Settings, rng: np.random.Generat
         train = first
     unlabelled = is_named(name, listed(settings.unlabelled_sites))
     taken = np.zeros(len(samples), bool)
-    taken[np.setdiff1d(samples.train_rows, [] if unlabelled else train)] = True
+    taken[samples.train_rows] = True
+    taken[[] if unlabelled else train] = False
     if taken.any() and (unlabelled or settings.keep_unlabelled):
         labels = [() if gone else own for own, gone in zip(samples.labels, taken, strict=True)]
         samples = replace(samples, labels=labels, hidden=taken)

@@ -10,6 +10,7 @@ import yaml
 
 from fedsift import files
 from fedsift.deploy.credentials import Roster, bundle_folder
+from fedsift.settings import Layout
 from fedsift.study import Study
 
 IMAGE_USER = 10001
@@ -55,9 +56,8 @@ def write_compose(folder: Path, roster: Roster, data: Mapping[str, Path], study:
     # The user owns the study and every site, so the sites read and run what the study says.
     named = {k: str(v) for k, v in study.config.items() if k.endswith(("embedder", "encoder"))}
     local = {key: Path(name) for key, name in named.items() if Path(name).is_absolute()}
-    owners = [
-        f"--set={k}={study.config[k]}" for k in ("ignore", "multi-label") if study.config.get(k)
-    ]
+    layout = {key: study.config.get(key, about.default) for key, about in Layout.keys().items()}
+    owners = [f"--set={k}={v}" for k, v in layout.items() if v != Layout.keys()[k].default]
     owners += ["--set=allow-code=true"] * bool(study.site_code())
     models = {f"/models/{key}": path for key, path in local.items()}
 

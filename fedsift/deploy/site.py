@@ -18,6 +18,7 @@ from fedsift.deploy.process import flower, free_port
 from fedsift.deploy.runtime import Unreachable, WarmRunner
 from fedsift.errors import UserError
 from fedsift.policy import Policy
+from fedsift.report.words import printable
 from fedsift.schema import conflicts
 from fedsift.settings import Config, Settings
 
@@ -68,7 +69,9 @@ def _check(name: str, data: Path, policy: Policy) -> None:
     reading = policy.applied_to(reading_of(Settings(window=2, stride=1000)))
     samples = prepare(read_site(data, reading), name, reading.seed)
     spelling = [Problem(str(data), cause) for cause in conflicts({}, {name: samples.classes})]
-    checks.refuse([*checks.inspect(samples), *spelling])
+    checks.refuse(problems := [*checks.inspect(samples), *spelling])
+    for doubt in checks.condensed(problem for problem in problems if problem.doubt):
+        log.warning("Doubt: %s", printable(doubt))
     policy.check_private(samples.columns)
     log.info(
         "The data is in order: %s, %d classes.", ", ".join(samples.columns), len(samples.classes)

@@ -24,6 +24,7 @@ from fedsift.models.inputs import Inputs
 from fedsift.models.trees import BESIDE_TREES, Trees
 from fedsift.protocol import Reading, Schema, Shape
 from fedsift.records import Array
+from fedsift.schema import united
 
 SHRINKAGES = (0.1, 1.0, 10.0)
 """Added to the variance of each standardised dimension."""
@@ -169,7 +170,8 @@ def _own_schema(
     for name in sorted({m for site in sites for m, c in site.columns.items() if c.present.any()}):
         columns = [site.columns[name] for site in sites if name in site.columns]
         columns = [column for column in columns if column.present.any()]
-        shapes[name] = embedders.describe(columns[0], reading)
+        shapes |= united([{name: embedders.describe(c, reading)} for c in columns])
+        columns = [column.aligned(shapes[name]) for column in columns]
         if columns[0].channels:
             each = [frame.moments(c.readings(np.flatnonzero(c.present))) for c in columns]
             moments[name] = frame.pool(each).but(limit=frame.LIMIT)

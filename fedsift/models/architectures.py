@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsift.errors import UserError
-from fedsift.models.pretrained import timm_name
+from fedsift.models.pretrained.vision import timm_name
 from fedsift.references import is_reference, resolve
 
 

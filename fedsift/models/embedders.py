@@ -81,17 +81,17 @@ def embed(column: Column, shape: Shape, moments: Moments | None, reading: Readin
 def _embedder(shape: Shape, reading: Reading) -> Embedder:
     if shape.kind == "signal":
         return _bank(len(shape.channels))
-    return _pretrained(shape.kind, reading.embedders[shape.kind], reading.precision)
+    return _pretrained(shape.kind, reading.embedders[shape.kind], reading.precision, reading.legacy)
 
 
 _bank = cache(Bank)
 
 
 @cache
-def _pretrained(kind: Kind, name: str, precision: str) -> Embedder:
+def _pretrained(kind: Kind, name: str, precision: str, legacy: bool) -> Embedder:
     from fedsift.models.pretrained import Pretrained
 
-    return Pretrained(kind, name, reduce=precision == "auto")
+    return Pretrained(kind, name, precision == "auto", legacy)
 
 
 def _open_cache() -> sqlite3.Connection:

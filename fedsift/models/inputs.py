@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedsift.data.media import read_pixels
+from fedsift.data.images import read_pixels
 from fedsift.data.samples import Column, Samples, resample
 from fedsift.frame import coordinates, standardise
 from fedsift.models.embedders import embed
@@ -22,6 +22,7 @@ class Inputs:
     reading: Reading
     scales: dict[str, Moments]
     _made: dict[tuple[str, str | int], Array] = field(default_factory=dict, init=False)
+    _columns: dict[str, Column] = field(default_factory=dict, init=False)
 
     def of(self, samples: Samples) -> "Inputs":
         """Other samples, read in the same way."""
@@ -70,8 +71,11 @@ class Inputs:
         return (batch.astype("f4") / 64 - 2) * self.present(modality)[rows, None, None, None]
 
     def _column(self, modality: str) -> Column:
-        kind = self.schema.modalities[modality].kind
-        return self.samples.columns.get(modality) or Column(kind, np.full(len(self.samples), None))
+        if modality not in self._columns:
+            shape, column = self.schema.modalities[modality], self.samples.columns.get(modality)
+            column = column or Column(shape.kind, np.full(len(self.samples), None))
+            self._columns[modality] = column.aligned(shape)
+        return self._columns[modality]
 
     def _signals(self, modality: str) -> Array:
         shape, column = self.schema.modalities[modality], self._column(modality)

@@ -17,7 +17,7 @@ from fedsift.models.encoders import Encoder, Parts, encoders
 from fedsift.models.fusion import Evidence, Forest, Linear, Weighted
 from fedsift.models.inputs import Inputs
 from fedsift.models.sift import Blend, Posterior
-from fedsift.protocol import Moments, Plan, Pooled, Reading, Schema
+from fedsift.protocol import Moments, Plan, Pooled, Reading, Schema, Shape
 from fedsift.records import Array, Finite, Record
 
 Fusion = Blend | Weighted | Linear | Forest
@@ -70,6 +70,10 @@ class Model(Record):
     pooled: dict[str, list[Pooled]] = {}
     advice: dict[str, float] = {}
     """For fitting it to other data: the sums behind it, one for each group, and how to use them."""
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: self.schema_.modalities[name] for name in self.modalities}
 
     def probabilities(self, inputs: Inputs, rows: Array) -> Array:
         used = encoders(self.plan, self.schema_, self.modalities, self.round)

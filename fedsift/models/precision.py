@@ -15,7 +15,7 @@ def device() -> torch.device:
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
-def reduce_precision(module: nn.Module) -> torch.dtype | None:
+def reduce_precision(module: nn.Module, by_row: bool = False) -> torch.dtype | None:
     """Prepare a frozen module for fast inference. Returns the type to autocast to, if any."""
     if device().type != "cpu":
         return torch.float16
@@ -30,20 +30,21 @@ def reduce_precision(module: nn.Module) -> torch.dtype | None:
         ]
         # The first layers see the rawest input, and rounding there costs most of the accuracy.
         for parent, name, child in layers[len(layers) // 6 :]:
-            setattr(parent, name, Int8Linear(child))
+            setattr(parent, name, Int8Linear(child, by_row))
     return None
 
 
 class Int8Linear(nn.Module):
-    """A linear layer on 8-bit integers, for one sample at a time.
+    """A linear layer on 8-bit integers. One scale serves a whole input, so that must be one sample,
+    unless each row gets its own.
 
     Transformers have a few channels that are always huge. The first input, a fixed probe, finds
     them, and part of their size moves into the weights (SmoothQuant, arXiv:2211.10438).
     """
 
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, linear: nn.Linear, by_row: bool = False) -> None:
         super().__init__()
-        self.weight, self.bias = linear.weight, linear.bias
+        self.weight, self.bias, self._by_row = linear.weight, linear.bias, by_row
         self._packed: Tensor | None = None
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -52,16 +53,23 @@ class Int8Linear(nn.Module):
             self._calibrate(rows)
             return nn.functional.linear(inputs, self.weight, self.bias)
         rows = rows * self._smoothing
+        if self._by_row:
+            scales = rows.abs().amax(1, keepdim=True).clamp_min_(1e-9) / 127
+            outputs = self._product(rows.div_(scales).add_(128.5), 1.0, 128, None).mul_(scales)
+            outputs = outputs if self.bias is None else outputs.add_(self.bias)
+            return outputs.view(*inputs.shape[:-1], -1)
         low, high = (float(bound) for bound in rows.aminmax())
         scale = max(max(high, 0) - min(low, 0), 1e-9) / 254
         zero = math.ceil(-min(low, 0) / scale) if math.isfinite(scale) else 0
-        # The half turns truncation into rounding.
-        codes = torch.add(zero + 0.5, rows, alpha=1 / scale, out=rows).short().byte()
-        outputs: Tensor = torch.ops.onednn.qlinear_pointwise(
-            codes, scale, zero, self._packed, self._scales, self._zeros,
-            self.bias, 1.0, 0, torch.float32, "none", [], "",
+        levels = torch.add(zero + 0.5, rows, alpha=1 / scale, out=rows)
+        return self._product(levels, scale, zero, self.bias).view(*inputs.shape[:-1], -1)
+
+    def _product(self, levels: Tensor, scale: float, zero: int, bias: Tensor | None) -> Tensor:
+        """`levels` have a half added, which turns truncation into rounding."""
+        return torch.ops.onednn.qlinear_pointwise(
+            levels.short().byte(), scale, zero, self._packed, self._scales, self._zeros,
+            bias, 1.0, 0, torch.float32, "none", [], "",
         )  # fmt: skip
-        return outputs.view(*inputs.shape[:-1], -1)
 
     def _calibrate(self, rows: Tensor) -> None:
         seen = rows.abs().amax(0)

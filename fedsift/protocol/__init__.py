@@ -41,6 +41,7 @@ from fedsift.protocol.requests import (
 )
 from fedsift.protocol.terms import (
     JOINT,
+    RULES,
     VERSION,
     Budget,
     Content,
@@ -58,9 +59,9 @@ from fedsift.protocol.terms import (
 )
 
 __all__ = [
-    "JOINT", "REQUESTS", "VERSION", "Bids", "Budget", "Close", "Collect", "Content", "Delivery",
-    "Describe", "Description", "Draft", "Enrol", "Factor", "FinalScores", "HeadStart", "Initial",
-    "Kind", "Moments", "Offer", "Parcel", "Plan", "Pooled", "RawBid", "Reading", "Refusal", "Reply",
-    "Request", "Schema", "Scores", "Setup", "Shape", "Sign", "Signature", "Signatures", "Step",
-    "Uploads",
+    "JOINT", "REQUESTS", "RULES", "VERSION", "Bids", "Budget", "Close", "Collect", "Content",
+    "Delivery", "Describe", "Description", "Draft", "Enrol", "Factor", "FinalScores", "HeadStart",
+    "Initial", "Kind", "Moments", "Offer", "Parcel", "Plan", "Pooled", "RawBid", "Reading",
+    "Refusal", "Reply", "Request", "Schema", "Scores", "Setup", "Shape", "Sign", "Signature",
+    "Signatures", "Step", "Uploads",
 ]  # fmt: skip

@@ -70,10 +70,6 @@ class Description(Reply):
     spent: tuple[ByteCount, ByteCount]
     """Bytes sent and received in this run by the site's own log, undone rounds included."""
 
-    def moments_among(self, classes: int) -> dict[str, Moments]:
-        """Marked as partial, unless the site has training samples of that many classes."""
-        return {m: each.but(partial=self.n_classes < classes) for m, each in self.moments.items()}
-
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for name, moments in self.moments.items():

@@ -10,7 +10,9 @@ from fedsift import limits
 from fedsift.labelling import Labelling, labelling
 from fedsift.records import Finite, Record, Weights
 
-VERSION = 2
+VERSION = 3
+RULES = 1
+"""By which files are read and embedded today. A model or a run keeps those it began with."""
 JOINT = "(joint)"
 """The part of a joint encoder that belongs to no single modality."""
 
@@ -33,6 +35,23 @@ class Reading(Record):
     embedders: dict[Kind, str]
     precision: Literal["auto", "float32"]
     min_class_size: int
+    rules: Annotated[int, Field(ge=0, le=RULES)] = 0
+    label_column: list[str] = []
+    group_column: list[str] = []
+    split_column: list[str] = []
+    time_column: list[str] = []
+    text: list[str] = []
+    categories: list[str] = []
+    missing: list[str] = []
+    rate: Annotated[float, Field(ge=0)] = 0.0
+    folders: str = ""
+    frames: Literal["", "first", "middle"] = ""
+
+    @property
+    def legacy(self) -> bool:
+        """Formats 1 and 2: every column of words is text, only `time` is a clock, a channel's
+        modality ends at its last underscore, and an image's top folder is its class."""
+        return self.rules == 0
 
 
 class Shape(Record):
@@ -44,6 +63,8 @@ class Shape(Record):
     length: Natural = 0
     ragged: bool = False
     """The signals differ in length, and `length` is their median."""
+    rate: Annotated[float, Field(ge=0, le=1e12)] = 0.0
+    """A signal's steps per second. Zero if no clock tells."""
     embedder: Annotated[str, Field(max_length=64)] = ""
     """A digest of the embedder's weights and preprocessing."""
     width: Annotated[int, Field(ge=0, le=limits.CHANNELS)] = 0
@@ -59,6 +80,16 @@ class Shape(Record):
     def named(self) -> bool:
         """Named channels are in alphabetical order. Others are numbered as they came."""
         return not "".join(self.channels).isdigit()
+
+    @property
+    def flexible(self) -> bool:
+        """Sites may hold different channels of it, as `fedsift.tables` describes."""
+        return self.kind == "table" and self.named
+
+
+def same_rate(one: float, other: float) -> bool:
+    """Within the tenth by which cheap devices miss their nominal rate."""
+    return max(one, other) <= 1.1 * min(one, other)
 
 
 class Moments(Record):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fedsift import frame, protocol, schema
+from fedsift import frame, limits, protocol, schema
 from fedsift.errors import RunError, UserError
 from fedsift.models.encoders import is_head, parts_of
 from fedsift.models.head import Head
@@ -145,6 +145,8 @@ def _draft(
         ).get(name)
         if reply is None or sorted(reply.sizes) != sorted(parts):
             continue
+        if sum(reply.sizes.values()) > limits.MESSAGE_BYTES:
+            raise UserError(f"The initial weights cannot be sent: {limits.TOO_LARGE_A_MESSAGE}")
         if not reply.weights:
             needed = reserved + sum(reply.sizes.values())
             raise UserError(

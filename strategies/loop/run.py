@@ -48,7 +48,7 @@ def run(hooks: Hooks, settings: Settings, config: Config, grid: Grid, out: Path)
             describe = protocol.Describe(
                 run=state.run if state else secrets.token_hex(8),
                 version=protocol.VERSION,
-                reading=reading_of(settings),
+                reading=reading_of(settings, state.rules if state else protocol.RULES),
                 sums=state is None and hooks.final_plan().signature == "sums",
             )
             if state is None:
@@ -101,7 +101,8 @@ def _begin(
     shapes = {site.name: site.modalities for site in founders}
     if conflicts := schema.conflicts(shapes, {site.name: site.classes for site in founders}):
         raise UserError("\n".join(conflicts))
-    state = State(run=describe.run, config=config, schema_=schema.build(founders, plan), plan=plan)
+    built = schema.build(founders, plan)
+    state = State(run=describe.run, config=config, schema_=built, plan=plan, rules=protocol.RULES)
     check_encoder(plan, state.schema_)
     expected = max(site.peers for site in founders) or settings.sites
     complete = expected != "auto" and len(founders) >= expected

@@ -148,6 +148,8 @@ class State(Record):
     config: dict[str, bool | int | float | str]
     schema_: Schema
     plan: Plan
+    rules: int = 0
+    """By which its sites read their files."""
     round: int = 0
     scales: dict[str, Moments] = {}
     members: dict[str, Member] = {}

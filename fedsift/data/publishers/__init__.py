@@ -7,18 +7,19 @@ from typing import NamedTuple
 
 from fedsift.data.publishers import images, sensors, speech
 from fedsift.data.samples import Samples
+from fedsift.protocol import Reading
 
 Found = Samples | dict[str, Samples]
 """A pooled data set, or its natural sites."""
 
 
 class Published(NamedTuple):
-    read: Callable[[], Found]
+    read: Callable[[Reading], Found]
     sites: int
     """Into how many sites the papers split it, if it is pooled."""
 
 
-_LAYOUTS: list[tuple[str, Callable[[Path], Found], int]] = [
+_LAYOUTS: list[tuple[str, Callable[[Path, Reading], Found], int]] = [
     ("benign/benign (*)_mask.png", images.busi, 20),
     ("images/aca_bd", images.lunghist700, 20),
     ("val/n01440764", images.imagenette, 30),
@@ -28,6 +29,7 @@ _LAYOUTS: list[tuple[str, Callable[[Path], Found], int]] = [
     ("ptbxl_database.csv", sensors.ptb_xl, 0),
     ("*_streamLog_actionNet-wearables_S*.hdf5", sensors.actionsense, 0),
     ("train_sent_emo.csv", speech.meld, 0),
+    ("train/train_sent_emo.csv", speech.meld, 0),
 ]
 
 

@@ -8,21 +8,23 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from scipy.sparse.csgraph import connected_components
 
-from fedsift.data.forms import read_class_folders
-from fedsift.data.media import read_pixels
+from fedsift.data.folders import read_class_folders
+from fedsift.data.images import read_pixels
 from fedsift.data.samples import Column, Media, Samples
-from fedsift.data.sheet import read_sheet
+from fedsift.data.sheet import Sheet
 from fedsift.errors import UserError
+from fedsift.protocol import Reading
 
 
-def busi(root: Path) -> Samples:
+def busi(root: Path, reading: Reading) -> Samples:
     """Without the masks, and with one image from each set of near-duplicates.
 
     A set whose members disagree on the label is left out whole.
     """
-    scans = read_class_folders(root, ["*_mask*"])
+    from scipy.sparse.csgraph import connected_components
+
+    scans = read_class_folders(root, reading.but(ignore=["*_mask*"], folders="label"))
     thumbnails = [read_pixels(scan, 32).mean(axis=2) for scan in scans.columns["image"].values]
     alike = np.corrcoef(np.reshape(thumbnails, (len(scans), -1))) > 0.95
     sets = defaultdict(list)
@@ -35,10 +37,11 @@ def busi(root: Path) -> Samples:
     )
 
 
-def lunghist700(root: Path) -> Samples:
+def lunghist700(root: Path, reading: Reading) -> Samples:
     """The three superclasses, grouped by patient."""
-    slides = read_class_folders(root / "images", [])
-    cells = read_sheet(root / "data.csv").cells
+    slides = read_class_folders(root / "images", reading.but(ignore=[], folders="label"))
+    sheet = Sheet(root / "data.csv", reading.but(ignore=[]))
+    cells = {name: sheet.words(name).tolist() for name in sheet.names}
     keys = zip(
         *(cells[c] for c in ("superclass", "subclass", "resolution", "image_id")), strict=True
     )
@@ -55,14 +58,13 @@ def lunghist700(root: Path) -> Samples:
     )
 
 
-def imagenette(root: Path) -> Samples:
+def imagenette(root: Path, reading: Reading) -> Samples:
     """`train` and `val` pooled. Each site holds out its own test samples."""
-    photos = read_class_folders(root, ["*.csv"])
-    return replace(photos, labels=[(name.split("/")[1],) for name in photos.ids])
+    return read_class_folders(root, reading.but(ignore=["*.csv"], folders="*/label"))
 
 
-def dfc23(root: Path) -> dict[str, Samples]:
-    """A sample per roof, cropped from both images. A site is a city, the tile name's prefix."""
+def dfc23(root: Path, reading: Reading) -> dict[str, Samples]:
+    """A sample per roof, cropped from both images. Tiles are named SATELLITE_CITY_LAT_LON."""
     coco = json.loads((root / "roof_fine_train.json").read_text(encoding="utf-8"))
     tiles = {image["id"]: Path(image["file_name"]).name for image in coco["images"]}
     classes = {category["id"]: category["name"] for category in coco["categories"]}
@@ -78,6 +80,7 @@ def dfc23(root: Path) -> dict[str, Samples]:
         )
         tile = tiles[roof["image_id"]]
         city = re.sub(r"([_\-.]+\d+)*$", "", Path(tile).stem)
+        city = city if reading.legacy else city.partition("_")[2] or city
         cities[city].append((f"{tile}#{roof['id']}", classes[roof["category_id"]], tile, box))
     return {
         city: Samples(
@@ -87,7 +90,11 @@ def dfc23(root: Path) -> dict[str, Samples]:
             groups=[tile for *_, tile, _ in roofs],
             columns={
                 name: Column.of_items(
-                    "image", [Media(folder / name / tile, box) for *_, tile, box in roofs]
+                    "image",
+                    [
+                        Media(folder / name / tile, box, legacy=reading.legacy)
+                        for *_, tile, box in roofs
+                    ],
                 )
                 for name in ("rgb", "sar")
             },

@@ -1,7 +1,6 @@
 """UCI-HAR, Daily and Sports Activities, PTB-XL and ActionSense."""
 
 import ast
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +10,8 @@ import numpy as np
 import pandas as pd
 
 from fedsift.data.samples import Column, Samples, resample
+from fedsift.errors import UserError
+from fedsift.protocol import Reading
 from fedsift.records import Array
 
 _DSA_UNITS = ("torso", "right_arm", "left_arm", "right_leg", "left_leg")
@@ -24,7 +25,7 @@ _ACTIONSENSE_STREAMS = {
 }
 
 
-def uci_har(root: Path) -> dict[str, Samples]:
+def uci_har(root: Path, reading: Reading) -> dict[str, Samples]:
     """A site per subject. Neighbouring windows overlap by half."""
 
     def load(pattern: str) -> Array:
@@ -48,7 +49,7 @@ def uci_har(root: Path) -> dict[str, Samples]:
     }
 
 
-def dsa(root: Path) -> dict[str, Samples]:
+def dsa(root: Path, reading: Reading) -> dict[str, Samples]:
     """A site per subject, a modality per body unit."""
     sites = {}
     for subject in sorted({path.name for path in root.glob("a*/p*")}):
@@ -60,7 +61,7 @@ def dsa(root: Path) -> dict[str, Samples]:
     return sites
 
 
-def ptb_xl(root: Path) -> dict[str, Samples]:
+def ptb_xl(root: Path, reading: Reading) -> dict[str, Samples]:
     """A site per recording site, the five diagnostic superclasses as labels, at 100 Hz."""
     records = pd.read_csv(root / "ptbxl_database.csv")
     superclass = pd.read_csv(root / "scp_statements.csv", index_col=0)["diagnostic_class"].dropna()
@@ -83,19 +84,24 @@ def ptb_xl(root: Path) -> dict[str, Samples]:
 
 
 def _wfdb(record: Path) -> Array:
-    """A record in WFDB's format 16, in millivolts."""
-    lines = record.with_suffix(".hea").read_text(encoding="ascii").splitlines()[1:13]
-    gains = [float(re.split("[(/]", line.split()[2])[0]) for line in lines]
-    return np.fromfile(record.with_suffix(".dat"), "<i2").reshape(-1, 12) / np.array(gains, "f4")
+    """(time, leads), in millivolts."""
+    import wfdb
+
+    try:
+        return np.asarray(wfdb.rdsamp(str(record.absolute()))[0], "f4")
+    except (OSError, ValueError, IndexError):
+        raise UserError(f"{record} cannot be read as a WFDB record. Download it again.") from None
 
 
-def actionsense(root: Path) -> dict[str, Samples]:
+def actionsense(root: Path, reading: Reading) -> dict[str, Samples]:
     """A site per subject: 10 s windows at 10 Hz from each activity that was rated good."""
     import h5py
 
     found = defaultdict(list)
     for path in sorted(root.glob("*_streamLog_actionNet-wearables_S*.hdf5")):
         with h5py.File(path) as file:
+            if "experiment-activities/activities" not in file:  # such as a calibration
+                continue
             streams = {m: file[key] for m, key in _ACTIONSENSE_STREAMS.items() if key in file}
             clocks = {name: stream["time_s"][:].ravel() for name, stream in streams.items()}
             for activity, start, stop in _activities(file["experiment-activities/activities"]):
@@ -107,6 +113,10 @@ def actionsense(root: Path) -> dict[str, Samples]:
                         if high > low
                     }
                     found[path.stem.rpartition("_")[2]].append((activity, window))
+    if not found:
+        raise UserError(
+            f"{root}: none of its files has an activity of 10 s. Download more of them."
+        )
     sites = {}
     for subject, windows in found.items():
         blanks = {m: np.full_like(cut, np.nan) for _, w in windows for m, cut in w.items()}

@@ -5,6 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from fedsift.data.samples import Column, Media, Samples
+from fedsift.protocol import Reading
 
 _CLIPS = {
     "train": "train_splits",
@@ -14,21 +15,25 @@ _CLIPS = {
 _FEWEST = 100
 
 
-def meld(root: Path) -> dict[str, Samples]:
+def meld(root: Path, reading: Reading) -> dict[str, Samples]:
     """A site per speaker with 100 training utterances, and one for all other speakers.
 
     The publisher's `dev` part is trained on. Where a clip's sound has been extracted beside it,
-    as `diaN_uttM.wav`, it is the `audio` modality.
+    as `diaN_uttM.wav`, it is the `audio` modality. Each part may lie in a folder of its name.
     """
-    parts = [
-        pd.read_csv(root / f"{p}_sent_emo.csv", na_filter=False).assign(part=p) for p in _CLIPS
-    ]
+
+    def place(part: str, name: str) -> str:
+        return f"{part}/{name}" if (root / part / name).exists() else name
+
+    files = {part: root / place(part, f"{part}_sent_emo.csv") for part in _CLIPS}
+    folders = {part: place(part, name) for part, name in _CLIPS.items()}
+    parts = [pd.read_csv(file, na_filter=False).assign(part=part) for part, file in files.items()]
     lines = pd.concat(parts, ignore_index=True)
     spoken = lines["Speaker"].map(parts[0]["Speaker"].value_counts())
     sites = {}
     for speaker, rows in lines.groupby(lines["Speaker"].where(spoken >= _FEWEST, "others")):
         keys = zip(rows["part"], rows["Dialogue_ID"], rows["Utterance_ID"], strict=True)
-        clips = [f"{_CLIPS[part]}/dia{dialogue}_utt{turn}" for part, dialogue, turn in keys]
+        clips = [f"{folders[part]}/dia{dialogue}_utt{turn}" for part, dialogue, turn in keys]
         sounds = [Media(path) if (path := root / f"{c}.wav").exists() else None for c in clips]
         columns = {"audio": Column.of_items("audio", sounds)} if any(sounds) else {}
         sites[str(speaker)] = Samples(
