@@ -1,16 +1,19 @@
-"""Embedding speed against a plain float32 DataLoader loop: python -m benchmarks.embedding DATA"""
+"""Embedding speed against plain float32 loops: python -m benchmarks.embedding DATA [KIND]"""
 
 import os
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pandas as pd
+import soundfile
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
-from transformers import AutoModel
+from transformers import AutoModel, AutoTokenizer
 
 from benchmarks.tasks import print_table
 from fedsift.data.federation import open_federation, reading_of
@@ -54,7 +57,7 @@ def groups(sites: list[Samples], embeddings: Array) -> list[int]:
     return list(agglomerate(overlap_aware([m for m in means if m])).labels)
 
 
-def main(data: Path) -> None:
+def images(data: Path) -> None:
     settings = Settings(data=str(data / "busi"))
     federation, reading = open_federation(settings), reading_of(settings)
     sites = [federation.samples(name) for name in federation.names]
@@ -88,5 +91,71 @@ def main(data: Path) -> None:
     )
 
 
+@torch.inference_mode()
+def sorted_batches(model: Any, tokenizer: Any, texts: list[str]) -> Array:
+    order, found = np.argsort([len(text) for text in texts]), []
+    for start in range(0, len(texts), 32):
+        batch = [texts[row] for row in order[start : start + 32]]
+        tokens = tokenizer(batch, padding=True, truncation=True, return_tensors="pt")
+        hidden = model(**tokens).last_hidden_state * tokens["attention_mask"][..., None]
+        found.append(torch.nn.functional.normalize(hidden.sum(1)))
+    return torch.cat(found).numpy()[order.argsort()]
+
+
+def timed(column: Column, settings: Settings) -> tuple[float, Array]:
+    """With the model loaded, and nothing in the cache."""
+    shape = embedders.describe(column, reading := reading_of(settings))
+    with tempfile.TemporaryDirectory() as os.environ["FEDSIFT_CACHE"]:
+        began = time.perf_counter()
+        found = embedders.embed(column, shape, None, reading)
+        return time.perf_counter() - began, found
+
+
+def texts(data: Path) -> None:
+    lines = list(dict.fromkeys(pd.read_csv(data / "meld/train_sent_emo.csv")["Utterance"]))[:4000]
+    name = Settings().text_embedder
+    model, tokenizer = AutoModel.from_pretrained(name).eval(), AutoTokenizer.from_pretrained(name)
+    sorted_batches(model, tokenizer, lines[:64])
+    began = time.perf_counter()
+    reference = sorted_batches(model, tokenizer, lines)
+    ways = {"length-sorted batches": (time.perf_counter() - began, reference)}
+    for precision in ("auto", "float32"):
+        settings = Settings.parse({"precision": precision})
+        ways[f"fedsift, {precision}"] = timed(Column.of_items("text", lines), settings)
+    plain = ways["length-sorted batches"][0]
+    print_table(
+        [f"{len(lines)} texts", "ms per text", "times as fast", "least cosine"],
+        (
+            [
+                way,
+                f"{1000 * s / len(lines):.2f}",
+                f"{plain / s:.2f}",
+                f"{(v * reference).sum(1).min():.4f}",
+            ]
+            for way, (s, v) in ways.items()
+        ),
+    )
+
+
+def sounds(_: Path) -> None:
+    rng, costs = np.random.default_rng(0), {}
+    with tempfile.TemporaryDirectory() as folder:
+        for seconds in (0.1, 0.5, 2, 8, 30):
+            files = [Path(folder, f"{seconds}-{number}.wav") for number in range(8)]
+            for file in files:
+                soundfile.write(file, rng.normal(0, 0.1, int(16_000 * seconds)), 16_000)
+            costs[seconds] = (
+                timed(Column.of_items("audio", [*map(Media, files)]), Settings())[0] / 8
+            )
+    del costs[0.1]  # it warmed up
+    print_table(
+        ["seconds of sound", "ms per clip", "share of a 30 s clip's"],
+        ([seconds, f"{1000 * s:.0f}", f"{s / costs[30]:.2f}"] for seconds, s in costs.items()),
+    )
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    for each in (images, texts, sounds):
+        if each.__name__ in (sys.argv[2:] or [each.__name__]):
+            each(Path(sys.argv[1]))
+            print()

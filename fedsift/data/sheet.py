@@ -193,9 +193,7 @@ class Sheet:
             filled &= ~np.all(again, axis=0) if again else True  # of files that were joined
         self._kept = np.flatnonzero(filled)
         if len(self._kept) > 2 and not reading.legacy and self._is_total(texts):
-            self.note(
-                f"row {self._kept[-1] + self._first} holds totals or ends the table, and is skipped."
-            )
+            self.note(f"row {self._kept[-1] + self._first} is a total or a footer, and is skipped.")
             self._kept = self._kept[:-1]
         if not len(self._kept):
             raise UserError(f"{self.path} has no filled row in the columns that are read.")

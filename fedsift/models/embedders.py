@@ -63,7 +63,10 @@ def embed(column: Column, shape: Shape, moments: Moments | None, reading: Readin
         embedder = _embedder(shape, reading)
         if embedder.identity != shape.embedder:
             name = reading.embedders.get(shape.kind, "for signals")
-            raise UserError(f"The embedder {name} is not the one that the run used. Restore it.")
+            also = ", and that run's version of transformers" * reading.legacy
+            raise UserError(
+                f"The embedder {name} is not the one that the run used. Restore it{also}."
+            )
         for start in range(0, len(missing), embedder.batch):
             batch = missing[start : start + embedder.batch]
             values = [column.values[row] for row in batch]

@@ -7,7 +7,10 @@ images and that the last layer has learned to ignore.
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from importlib.util import find_spec
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -145,6 +148,8 @@ def _from_transformers(name: str, legacy: bool) -> Loaded:
         preprocessing |= _measured(name)
     if masked := hasattr(model.config, "mask_ratio"):  # ViT-MAE hides and shuffles patches
         model.config.mask_ratio = 0.0
+    # Before it had this module, transformers patched each layer for a call, and threads mixed.
+    alone = nullcontext() if find_spec("transformers.utils.output_capturing") else Lock()
 
     def forward(images: Tensor) -> Tensor:
         options = {}
@@ -152,7 +157,8 @@ def _from_transformers(name: str, legacy: bool) -> Loaded:
             patches = (images.shape[-1] // model.config.patch_size) ** 2
             options["noise"] = torch.arange(patches, device=images.device).expand(len(images), -1)
         images = images.flip(1) if preprocessing.get("bgr") else images
-        output = model(pixel_values=images, output_hidden_states=True, **options)
+        with alone:
+            output = model(pixel_values=images, output_hidden_states=True, **options)
         last = output.last_hidden_state
         pooled = None if legacy else _pooled(model, output)
         if pooled is None:
