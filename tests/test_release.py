@@ -1,6 +1,6 @@
 """What a release stored keeps opening, and what was written for it keeps running.
 
-`release/format-1.zip` was written by commit ac15685, with `release/write.py`.
+The archives in `release` were written by commit ac15685, with the scripts beside them.
 """
 
 import json
@@ -18,11 +18,14 @@ from tests.support.runs import ROOT, Outputs, cli, run
 
 ARCHIVE = ROOT / "tests/release/format-1.zip"
 EXPECTED = json.loads(zipfile.Path(ARCHIVE, "expected.json").read_text())
+READINGS = ROOT / "tests/release/format-1-readings.zip"
+EXPECTED["models"] |= json.loads(zipfile.Path(READINGS, "readings.json").read_text())
 
 
 @pytest.fixture(autouse=True)
 def unpacked(scratch):
     shutil.unpack_archive(ARCHIVE)
+    shutil.unpack_archive(READINGS)
 
 
 @pytest.mark.parametrize("name", EXPECTED["models"])

@@ -84,6 +84,10 @@ def _is_bin(name: str) -> bool:
     return name.casefold() in ("unlabelled", "unlabeled", "unsorted", "pred", "seg_pred")
 
 
+def _may_be_class(name: str) -> bool:
+    return not (side_of(name) or _PLAIN.fullmatch(name) or _PATIENT.fullmatch(name))
+
+
 def _levels(root: Path, places: set[Folders]) -> list[str]:
     """The role of each level of folders, from the top, for as long as any has one."""
     levels: list[str] = []
@@ -100,7 +104,8 @@ def _levels(root: Path, places: set[Folders]) -> list[str]:
         elif "label" in levels:
             role = "group" if "group" not in levels and _tell_patients(places, at) else "*"
         elif not lower or are_splits(lower) or all(_PLAIN.fullmatch(name) for name in lower):
-            role = "label"
+            deeper = {name for place in places for name in place[at + 2 :]}
+            role = "*" if len(names) == 1 and any(map(_may_be_class, deeper)) else "label"
         else:
             role = _upper_role(root, places, at, below)
         levels.append(role)

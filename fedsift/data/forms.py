@@ -42,14 +42,17 @@ def _image_depths(path: Path, reading: Reading) -> Counter[int]:
 
 
 def _are_levels(folders: list[Path], inside: list[list[Path]]) -> bool:
-    """Whether these are splits, or classes that hold a folder for each patient."""
+    """Whether these are splits, or classes that hold a folder for each split or patient."""
     below = [path for files in inside for path in files if path.is_dir()]
     if are_splits([folder.name for folder in folders]):
         return True
-    if not are_patients([path.name for path in below]):
+    names = [path.name for path in below]
+    if not (are_patients(names) or are_splits(names)):
         return False
-    # Sites may hold patients too, but then classes lie below those.
+    # Sites may hold those too, but then classes lie below them.
     lowest = Counter(p.name for path in below for p in path.iterdir() if p.is_dir())
+    if are_splits(names):
+        return len(folders) > 1 and not lowest
     return not any(count > 1 and name.isalpha() for name, count in lowest.items())
 
 

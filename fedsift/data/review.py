@@ -63,8 +63,7 @@ def _of_signal(name: str, column: Column) -> Iterator[str]:
     if not column.shape().named and width >= max(4 * length, 32):
         yield (
             f"'{name}' has {length} time steps of {width} channels, so it looks transposed. A"
-            " signal"
-            " is (time, channels); swap those two axes if they are the other way round."
+            " signal is (time, channels); swap those two axes if they are the other way round."
         )
     if column.dense and column.shape().named and length >= 8:
         some = column.values[chunks.some(np.flatnonzero(column.present), _ROWS * length)]
@@ -72,8 +71,7 @@ def _of_signal(name: str, column: Column) -> Iterator[str]:
         for channel in (column.channels[at] for at in np.flatnonzero(steady)):
             yield (
                 f"column '{channel}' changes between samples but never within one, as a subject's"
-                " or"
-                f" an activity's number would. Set ignore={channel}, or group-column={channel}."
+                f" or an activity's number would. Set ignore={channel}, or group-column={channel}."
             )
 
 
@@ -229,8 +227,7 @@ def _apart(sites: Mapping[str, Samples]) -> Iterator[str]:
             if len(odd) and ends.max() - ends.min() != 1 and not is_personal(channel):
                 yield (
                     f"Column '{channel}' runs from {ends[odd[0], 0]:.4g} to {ends[odd[0], 1]:.4g}"
-                    " at"
-                    f" '{names[odd[0]]}', and from {low:.4g} to {high:.4g} at"
+                    f" at '{names[odd[0]]}', and from {low:.4g} to {high:.4g} at"
                     f" '{names[order[len(order) // 2]]}'. Check its scale and units, and 'missing'."
                 )
 
