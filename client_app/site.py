@@ -207,7 +207,11 @@ class Site:
         partial = len(self._release.training.samples.classes) < len(schema.classes)
         own = {name: each.but(partial=partial) for name, each in own.items()}
         unscaled = set(own) if self._setup.plan.signature == "sums" else self._release.private
-        return schema.but(moments=frame.at_site(schema.moments, own, unscaled))
+        shapes = {m: schema.modalities[m].but(unit=c.unit) for m, c in samples.columns.items()}
+        return schema.but(
+            modalities=schema.modalities | shapes,
+            moments=frame.at_site(schema.moments, own, unscaled),
+        )
 
     @cached_property
     def _recipe(self) -> Recipe:

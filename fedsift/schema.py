@@ -47,7 +47,9 @@ def united(sites: Sequence[Mapping[str, Shape]]) -> dict[str, Shape]:
     found = {}
     for name in sorted({name for site in sites for name in site}):
         shapes = [site[name] for site in sites if name in site]
-        found[name] = shape = max(shapes, key=lambda shape: shape.rate > 0)
+        units = {shape.unit for shape in shapes}
+        shape = max(shapes, key=lambda shape: shape.rate > 0)
+        found[name] = shape = shape if len(units) == 1 else shape.but(unit="")
         if shape.flexible:
             channels = sorted({c for each in shapes for c in each.channels})[: limits.CHANNELS]
             same = set(channels) == set(shape.channels)

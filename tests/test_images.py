@@ -199,3 +199,10 @@ def test_one_no_data_pixel_does_not_flatten_a_float_image(code):
     values[5, 5] = code
     Image.fromarray(values).save("a.tif")
     assert np.sum(shown("a.tif")[..., 0] != RAMP) == 1
+
+
+def test_a_sheet_beside_images_is_doubted_until_its_label_is_named():
+    pictures(f"site/part_{i % 2}/IMG_{i}.png" for i in range(6))
+    save("site/metadata.csv", {"image_id": [f"IMG_{i}" for i in range(6)], "dx": [*"aaabbb"]})
+    assert [p.doubt for p in read("site").problems if "label-column" in p.cause] == [True]
+    assert sites("site", label_column="dx")["site"].classes == ["a", "b"]

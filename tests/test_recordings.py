@@ -147,3 +147,34 @@ def test_resampling_keeps_a_slow_wave_and_its_level(before, after, level):
 def test_a_subjects_number_among_the_channels_is_doubted():
     save("site/day.csv", {"wearer": ROWS // 50 * -3 + 7, "emg": WAVE, "label": ROWS // 50})
     assert "ignore=wearer" in review("site", window=20)[1]
+
+
+def test_a_distance_is_no_clock():
+    table = {"time (s)": ROWS, "Distance (m)": 2.5 * ROWS + WAVE / 9, "label": "jog"}
+    assert {m: c.rate for m, c in windows(table).columns.items()} == {"distance": 1}
+
+
+def test_a_rate_above_the_header_stands_in_for_a_clock():
+    rows = pd.DataFrame({"Accelerometer X": WAVE, "Accelerometer Y": 0, "label": "sit"})
+    samples = windows("--- Logged at 30 Hz ---\n" + rows.to_csv(index=False))
+    assert samples.columns["acc"].rate == 30
+
+
+def test_stated_units_are_converted_within_a_site_and_for_a_model():
+    def write(path, unit, size):
+        level = size * (1 + ROWS // 50 + WAVE / 9)
+        return save(path, {f"x ({unit})": level, f"y ({unit})": 0, "label": ROWS // 50})
+
+    write("sites/a/1.csv", "g", 1), write("sites/a/2.csv", "mg", 1000)
+    write("sites/b/1.csv", "m/s^2", 9.80665)
+    values = read("sites/a", window=10).columns["acc"].values
+    assert values[:18] == pytest.approx(values[18:], abs=1e-5)
+    assert "in g at 'a' and in m/s² at 'b'" in review("sites", window=10)[1]
+    model = fedsift.load(run("sites", window=10, rounds=0).out / "sites/b/model")
+    own, other = (model.predict(path).probabilities for path in ("sites/b", "sites/a/2.csv"))
+    assert other == pytest.approx(own, abs=1e-3)
+
+
+def test_a_recording_without_a_header_is_refused():
+    with pytest.raises(UserError, match="Give it a header"):
+        windows("\n".join(f"33,walk,{i}.5,0.25" for i in range(50)))

@@ -120,3 +120,15 @@ def test_a_message_past_its_limit_says_so(signals, monkeypatch, caplog):
     monkeypatch.setattr(limits, "MESSAGE_BYTES", 20_000)
     with pytest.raises(UserError, match="limit of 1 GiB for one message"):
         run(signals, strategy="fedavg")
+
+
+def test_other_codes_for_the_same_answers_are_named():
+    data = wards(
+        a=ward(0, smoker=np.resize(["yes", "no", "no"], 60)), b=ward(1, smoker=1 + ROWS // 30)
+    )
+    assert "'smoker' is 0 or 1 at 'a', and 1 or 2 at 'b'" in review(data)[1]
+
+
+def test_an_identifier_that_repeats_is_offered_as_the_group():
+    data = wards(a=ward(0, patient_id=[f"P{row // 3}" for row in ROWS]))
+    assert "Set group-column=patient_id" in review(data)[1]

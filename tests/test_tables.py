@@ -214,3 +214,17 @@ def test_check_lists_each_columns_range_and_missing_rate(capsys):
     table = ward(0, 20, pulse=[60, 90, NAN, 75] * 5, smoker=["yes", "no"] * 10)
     status, out, _ = cli(capsys, "check", wards(a=table))
     assert status == 0 and "pulse: 60 to 90; 25 % missing" in out and "smoker: 0 to 1" in out
+
+
+def test_a_point_marks_thousands_among_decimal_commas_and_is_not_guessed_at_without():
+    found = table_of("label;bmi;grams\na;24,5;1.450\nb;27;985\n")
+    assert found == {"bmi": [24.5, 27], "grams": [1450, 985]}
+    assert table_of("label;x\na;1.250\nb;0.500\n") == {"x": [1.25, 0.5]}
+    unclear = read(save("site/samples.csv", "label;grams\na;1.450\nb;985\n").parent)
+    assert "'1.450' may mark decimals or thousands" in faults(unclear)[0]
+
+
+def test_shared_units_bands_and_signs_are_read_for_what_they_are():
+    found = table_of("label,age,er,fee,mass\na,<65,+,$9.50,78 kg\nb,>=65,-,NA,80kg\n")
+    bands = {"age == <65": [1, 0], "age == >=65": [0, 1], "er == +": [1, 0], "er == -": [0, 1]}
+    assert same(found, bands | {"fee": [9.5, NAN], "mass": [78, 80]})

@@ -23,6 +23,7 @@ _NUMERIC = re.compile(
     r"[-+−(<>≤≥=~'$€£ ]*\.?\d[\d.,'’ \u00a0\u202f]*(?:e[-+]?\d+)?[-%)$€£ ]*", re.IGNORECASE
 )
 BOUND = re.compile(r"^(?:[<>]=?|[≤≥])\s*(?=[-+−.\d])")
+_MEASURE = re.compile(r"^([$€£]?) ?((?:[<>]=? ?)?-?\d[\d.,]*)( ?[%$€£°a-zA-Zµμ]\D{0,9}2?|)$")
 _GROUPED = r"[-+]?[1-9]\d{0,2}(?:%s\d{3})+"
 
 
@@ -96,6 +97,24 @@ class Words:
 def is_number(text: str) -> bool:
     """Whether it is meant as a number, well spelled or not."""
     return bool(_NUMERIC.fullmatch(text))
+
+
+def has_point_groups(texts: Iterable[str]) -> bool:
+    """Whether there are points, and every one could mark thousands, as in 1.450."""
+    pointed = [text for text in texts if "." in text and is_number(text)]
+    return bool(pointed) and all(re.fullmatch(_GROUPED % r"\.", text) for text in pointed)
+
+
+def without_unit(words: Words, skip: set[str]) -> Words:
+    """Bare numbers, if all cells have one unit or currency, as in '78 kg'. Else the same cells."""
+    units = set()
+    for text in (text for text in words.texts if text.casefold() not in skip):
+        if not (match := _MEASURE.fullmatch(text)):
+            return words
+        units.add((match[1], match[3].strip().casefold()))
+    if len(units) != 1 or units == {("", "")}:
+        return words
+    return words.map(lambda text: _MEASURE.sub(r"\2", text))
 
 
 class UnclearMarkError(ValueError):

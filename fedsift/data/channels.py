@@ -1,5 +1,6 @@
 """Which of a recording's columns belong to one sensor, by their headers and its file's name."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
@@ -15,15 +16,36 @@ _OTHER_SENSORS = re.compile(
     r"\w*(accel|gyro|magnet|gravity|orientation|quaternion|euler|baro|rotation)\w*"
     r"|linear|linacc|hr|heartrate|eda|gsr|ppg|bvp|ecg|emg|eeg|spo2|temp|temperature|pressure|gps"
 )
-_BY_UNIT = {
-    "acc": r"m?g|m/\(?s.*2\)?|m/s²|m/s/s",
-    "gyro": r"(deg|°|rad)/s(ec)?|dps",
-    "mag": r"[uµμn]t|gauss",
+_UNITS = {  # its spellings, its sensor, and its size
+    "g": ("g", "acc", 9.80665),
+    "mg": ("mg", "acc", 0.00980665),
+    "m/s²": (r"m/\(?s.*2\)?|m/s²|m/s/s", "acc", 1),
+    "deg/s": (r"(deg|°)/s(ec)?|dps", "gyro", math.pi / 180),
+    "rad/s": (r"rad/s(ec)?", "gyro", 1),
+    "µT": (r"[uµμ]t", "mag", 1),
+    "nT": ("nt", "mag", 0.001),
+    "gauss": ("gauss", "mag", 100),
 }
 
 
 def unit_of(name: str) -> str:
     return match[1] if (match := _UNIT.search(name)) else ""
+
+
+def known_unit(name: str, units: Mapping[str, str]) -> str:
+    """The unit that a header, or the row below it, states, if it is a motion sensor's."""
+    unit = _stated(name, units)
+    return next((each for each, about in _UNITS.items() if re.fullmatch(about[0], unit)), "")
+
+
+def conversion(own: str, wanted: str) -> float:
+    """1 unless both are known units of one kind."""
+    same_kind = own and wanted and _UNITS[own][1] == _UNITS[wanted][1]
+    return _UNITS[own][2] / _UNITS[wanted][2] if same_kind else 1
+
+
+def _stated(name: str, units: Mapping[str, str]) -> str:
+    return unit_of(name) or units.get(name, "").casefold().strip("()[]")
 
 
 def is_axis(name: str) -> bool:
@@ -38,7 +60,7 @@ def modalities(
     found: dict[str, dict[str, str]] = defaultdict(dict)
     sensors = sensors_in(file)
     for name in names:
-        words, unit = _words(name), unit_of(name) or units.get(name, "").casefold().strip("()[]")
+        words, unit = _words(name), _stated(name, units)
         *stem, last = words or [name]
         if (
             len(last) > 1
@@ -52,10 +74,10 @@ def modalities(
             spelled = "_".join(words) or name
             modality, channel = "_".join(words[:-1]) or spelled, spelled
         else:
-            by_unit = next((m for m, units in _BY_UNIT.items() if re.fullmatch(units, unit)), "")
+            by_unit = _UNITS[known][1] if (known := known_unit(name, units)) else ""
             several = bare["_".join(words)] > 1
             by_file = "_".join(sensors) if not several and len({*sensors} & {*_SENSORS}) < 2 else ""
-            named = "_".join(rest) if axis else ""
+            named = "_".join(_sensor(word) or word for word in rest) if axis else ""
             modality = (
                 named or by_file or by_unit or (unit if several else "axes" if axis else "value")
             )

@@ -20,8 +20,8 @@ SHOWN = 50
 MOST = 1000
 """Places at which one kind of fault is named."""
 NO_LABELS = (
-    "no site has labels to train on. Add a 'label' column or array, or use class folders, and mark"
-    " some samples as train."
+    "no site has labels to train on. Add a 'label' column or array, or put images in class"
+    " folders, and mark some samples as train."
 )
 
 

@@ -19,6 +19,8 @@ GAP = 5
 """A step in time this many times the usual one is a pause in the recording."""
 
 _ALWAYS = ("time", "timestamp")
+_SURE = re.compile(r"time|epoc|elapsed|date|clock|stamp|second")
+_WEARER = re.compile(r"^(subject|patient|participant|user|person|activity)[\W_]?(id|no|nr)?$")
 _NAMED = re.compile(
     r"time|epoch|elapsed|date|clock|stamp|second|milli|micro|nano|unix|tick|(?<![a-z])"
     r"(t|ts|s|secs?|ms|us|ns|utc|index|idx|n|no|nr|row|id|sample|frame|packet|counter|seq)(?![a-z])"
@@ -96,7 +98,7 @@ def find_clocks(sheet: Sheet, names: list[str]) -> tuple[Clock | None, set[str]]
         clock = max(
             filter(None, (_read(sheet, name) for name in numeric)), key=_merit, default=None
         )
-        if clock is None or _merit(clock) < (True, True, True):  # text is far slower to read
+        if clock is None or not all(_merit(clock)):  # text is far slower to read
             worded = (_read(sheet, name) for name in found if name not in numeric)
             clock = max(filter(None, [clock, *worded]), key=_merit, default=None)
     if clock and (clock.steps < 0).sum() > (clock.steps > 0).sum():
@@ -106,16 +108,29 @@ def find_clocks(sheet: Sheet, names: list[str]) -> tuple[Clock | None, set[str]]
         sheet.note(
             f"'{clock.name}' is taken to be in {clock.guess}. A header like 'time (s)' says so."
         )
-    return clock, {*found, *_ALWAYS}
+    return clock if clock and clock.timed else _stated(sheet) or clock, {*found, *_ALWAYS}
 
 
-def _merit(clock: Clock) -> tuple[bool, bool, bool]:
-    return clock.timed, bool(2 * np.count_nonzero(clock.steps) > len(clock.steps)), clock.dated
+def _stated(sheet: Sheet) -> Clock | None:
+    """Some loggers write no clock, and their rate above the header."""
+    rates = {*map(float, re.findall(r"(?<![\d.,])(\d+(?:\.\d+)?) ?hz", sheet.title.casefold()))}
+    if len(rates - {0}) != 1 or sheet.reading.legacy:
+        return None
+    return Clock("", np.arange(len(sheet)) / max(rates))
+
+
+def _merit(clock: Clock) -> tuple[bool, ...]:
+    sure = clock.dated or bool(_SURE.search(clock.name))
+    fine = bool(2 * np.count_nonzero(clock.steps) > len(clock.steps))
+    return sure and fine, clock.timed, fine, clock.dated
 
 
 def _is_clock(sheet: Sheet, name: str) -> bool:
     """Times, or numbers that only rise: by even steps, or from 1970, or under a clock's name."""
-    values = sheet.plain(name)
+    unit, values = unit_of(name), sheet.plain(name)
+    measured = unit and not re.fullmatch("|".join(_UNITS), unit) and not _SURE.search(name)
+    if _WEARER.search(name) or (measured and not _NAMED.search(name.replace(unit, ""))):
+        return False
     if values is None:
         words = sheet.words(name)
         if words.filled and words.mostly(is_time):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fedsift.data.cells import Words
 from fedsift.data.dicom import patients
+from fedsift.data.grid import SUFFIXES
 from fedsift.data.media import kind_of
 from fedsift.data.roles import side_of
 from fedsift.data.samples import Column, Media, Problem, Samples, entries, normal, walk
@@ -32,7 +33,9 @@ def read_class_folders(root: Path, reading: Reading) -> Samples:
     usable = {f for f in files if kind_of(f, reading.legacy) == "image"}
     images = [file for file in files if file in usable]
     cause = "it is not an image and is left out."
-    problems = [Problem(str(file), cause, fatal=False) for file in files if file not in usable]
+    hint = " If it holds the labels, set label-column, or name it samples.csv."
+    others = {file: file.suffix.lower() in SUFFIXES for file in files if file not in usable}
+    problems = [Problem(str(f), cause + hint * sheet, False, sheet) for f, sheet in others.items()]
     parts = [file.relative_to(base).parts for file in images]
     places = [part[:-1] for part in parts]
     if reading.folders or reading.legacy:
@@ -51,10 +54,9 @@ def read_class_folders(root: Path, reading: Reading) -> Samples:
     if wrong := {
         name for name in named("split") if name and not side_of(name) and not _is_bin(name)
     }:
-        cause = (
-            f"its folder '{min(wrong)}' is neither train, val nor test. Rename it, or set"
-            f" ignore={min(wrong)}."
-        )
+        copy = any(place.count(min(wrong)) > 1 for place in places)
+        remedy = "It may be a nested copy: remove it" if copy else f"Set ignore={min(wrong)}"
+        cause = f"its folder '{min(wrong)}' is neither train, val nor test. {remedy}."
         problems.append(Problem(str(root), cause))
     scored = sides.take(Words.of(labels).present.nonzero()[0])
     side = next((side for side in ("test", "val") if side in scored.texts), None)

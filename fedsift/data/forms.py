@@ -78,6 +78,9 @@ def read_site(path: Path, reading: Reading, known: Mapping[str, Shape] | None = 
         return read_listing(listing, reading, known)
     files = found if path.is_file() else walk(path, reading.ignore)
     if _mostly_images(files):
+        beside = [file for file in found if _is_sheet(file)]
+        if reading.label_column and len(beside) == 1:
+            return read_listing(beside[0], reading, known)
         return read_class_folders(path, reading)
     sheets = [file for file in files if _is_sheet(file)]
     if recordings := [file for file in sheets if file.suffix.lower() != ".xlsx"] or sheets:

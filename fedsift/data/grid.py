@@ -40,6 +40,13 @@ class Grid:
     separator: str
     head: list[Row]
     """The header, and the first filled rows below it."""
+    title: str = ""
+    """What stands above the header."""
+
+    @property
+    def decimal_commas(self) -> bool:
+        cells = (cell for _, row in self.head for cell in row)
+        return self.separator == ";" and any(re.fullmatch(r"-?\d+,\d+", cell) for cell in cells)
 
     def load(
         self, first: int, width: int, words: Collection[int], numbers: Collection[int], dtype: str
@@ -70,15 +77,13 @@ class Grid:
     def _chunks(
         self, first: int, width: int, words: Collection[int], numbers: Collection[int]
     ) -> Iterator[Any]:
-        cells = [cell for _, row in self.head for cell in row]
-        commas = self.separator == ";" and any(re.fullmatch(r"-?\d+,\d+", cell) for cell in cells)
         try:
             with self.open() as file:
                 list(islice(_records(file, self.separator), first - 1))
                 yield from pd.read_csv(
                     _Headed(self.separator.join(map(str, range(width))) + "\n", file),
                     sep=self.separator,
-                    decimal="," if commas else ".",
+                    decimal="," if self.decimal_commas else ".",
                     header=0,
                     names=range(width),
                     index_col=False,
@@ -152,7 +157,8 @@ def _find_header(
         wide = [i for i, width in enumerate(widths) if width >= usual]
         top = next((i for i in named if i in wide), (named or wide)[0])
         clean = not re.search(r"[;\t|]", "".join(rows[top][1]).rstrip(";|"))
-        choices.append(((bool(named), clean, widths[top]), separator, rows[top:]))
+        title = " ".join(cell for _, row in rows[:top] for cell in row)
+        choices.append(((bool(named), clean, widths[top]), separator, rows[top:], title))
     return Grid(path, opener, *max(choices, key=lambda choice: choice[0])[1:])
 
 

@@ -40,6 +40,8 @@ class Links:
         if 2 * kinds.total() < len(cells) and may_be_names:
             found = (self._candidates(cell, name)[:1] for cell in cells)
             kinds = Counter(kind for paths in found for kind in map(kind_of, paths) if kind)
+            if kinds.total() >= max(5, len(cells) / 10):  # the others' files are missing
+                return kinds.most_common(1)[0][0]
         if cells and 2 * kinds.total() >= len(cells):
             return kinds.most_common(1)[0][0]
         if 2 * sum(suffix in _UNREAD for suffix in suffixes) > len(cells):

@@ -13,7 +13,7 @@ from fedsift.data.cells import Words
 from fedsift.data.roles import held_out
 from fedsift.data.samples import Column, Numbered, Problem, Samples, fill_gaps
 from fedsift.data.signals import resampled, rows_per_step, usual_rate
-from fedsift.data.streams import Stream, join, read_stream
+from fedsift.data.streams import Stream, in_one_unit, join, read_stream
 from fedsift.errors import UserError
 from fedsift.protocol import Reading, Shape
 from fedsift.records import Array
@@ -40,6 +40,7 @@ def read_recordings(
 ) -> Samples:
     base = source.parent if source.is_file() else source
     streams = [read_stream(file, file.relative_to(base), reading) for file in files]
+    units = in_one_unit(streams, {name: shape.unit for name, shape in (known or {}).items()})
     streams = streams if reading.legacy else join(streams)
     channels = _channels(streams)
     stretches = [_stretches(stream) for stream in streams]
@@ -83,7 +84,11 @@ def read_recordings(
     begun = starts + np.cumsum([0, *(len(stream.lines) for stream in streams)])[which]
     columns = {
         name: Column(
-            "signal", _windows(streams, cuts, name, len(names), reading.window), names, rate
+            "signal",
+            _windows(streams, cuts, name, len(names), reading.window),
+            names,
+            rate,
+            units.get(name, ""),
         )
         for name, names in sorted(channels.items())
     }

@@ -43,7 +43,7 @@ def within(samples: Samples) -> Iterator[Problem]:
 
 def between(sites: Mapping[str, Samples]) -> list[Problem]:
     classes = sorted({label for site in sites.values() for label in site.classes})
-    causes = [*_alike(classes), *_absent(sites), *_apart(sites)]
+    causes = [*_alike(classes), *_absent(sites), *_apart(sites), *_codings(sites), *_unlike(sites)]
     if len(classes) == 1 and not any(site.multi_label for site in sites.values()):
         causes.append(
             f"All labels are '{classes[0]}', so any model scores 100 %. Check the labels, or"
@@ -230,6 +230,39 @@ def _apart(sites: Mapping[str, Samples]) -> Iterator[str]:
                     f" at '{names[odd[0]]}', and from {low:.4g} to {high:.4g} at"
                     f" '{names[order[len(order) // 2]]}'. Check its scale and units, and 'missing'."
                 )
+
+
+def _codings(sites: Mapping[str, Samples]) -> Iterator[str]:
+    """Two answers that are 0 and 1 at one site, and 1 and 2 at another."""
+    for columns in _tables(sites):
+        codes: dict[str, dict[str, str]] = defaultdict(dict)
+        for site, column in columns.items():
+            for channel, values in zip(column.channels, column.values[:2000].T, strict=True):
+                levels, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+                if len(levels) == 2 and counts.sum() >= 20 and not (levels % 1).any():
+                    codes[channel].setdefault(f"{levels[0]:g} or {levels[1]:g}", site)
+                elif len(levels) > 2:
+                    codes[channel][""] = site
+        for channel, found in codes.items():
+            if len(found) > 1 and "" not in found:
+                both = ", and ".join(f"{pair} at '{site}'" for pair, site in found.items())
+                yield f"Column '{channel}' is {both}. Use the same codes everywhere."
+
+
+def _unlike(sites: Mapping[str, Samples]) -> Iterator[str]:
+    holders = Counter(modality for site in sites.values() for modality in site.columns)
+    for name, site in sites.items() if len(sites) > 1 else ():
+        if all(holders[modality] == 1 for modality in site.columns):
+            yield (
+                f"No other site has a modality of '{name}', such as '{min(site.columns)}', so it"
+                " can learn nothing from them. Give a sensor or a column one name everywhere."
+            )
+    for modality in holders:
+        own = {name: s.columns[modality] for name, s in sites.items() if modality in s.columns}
+        units = {column.unit: name for name, column in own.items() if column.unit}
+        if len(units) > 1:
+            both = " and ".join(f"in {unit} at '{name}'" for unit, name in units.items())
+            yield f"'{modality}' is {both}. Export it in one unit."
 
 
 def _listed(sites: list[str]) -> str:

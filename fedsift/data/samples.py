@@ -83,6 +83,7 @@ class Column:
     values: Array
     channels: list[str] = field(default_factory=list)
     rate: float = 0.0
+    unit: str = ""
 
     @classmethod
     def of_items(cls, kind: Kind, items: Sequence[Any], channels: Sequence[str] = ()) -> "Column":
@@ -146,7 +147,7 @@ class Column:
         )
 
     def shape(self) -> Shape:
-        shape = Shape(kind=self.kind, channels=self.channels, rate=self.rate)
+        shape = Shape(kind=self.kind, channels=self.channels, rate=self.rate).but(unit=self.unit)
         if self.kind != "signal":
             return shape
         if self.dense:

@@ -48,6 +48,7 @@ class Sheet:
         labels = [name.casefold() for name in (*reading.label_column, "label")]
         self._grid = open_grid(path, labels, text)
         (top, titles), *rows = self._grid.head
+        self.title = self._grid.title
         self._titles, self._tail = titles, self._trailing(rows)
         indexed = not titles[0] and [row[0] for _, row in rows[:2]] == ["0", "1"]
         if header or indexed or not all(is_number(c.rstrip(self._tail)) for c in titles if c):
@@ -92,7 +93,13 @@ class Sheet:
     def is_numeric(self, name: str) -> bool:
         """Whether most of a column's cells are meant as numbers, well spelled or not."""
         skip = NO_NUMBER | missing_codes(name, self.reading)
-        return self.plain(name) is not None or self.words(name).mostly(is_number, skip)
+        return self.plain(name) is not None or self.bare(name).mostly(is_number, skip)
+
+    def bare(self, name: str) -> Words:
+        """The cells, without a unit that all of them have."""
+        skip = NO_NUMBER | missing_codes(name, self.reading)
+        words = self.words(name)
+        return words if self.reading.legacy else cells.without_unit(words, skip)
 
     def numbers(self, name: str, remedy: str = "") -> Array:
         """With NaN for what is missing. Other cells are reported, never guessed at."""
@@ -116,21 +123,36 @@ class Sheet:
 
     def _parsed(self, name: str) -> Array:
         if name not in self._parsings:
-            words = self.words(name)
+            words = self.bare(name)
             try:
-                values = cells.numbers(words.texts, comma_is_usual=self._grid.separator == ";")
+                values = cells.numbers(self._ungrouped(words.texts), self._grid.separator == ";")
             except cells.UnclearMarkError as error:
                 row = int(np.argmax(words.codes == error.args[0]))
+                mark = "comma" if "," in words[row] else "point"
                 self.complain(
                     row,
-                    f"in column '{name}', the comma in '{words[row]}' may mark decimals or"
+                    f"in column '{name}', the {mark} in '{words[row]}' may mark decimals or"
                     " thousands. Save it with one decimal mark and no thousands separators.",
                 )
                 values = np.zeros(len(words.texts))
             if bound := next(filter(cells.BOUND.match, words.texts), None):
                 self.note(f"in column '{name}', a bound such as '{bound}' is read as that number.")
-            self._parsings[name] = values
-        return self._parsings[name][self.words(name).codes]
+            self._parsings[name] = values[words.codes]
+        return self._parsings[name]
+
+    def _ungrouped(self, texts: list[str]) -> list[str]:
+        """Among decimal commas, 1.450 is 1450. Beside 985 and semicolons, it may be."""
+        if not self._may_group(texts):
+            return texts
+        if self._grid.decimal_commas:
+            return [text.replace(".", "") if is_number(text) else text for text in texts]
+        if any(re.fullmatch(r"\d{3}", text) for text in texts):
+            raise cells.UnclearMarkError(next(at for at, text in enumerate(texts) if "." in text))
+        return texts
+
+    def _may_group(self, texts: list[str]) -> bool:
+        semicolons = self._grid.separator == ";" and not self.reading.legacy
+        return semicolons and cells.has_point_groups(texts)
 
     # ---- Finding the table in the grid ----
 
@@ -141,7 +163,8 @@ class Sheet:
 
     def _named(self, names: list[str]) -> dict[str, int]:
         if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-            raise UserError(f"{self.path} has two columns named '{twice[0]}'. Rename one.")
+            remedy = "If it has no header, add one." if is_number(twice[0]) else "Rename one."
+            raise UserError(f"{self.path} has two columns named '{twice[0]}'. {remedy}")
         found = {
             name: position
             for position, name in enumerate(names)
@@ -175,6 +198,7 @@ class Sheet:
         typed = ("label", "split", "group", "id", "sample", *reading.label_column, *reading.text)
         words = {at for name, at in self._positions.items() if is_named(name, typed)}
         words |= {at for at in wanted if not all(_is_plain(_cell(row, at)) for row in head[:10])}
+        words |= {at for at in wanted if self._may_group([_cell(row, at) for row in head])}
         texts, numbers = self._grid.load(self._first, self._width, words, wanted - words, dtype)
         texts = self._trimmed(texts) | self._texts(wanted - words - set(numbers))
 

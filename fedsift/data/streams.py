@@ -1,5 +1,6 @@
 """One file of a continuous recording, and joining the files of several sensors by their clocks."""
 
+import re
 import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
@@ -28,6 +29,8 @@ class Stream:
     clock: Clock | None
     roles: Roles
     problems: list[Problem]
+    units: dict[str, str]
+    """Of the modalities whose headers state one."""
     joined: set[str] = field(default_factory=set)
     """Modalities from other files. They are NaN wherever those were not recording."""
 
@@ -39,6 +42,9 @@ def read_stream(path: Path, name: PurePath, reading: Reading) -> Stream:
     sheet = Sheet(path, reading)
     roles = read_roles(sheet)
     names = sorted(set(sheet.names) - roles.columns)
+    measured = [n for n in names if re.fullmatch(r"-?\d+\.\d+(e.\d+)?", n)]
+    if measured and not (roles.label or reading.legacy):
+        raise UserError(f"{path}: its first row has the number {measured[0]}. Give it a header.")
     clock, clocks = find_clocks(sheet, names)
     numeric = []
     for column in (column for column in names if column not in clocks):
@@ -59,7 +65,20 @@ def read_stream(path: Path, name: PurePath, reading: Reading) -> Stream:
     if roles.label:
         _check_spelling(sheet, roles.label)
     named = {modality: list(own) for modality, own in found.items()}
-    return Stream(path, name, sheet.lines, signals, named, clock, roles, sheet.problems)
+    stated = {m: {channels.known_unit(c, sheet.units) for c in found[m].values()} for m in found}
+    units = {m: min(own) for m, own in stated.items() if len(own) == 1 and not reading.legacy}
+    return Stream(path, name, sheet.lines, signals, named, clock, roles, sheet.problems, units)
+
+
+def in_one_unit(streams: list[Stream], wanted: dict[str, str]) -> dict[str, str]:
+    """Convert each modality to the unit that is wanted, or else to the first that is stated."""
+    units = {modality: unit for modality, unit in wanted.items() if unit}
+    for stream in streams:
+        for modality, own in ((m, own) for m, own in stream.units.items() if own):
+            if (factor := channels.conversion(own, units.setdefault(modality, own))) != 1:
+                stream.signals[modality] *= factor
+                stream.note(f"'{modality}' is converted from {own} to {units[modality]}.")
+    return units
 
 
 def _check_spelling(sheet: Sheet, labels: Words) -> None:

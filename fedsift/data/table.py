@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from fedsift import limits, tables
-from fedsift.data.cells import MISSING, NO_NUMBER, Words, is_number
+from fedsift.data.cells import BOUND, MISSING, NO_NUMBER, Words, is_number
 from fedsift.data.clocks import is_time
 from fedsift.data.samples import Column, is_named, missing_codes
 from fedsift.data.sheet import Sheet
@@ -54,13 +54,17 @@ def what_it_holds(sheet: Sheet, name: str) -> Holds:
     if sheet.plain(name) is not None:
         return "numbers"
     words = categories_in(sheet, name)
-    if why := _identifying(name, sheet.words(name), words):
+    if why := _identifying(name, sheet.bare(name), words):
+        repeats = "identifier" in why and len(words.filled) < words.present.sum()
+        group = f"group-column={name} if it names a patient, or else " * bool(repeats)
         sheet.note(
-            f"column '{name}' {why}, and is left out. Set ignore={name}; or, if it is input,"
-            f" categories={name} or text={name}.",
+            f"column '{name}' {why}, and is left out. Set {group}ignore={name}; or, if it is"
+            f" input, categories={name} or text={name}.",
             doubt=True,
         )
         return "nothing"
+    if len(words.filled) > 1 and all(map(BOUND.match, words.filled)):  # such as <65 and >=65
+        return "categories"
     if sheet.is_numeric(name) and not set(words.filled) & {"yes", "no"}:
         return "numbers"
     if sheet.is_numeric(name) and not set(words.filled) <= {"yes", "no", "0", "1"}:
@@ -80,8 +84,10 @@ def _identifying(name: str, typed: Words, words: Words) -> str:
         return "holds dates or times"
     if is_personal(name) or typed.mostly(_EMAIL.fullmatch):
         return "looks like an identifier"
-    if words.mostly(is_number) or _is_prose(name, words):
+    if typed.mostly(is_number) or _is_prose(name, words):
         return ""
+    if distinct >= 20 and words.mostly(re.compile(r"\d+ ?/ ?\d+").fullmatch):
+        return "holds pairs of numbers, which need a column each"
     serial = distinct >= 20 and words.mostly(re.compile(r"[a-z]*[-_]?\d{3,}").fullmatch)
     return "looks like an identifier" * (serial or 10 <= distinct > filled / 2)
 
@@ -97,9 +103,10 @@ def _is_prose(name: str, words: Words) -> bool:
     return bool(length >= (4 if distinct > filled / 2 and filled >= 10 else 8))
 
 
-def categories_in(sheet: Sheet, name: str) -> Words:
-    """The cells in one spelling, and empty where they are missing."""
-    skip = MISSING | missing_codes(name, sheet.reading)
+def categories_in(sheet: Sheet, name: str, known: Sequence[str] = ()) -> Words:
+    """The cells in one spelling, and empty where they are missing. Beside +, - is a result."""
+    signs = any(map(re.compile(r"\d?\++|±").fullmatch, [*known, *sheet.words(name).texts[:100]]))
+    skip = MISSING - ({"-"} if signs else set()) | missing_codes(name, sheet.reading)
     sexes = _SEXES if re.fullmatch(r"(.*[\W_])?(sex|gender)", name) else {}
 
     def spelled(text: str) -> str:
@@ -169,7 +176,8 @@ def _channels(sheet: Sheet, name: str) -> list[str]:
 
 
 def _indicators(sheet: Sheet, name: str, channels: list[str]) -> Array:
-    words, at = categories_in(sheet, name), {channel: i for i, channel in enumerate(channels)}
+    words = categories_in(sheet, name, [*map(tables.category_of, channels)])
+    at = {channel: i for i, channel in enumerate(channels)}
     answers = {"yes": at[name], "1": at[name], "no": -1, "0": -1} if name in at else {}
     found = [at.get(tables.channel(name, text), answers.get(text)) for text in words.texts]
     unknown = [

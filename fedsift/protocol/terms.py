@@ -65,6 +65,8 @@ class Shape(Record):
     """The signals differ in length, and `length` is their median."""
     rate: Annotated[float, Field(ge=0, le=1e12)] = 0.0
     """A signal's steps per second. Zero if no clock tells."""
+    unit: Literal["", "g", "mg", "m/s²", "deg/s", "rad/s", "µT", "nT", "gauss"] = ""
+    """As a recording's headers state it. In a schema, empty if sites state different ones."""
     embedder: Annotated[str, Field(max_length=64)] = ""
     """A digest of the embedder's weights and preprocessing."""
     width: Annotated[int, Field(ge=0, le=limits.CHANNELS)] = 0
