@@ -148,6 +148,9 @@ def _from_transformers(name: str, legacy: bool) -> Loaded:
         preprocessing |= _measured(name)
     if masked := hasattr(model.config, "mask_ratio"):  # ViT-MAE hides and shuffles patches
         model.config.mask_ratio = 0.0
+    # Most checkpoints leave ViT's dense pooler untrained. Look before its layers become 8-bit ones.
+    pooler = getattr(model, "pooler", None)
+    dense = isinstance(pooler, nn.Module) and any(type(m) is nn.Linear for m in pooler.modules())
     # Before it had this module, transformers patched each layer for a call, and threads mixed.
     alone = nullcontext() if find_spec("transformers.utils.output_capturing") else Lock()
 
@@ -160,7 +163,7 @@ def _from_transformers(name: str, legacy: bool) -> Loaded:
         with alone:
             output = model(pixel_values=images, output_hidden_states=True, **options)
         last = output.last_hidden_state
-        pooled = None if legacy else _pooled(model, output)
+        pooled = None if legacy or dense else _pooled(model, output)
         if pooled is None:
             pooled = last[:, 0] if last.ndim == 3 else last.mean((2, 3))
         return across_depth(pooled, [*output.hidden_states[1:-1], last])
@@ -189,10 +192,7 @@ def _measured(name: str) -> dict[str, Any]:
 
 
 def _pooled(model: Any, output: Any) -> Tensor | None:
-    """The model's own, unless that is ViT's dense layer, which most checkpoints leave untrained."""
-    pooler = getattr(model, "pooler", None)
-    if isinstance(pooler, nn.Module) and any(isinstance(m, nn.Linear) for m in pooler.modules()):
-        return None
+    """The model's own; or the mean, if it has no class token either."""
     pooled, last = getattr(output, "pooler_output", None), output.last_hidden_state
     has_token = any("cls_token" in n or "class_embedding" in n for n, _ in model.named_parameters())
     return last.mean(1) if pooled is None and last.ndim == 3 and not has_token else pooled
