@@ -19,8 +19,10 @@ test: .venv/installed-dev
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+# The light install's libraries, and then this checkout's code in place of a copy of it.
+.venv/installed: light/pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet ./light
+	$(BIN)/python -m pip install --quiet --no-deps --editable .
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/python

@@ -4,13 +4,18 @@
 name: fedsift
 
 x-fedsift: &fedsift
-  image: fedsift
+  image: fedsift-light
   pull_policy: never
   init: true
   cap_drop: [ALL]
   restart: on-failure
   depends_on:
     prepare: {condition: service_completed_successfully}
+
+x-build: &build
+  context: .
+  dockerfile: docker/Dockerfile
+  args: {BASE: "${BASE:-python:3.11-slim}"}
 
 x-site: &site
   <<: *fedsift
@@ -21,13 +26,15 @@ x-site: &site
     start_period: 60s
 
 services:
-  prepare:  # runs once and offline; as root, only to hand the volumes to the image's user
+  full:  # no part of the demo: `docker compose build full` makes the image that has torch
     image: fedsift
+    profiles: [full]
+    build: {<<: *build, target: full}
+
+  prepare:  # runs once and offline; as root, only to hand the volumes to the image's user
+    image: fedsift-light
     pull_policy: never
-    build:
-      context: .
-      dockerfile: docker/Dockerfile
-      args: {BASE: "${BASE:-python:3.11-slim}"}
+    build: {<<: *build, target: light}
     user: root
     network_mode: none
     entrypoint: [python3, /opt/fedsift/docker/prepare_demo.py]

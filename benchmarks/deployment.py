@@ -2,11 +2,9 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,6 +16,7 @@ import numpy as np
 import psutil
 from PIL import Image
 
+from benchmarks.relay import Relay
 from benchmarks.tasks import print_table
 from fedsift.data.arrays import write_npz
 from fedsift.data.federation import open_federation
@@ -31,34 +30,6 @@ IDLE_SECONDS = 60
 BIN = Path(sys.executable).parent
 TINY_TIMM = ["--strategy=fedavg", "--rounds=4", "--set=encoder=test_resnet", "--set=image-size=16"]
 TINY_TIMM += ["--set=embedder=resnet18.a1_in1k"]
-
-
-class Relay:
-    """Stands in front of the Fleet port and counts TCP payload bytes, both ways."""
-
-    def __init__(self) -> None:
-        self._server = socket.create_server(("127.0.0.1", 0))
-        self.port, self.behind = self._server.getsockname()[1], free_port()
-        self.chunks: list[int] = []
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def _accept(self) -> None:
-        while True:
-            near, _ = self._server.accept()
-            try:
-                far = socket.create_connection(("127.0.0.1", self.behind))
-            except OSError:
-                near.close()
-                continue
-            for ends in ((near, far), (far, near)):
-                ends[1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                threading.Thread(target=self._pump, args=ends, daemon=True).start()
-
-    def _pump(self, source: socket.socket, sink: socket.socket) -> None:
-        with suppress(OSError), sink:
-            while chunk := source.recv(2**16):
-                self.chunks.append(len(chunk))
-                sink.sendall(chunk)
 
 
 @contextmanager
@@ -134,13 +105,13 @@ def footprint(folder: Path) -> Iterator[list[object]]:
                 )
                 time.sleep(1)
         last = history(folder / strategy / "out")[-1]
-        ledger, wire = (last["bytes_up"] + last["bytes_down"]) / 4, sum(relay.chunks) / 4
+        ledger, wire = (last["bytes_up"] + last["bytes_down"]) / 4, relay.bytes / 4
         yield [f"{strategy}, 10 rounds", size(peak), size(ledger), size(wire)]
     with deployed(folder / "idle", data, True, ["--set=sites=5"]) as (*_, relay):
         time.sleep(40)
-        before = sum(relay.chunks)
+        before = relay.bytes
         time.sleep(IDLE_SECONDS)
-        per_day = (sum(relay.chunks) - before) / 4 / IDLE_SECONDS * 86_400
+        per_day = (relay.bytes - before) / 4 / IDLE_SECONDS * 86_400
         yield ["idle, per day (calculated from one minute)", "", "0 B", size(per_day)]
 
 

@@ -9,6 +9,7 @@ from flwr.clientapp import ClientApp
 from client_app.home import home_of
 from client_app.site import Site
 from client_app.store import NoStoreError, Store
+from client_app.visitor import Visitor
 from fedsift import protocol
 from fedsift.errors import UserError
 from fedsift.protocol import Refusal
@@ -43,13 +44,16 @@ def answer(kind: type[protocol.Request], message: Message, context: Context) -> 
 
 def _answer(kind: type[protocol.Request], blob: bytes, context: Context) -> bytes:
     request = kind.unpack(blob)
+    if isinstance(request, protocol.Notice):  # it is for `fedsift join`, and has no answer
+        return b""
     home = home_of(context)
     if request.run not in _sites:
         _sites.clear()
     sites = _sites.setdefault(request.run, {})
     key = str(home.store)
-    if isinstance(request, protocol.Describe) or key not in sites:
-        sites[key] = Site(home, Store(home.store, request.run))
+    role = Visitor if isinstance(request, protocol.VISITING) else Site
+    if isinstance(request, protocol.Describe) or type(sites.get(key)) is not role:
+        sites[key] = role(home, Store(home.store, request.run))
     return sites[key].answer(request, len(blob))
 
 

@@ -146,6 +146,8 @@ class Release:
         return packed
 
     def _without_withheld(self, reply: Reply, plan: Plan | None) -> Reply:
+        if isinstance(reply, protocol.Greeting) and reply.description:
+            return reply.but(description=self._without_withheld(reply.description, plan))
         allowed = self.described.shareable
         held = self.training.held | self.unlabelled.held
         if isinstance(reply, protocol.Scores) and held - self.training.shareable:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from contextlib import suppress
-from datetime import UTC, datetime
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,11 @@ from fedsift.protocol import Reply, Request
 class SentLog:
     def __init__(self, path: Path) -> None:
         self._path = path
+        self.start = 0
+        """The byte from which entries count."""
+
+    def end(self) -> int:
+        return self._path.stat().st_size if self._path.exists() else 0
 
     def spent(self) -> tuple[int, int]:
         entries = self._entries()
@@ -30,7 +34,7 @@ class SentLog:
     ) -> None:
         entry = {
             "format": files.FORMAT,
-            "time": datetime.now(UTC).isoformat(timespec="seconds"),
+            "time": files.now(),
             "round": round,
             "request": type(request).__name__,
             "bytes_down": received,
@@ -45,8 +49,9 @@ class SentLog:
 
     def _entries(self) -> list[dict[str, Any]]:
         entries = []
-        with suppress(FileNotFoundError):
-            for line in self._path.read_text(encoding="utf-8").splitlines():
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self.start)
+            for line in file:
                 with suppress(ValueError):  # a full disk cut it short, and that reply never left
-                    entries.append(json.loads(line[line.rfind('{"format"') :]))
+                    entries.append(json.loads(line[line.rfind(b'{"format"') :]))
         return entries

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cached_property
 
+from client_app import results
 from client_app.holdings import Holdings
 from client_app.home import Home
 from client_app.release import Release
@@ -16,7 +17,7 @@ from fedsift.models import embedders
 from fedsift.models.encoders import build
 from fedsift.models.inputs import Inputs
 from fedsift.policy import budget_of
-from fedsift.records import Record, Weights
+from fedsift.records import Array, Record, Weights
 from fedsift.references import is_reference
 from fedsift.seeds import generator
 from strategies.recipe import Recipe, is_installed, recipe_of
@@ -32,28 +33,40 @@ class Site:
         """The reply as it may leave the site. `received` is the request's size."""
         reply: protocol.Reply = getattr(self, type(request).__name__.lower())(request)
         plan = self._setup.plan if isinstance(request, protocol.Step) else None
-        return self._release.send(request, received, reply, plan)
+        packed = self._release.send(request, received, reply, plan)
+        if not self._home.peers:
+            results.say_sent(reply, len(packed))
+        if isinstance(reply, protocol.FinalScores):
+            results.save(self._home, self._setup, self._samples, reply, self._store.log.spent())
+        return packed
 
     # ---- Joining ----
 
     def describe(self, request: protocol.Describe) -> protocol.Description:
+        samples = self._read(request)
+        self._inspect(samples, self._permitted(request.reading))
+        if not self._store.has(Terms):
+            self._store.save(Terms.of(request.reading, samples.fingerprints))
+            self._store.prune()
+        self._samples = self._unchanged(samples)
+        return self._description(request)
+
+    def _read(self, request: protocol.Describe) -> Samples:
         if request.version != protocol.VERSION:
             raise UserError(
                 f"The coordinator speaks protocol {request.version} and this site"
                 f" {protocol.VERSION}. Install one version of fedsift everywhere."
             )
-        if self._store.has(Terms):
-            _same(self._store.load(Terms).reading, request.reading, "way of reading the data")
-        reading = self._permitted(request.reading)
-        samples = self._home.read(reading)
+        if terms := self._store.find(Terms):
+            _same(terms.reading, request.reading, "way of reading the data")
+        return self._home.read(self._permitted(request.reading))
+
+    def _inspect(self, samples: Samples, reading: protocol.Reading) -> None:
         checks.refuse(self._home.inspect(samples, reading))
         self._home.policy.check_private(samples.columns)
-        if not self._store.has(Terms):
-            labelled, others = samples.fingerprints
-            self._store.save(
-                Terms(reading=request.reading, fingerprint=labelled, unlabelled=others)
-            )
-        self._samples = self._unchanged(samples)
+
+    def _description(self, request: protocol.Describe) -> protocol.Description:
+        samples, reading = self._samples, self._reading
         described, shapes = self._release.described, {}
         for name, column in self._release.nameable().items():
             whole = column if column.kind == "table" else samples.columns[name]
@@ -95,19 +108,21 @@ class Site:
 
     def sign(self, request: protocol.Sign) -> protocol.Signatures:
         self._agree(request)
+        return self._signatures(request, self._release.described.summarised)
+
+    def _signatures(self, request: protocol.Sign, rows: dict[str, Array]) -> protocol.Signatures:
         described = self._release.described
         curved = request.plan.signature == "sums"
         samples = described.stirred(self._schema) if curved else described.samples
         inputs = Inputs(samples, self._schema, self._reading, {})
         if described is self._release.unlabelled:
-            return summaries.whereabouts(inputs, described.summarised, request.plan)
-        return self._recipe.sign(inputs, described.summarised, request.room)
+            return summaries.whereabouts(inputs, rows, request.plan)
+        return self._recipe.sign(inputs, rows, request.room)
 
     def enrol(self, request: protocol.Enrol) -> protocol.Scores:
-        terms = request.but(deliveries=[], parcels=[])
-        if self._store.has(protocol.Enrol):
-            _same(terms.but(scales=self._store.load(protocol.Enrol).scales), terms, "scales")
-        self._store.save(terms)
+        if earlier := self._store.find(protocol.Enrol):
+            _same(earlier, earlier.but(scales=request.scales), "scales")
+        self._store.save(request.but(deliveries=[], parcels=[]))
         vars(self).pop("_learner", None)  # an enrolment that was undone may have had another group
         holdings = Holdings(self._recipe, self._learner, Generation(), request)
         model = holdings.personal().model()
@@ -141,6 +156,7 @@ class Site:
     def close(self, request: protocol.Close) -> protocol.FinalScores:
         model = self._holdings(request).personal().model()
         model.save(self._store.model(final=True))
+        self._store.prune()
         return self._scorer.final_scores(model)
 
     def _holdings(self, step: protocol.Step) -> Holdings:

@@ -1,20 +1,28 @@
 """What a site keeps on disk, so that it can restart between any two messages.
 
 STORE/model/                     the last finished model, or else the first enrolment's
+STORE/results.json, report.html  how that model scores
 STORE/runs/RUN/sent.jsonl        everything that was sent
 STORE/runs/RUN/terms, sign, enrol    what stays fixed through the run
 STORE/runs/RUN/generation-N      encoders and the recipe's state after the site's N-th step
+STORE/runs/RUN/visit             where the site stands in a standing federation
 """
 
+import logging
+import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 from client_app.sent_log import SentLog
 from fedsift import files
-from fedsift.protocol import Reading, Step
+from fedsift.protocol import Enrol, Reading, Sign, Step
 from fedsift.records import Finite, Memory, Record
 
+log = logging.getLogger("fedsift")
 R = TypeVar("R", bound=Record)
+RUNS_KEPT = 3
+"""Of earlier runs, only the log stays. If one is resumed, the site is enrolled again."""
 
 
 class NoStoreError(Exception):
@@ -28,6 +36,22 @@ class Terms(Record):
     fingerprint: str
     unlabelled: str | None = None
     """The same for the samples without a label. Format 1 has none."""
+
+    @classmethod
+    def of(cls, reading: Reading, fingerprints: tuple[str, str]) -> "Terms":
+        return cls(reading=reading, fingerprint=fingerprints[0], unlabelled=fingerprints[1])
+
+
+class Visit(Record):
+    state: str = ""
+    """A hash of the data and the owner's settings. It stays here; the edition stands for it."""
+    edition: str = ""
+    refitted: str = ""
+    finished: str = ""
+    model: str = ""
+    """A hash of the model that `finished` stands for."""
+    logged: int = 0
+    """Where this visit starts in the log. Budgets count from there."""
 
 
 class Generation(Record):
@@ -62,6 +86,26 @@ class Store:
     def has(self, kind: type[Record]) -> bool:
         return self._path(kind).exists()
 
+    def find(self, kind: type[R]) -> R | None:
+        try:
+            return self.load(kind)
+        except NoStoreError:
+            return None
+
+    def is_enrolled(self) -> bool:
+        """Whether all that an enrolment left is still whole."""
+        with suppress(NoStoreError):
+            self.load(Sign), self.load(Enrol), self._load(self._folder / "generation-1", Generation)
+            return True
+        return False
+
+    def prune(self) -> None:
+        """Drop the state of old runs, and this one's model from its enrolment."""
+        shutil.rmtree(self._folder / "model", ignore_errors=True)
+        others = {path.parent for path in self._root.glob("runs/*/terms")} - {self._folder}
+        for folder in sorted(others, key=lambda each: -each.stat().st_mtime)[RUNS_KEPT - 1 :]:
+            _clear(folder)
+
     def load(self, kind: type[R]) -> R:
         return self._load(self._path(kind), kind)
 
@@ -80,4 +124,16 @@ class Store:
     def _load(self, path: Path, kind: type[R]) -> R:
         if not path.exists():
             raise NoStoreError
-        return files.load(path, kind)
+        try:
+            return files.load(path, kind)
+        except files.DamagedError:
+            log.warning("%s is damaged. The site drops its state of this run, and rejoins.", path)
+            _clear(self._folder)
+            raise NoStoreError from None
+
+
+def _clear(folder: Path) -> None:
+    shutil.rmtree(folder / "model", ignore_errors=True)
+    for path in folder.iterdir():
+        if path.name != "sent.jsonl":
+            path.unlink()

@@ -3,21 +3,30 @@
 import csv
 import hashlib
 import io
+import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from filelock import FileLock, Timeout
 
 from fedsift.errors import UserError
 from fedsift.records import Record
 
 FORMAT = 1
-"""Of summaries, histories, rosters and bundles."""
+"""Of summaries, histories, receipts and bundles."""
 RECORD_FORMAT = 3
 """Of checkpoints, stores and models. Earlier ones lack some fields, whose defaults stand in."""
 _MAGIC = b"fedsift format "
 R = TypeVar("R", bound=Record)
+
+
+class DamagedError(UserError):
+    """A file of ours that cannot be read, though no later version wrote it."""
 
 
 def write(path: Path, data: bytes | str) -> None:
@@ -44,7 +53,44 @@ def load(path: Path, kind: type[R]) -> R:
         check_format(path, int(header.removeprefix(_MAGIC)), RECORD_FORMAT)
         return kind.unpack(body, stored=True)
     except ValueError:
-        raise UserError(f"{path} is damaged. Restore it from a backup.") from None
+        raise DamagedError(f"{path} is damaged. Restore it from a backup.") from None
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write(path, json.dumps({"format": FORMAT, **content}, indent=1) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = dict(json.loads(path.read_text(encoding="utf-8")))
+    except (ValueError, TypeError):
+        raise DamagedError(f"{path} is damaged. Restore it from a backup.") from None
+    check_format(path, content.get("format"))
+    return content
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+@contextmanager
+def locked(folder: Path, otherwise: str) -> Iterator[None]:
+    """Hold a folder for this process. `otherwise` follows its name in the error."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(timeout=0.5)  # `is_locked` holds it for a moment
+    except Timeout:
+        raise UserError(f"{folder} {otherwise}") from None
+    with lock:
+        yield
+
+
+def is_locked(folder: Path) -> bool:
+    try:
+        with FileLock(folder / ".lock", timeout=0):
+            return False
+    except OSError as error:
+        return isinstance(error, Timeout)
 
 
 def check_format(path: Path, found: object, latest: int = FORMAT) -> None:

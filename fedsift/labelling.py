@@ -105,7 +105,8 @@ class OneLabel(Labelling):
     def confusion(self, targets: Array, decisions: Array) -> Array:
         """(true, predicted) counts."""
         counts = np.zeros((targets.shape[1],) * 2, "i4")
-        np.add.at(counts, (targets.argmax(axis=1), decisions.argmax(axis=1)), 1)
+        if len(targets):
+            np.add.at(counts, (targets.argmax(axis=1), decisions.argmax(axis=1)), 1)
         return counts
 
 

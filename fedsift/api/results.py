@@ -8,9 +8,10 @@ import pandas as pd
 
 from fedsift import files
 from fedsift.errors import UserError, nearest
+from fedsift.files import read_json
 from fedsift.predictor import Predictor
 from fedsift.report import comparison, words
-from fedsift.report.outputs import read_json, read_run
+from fedsift.report.outputs import read_run
 
 
 class RunResult:

@@ -6,11 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from fedsift.data.federation import open_federation
 from fedsift.references import reference_to
 from fedsift.settings import DEMO, Config, Settings
 from fedsift.study import Study, read_study
 from server_app.catalogue import configure
 from strategies.recipe import is_installed
+from strategies.sift import Sift
 
 
 def open_study(folder: Path | None, given: Config) -> Study:
@@ -27,6 +29,20 @@ def checked(study: Study, given: Config, also: Sequence[str] = ()) -> Study:
     recipe = strategy.final_plan().recipe
     config = strategy.config() | {"strategy": strategy.settings.strategy}
     return replace(study, config=config, recipe="" if is_installed(recipe) else recipe)
+
+
+def is_light(study: Study) -> bool:
+    """Whether the light install can run it: sift's own heads, on signals and tables."""
+    strategy = configure(study.config)
+    if (
+        type(strategy) is not Sift
+        or strategy.settings.encoder != "auto"
+        or strategy.settings.tracker
+    ):
+        return False
+    federation = open_federation(strategy.settings)
+    sites = (federation.readers[name]() for name in federation.names)
+    return all(c.kind in ("signal", "table") for site in sites for c in site.columns.values())
 
 
 def out_folder(config: Config, stem: str) -> Path:

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from fedsift import logs
-from fedsift.cli import compare, data, deploy, models, run
+from fedsift.cli import compare, data, deploy, models, run, status
 from fedsift.errors import RunError, UserError
 
 app = typer.Typer(
@@ -26,6 +26,7 @@ for command in (
     deploy.provision,
     deploy.serve,
     deploy.join,
+    status.status,
 ):
     app.command()(command)
 

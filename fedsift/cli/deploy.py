@@ -1,18 +1,18 @@
 """`fedsift provision`, `fedsift serve` and `fedsift join`."""
 
-import json
+import re
 import signal
 import sys
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from fedsift import files
 from fedsift.cli import options
 from fedsift.cli.run import print_summary
 from fedsift.errors import UserError
-from fedsift.references import resolve
 from fedsift.report.words import printable
 from fedsift.study import Study, overrides
 
@@ -23,13 +23,16 @@ def provision(
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="[default: 9092]")] = None,
     site: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Add a site.")] = None,
     revoke: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Shut one out.")] = None,
+    erase: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Revoke one, and take its sums out.")
+    ] = None,
     compose: Annotated[
         Path | None,
         typer.Option(metavar="STUDY", help="Add every site in a study's data; write compose.yaml."),
     ] = None,
 ) -> None:
     """Make or change a federation's credentials."""
-    from fedsift.api.studies import checked, open_study
+    from fedsift.api.studies import checked, is_light, open_study
     from fedsift.data.federation import site_paths
     from fedsift.deploy import credentials
     from fedsift.deploy.compose import write_compose
@@ -39,15 +42,24 @@ def provision(
     data = site_paths(Settings.of(study.config)) if study else {}
     if compose and host not in (None, "coordinator"):
         raise UserError("With --compose, sites dial the host 'coordinator'. Leave --host out.")
-    added = [*(site or []), *(name for name in data if name not in (revoke or []))]
-    roster = credentials.provision(
-        folder, "coordinator" if compose else host, port, added, revoke or []
-    )
+    revoke, erase = revoke or [], erase or []
+    added = [*(site or []), *(name for name in data if name not in [*revoke, *erase])]
+    dialled = "coordinator" if compose else host
+    roster = credentials.provision(folder, dialled, port, added, revoke, erase)
     print(f"The coordinator, at {roster.address}, needs {folder / 'coordinator'}")
-    for name in roster.sites:
+    for name in roster.sites if added or not (revoke or erase) else ():
         print(printable(f"Site {name} needs {credentials.bundle_folder(folder, name)}"))
+    for name in (name for name in revoke if name not in erase):
+        print(printable(f"Site {name} is revoked. What it has sent stays; --erase takes that out."))
+    if erase:
+        from fedsift.api.erasure import carry_out
+
+        print("\n".join(map(printable, carry_out(folder / "coordinator", erase))))
     if study:
-        print(f"Start it with: docker compose -f {write_compose(folder, roster, data, study)} up")
+        light = is_light(study)
+        print(f"Build the image in the checkout with: docker compose build{' full' * (not light)}")
+        path = write_compose(folder, roster, data, study, "fedsift-light" if light else "fedsift")
+        print(f"Start it with: docker compose -f {path} up")
 
 
 def serve(
@@ -62,22 +74,27 @@ def serve(
     listen: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="[default: every interface]")
     ] = None,
+    standing: Annotated[
+        bool, typer.Option("--standing", help="Serve visits until stopped, with no rounds.")
+    ] = False,
 ) -> None:
     """Be the coordinator: admit the roster's sites and run the study."""
-    from fedsift.api.studies import checked, open_study, out_folder
-    from fedsift.deploy import coordinator
+    from fedsift.api import serving
+    from fedsift.api.studies import checked, open_study
 
     flags = {"strategy": strategy, "rounds": rounds, "seed": seed, "out": out}
     given = options.given(sets, resume=resume or None, **flags)
     base = open_study(study, given)
     chosen = checked(base if study else Study(Path.cwd()), given)
-    folder = out_folder(chosen.config, "run")
     if (credentials / "coordinator").is_dir():
         credentials /= "coordinator"
-    _exit_on_sigterm(1)
-    chosen = replace(chosen, config=chosen.config | {"out": str(folder)})
-    coordinator.serve(credentials, chosen, resolve(chosen.server_app), listen)
-    print_summary(json.loads((folder / "summary.json").read_text(encoding="utf-8")), folder)
+    _exit_on_sigterm(0 if standing else 1)
+    if standing:
+        with suppress(KeyboardInterrupt):
+            serving.stand(credentials, chosen, listen)
+    else:
+        folder = serving.run(credentials, chosen, listen)
+        print_summary(files.read_json(folder / "summary.json"), folder)
 
 
 def join(
@@ -89,13 +106,30 @@ def join(
     sets: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="An owner's setting.")
     ] = None,
+    once: Annotated[bool, typer.Option("--once", help="Make one visit, and exit.")] = False,
+    every: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Visit at this interval: 30m, 6h, 1d.")
+    ] = None,
 ) -> None:
     """Be a site: check the data, connect, and keep reconnecting."""
     from client_app.app import app
     from fedsift.deploy import site
 
-    _exit_on_sigterm(0)
-    site.join(bundle, data, store, overrides(sets or []), app)
+    if once and every:
+        raise UserError("Give --once or --every, not both.")
+    interval = _seconds(every) if every else None
+    _exit_on_sigterm(1 if once else 0)
+    with site.caller(
+        bundle, data, store, overrides(sets or []), app, once or bool(every)
+    ) as caller:
+        caller.visit() if once else caller.repeat(interval)
+
+
+def _seconds(text: str) -> float:
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(s|m|min|h|d)", text.strip().lower())
+    if not match or not float(match[1]):
+        raise UserError(f"--every cannot be '{text}'. Give a time such as 90s, 30m, 6h or 1d.")
+    return min(float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86_400}[match[2][0]], 1e9)
 
 
 def _exit_on_sigterm(code: int) -> None:

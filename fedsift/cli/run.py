@@ -31,7 +31,9 @@ def run(
 
 def report(out: Annotated[Path, typer.Argument(help="A run's output folder.")]) -> None:
     """Rebuild OUT/report.html."""
-    if not (out / "history.jsonl").exists() and not (out / "comparison.json").exists():
+    if not any(
+        (out / name).exists() for name in ("history.jsonl", "summary.json", "comparison.json")
+    ):
         raise UserError(f"{out} holds no run. Give the folder that has history.jsonl.")
     print(write_report(out))
 

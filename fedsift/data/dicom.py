@@ -12,6 +12,7 @@ from fedsift import limits
 from fedsift.data.pixels import TOO_LARGE, chosen_frame, stretched
 from fedsift.data.samples import Column, Media
 from fedsift.errors import UserError
+from fedsift.optional import require
 from fedsift.records import Array
 
 _PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
@@ -38,6 +39,7 @@ def patients(columns: Iterable[Column]) -> list[str] | None:
 def _patient(path: Path) -> str:
     if not is_dicom(path):
         return ""
+    require("pydicom", "DICOM")
     import pydicom
 
     try:
@@ -51,6 +53,7 @@ def _patient(path: Path) -> str:
 
 def read_dicom(media: Media) -> Array:
     """(rows, columns) or (rows, columns, 3) bytes."""
+    require("pydicom", "DICOM")
     import pydicom
 
     syntax = ""

@@ -11,6 +11,7 @@ from fedsift.data.dicom import is_dicom, read_dicom
 from fedsift.data.pixels import TOO_LARGE, chosen_frame, stretched
 from fedsift.data.samples import Media
 from fedsift.errors import UserError
+from fedsift.optional import require
 from fedsift.records import Array
 
 _TAGS = ExifTags.Base
@@ -75,6 +76,7 @@ def _is_deep_colour(file: Any) -> bool:
 
 def _deep_colour(file: Any, media: Media) -> Image.Image:
     """Pillow keeps only the high byte, which leaves 16 levels of a 12-bit camera's 4,096."""
+    require("imagecodecs", "16-bit colour")
     import imagecodecs
 
     if file.format == "PNG":

@@ -8,6 +8,7 @@ import numpy as np
 from fedsift.data.dicom import is_dicom
 from fedsift.data.samples import Media
 from fedsift.errors import UserError
+from fedsift.optional import require
 from fedsift.protocol import Kind
 from fedsift.records import Array
 
@@ -30,6 +31,7 @@ def kind_of(path: Path, legacy: bool = False) -> Kind | None:
 
 def read_audio(media: Media, rate: int) -> Array:
     """The first half minute, in mono at `rate`."""
+    require("soundfile", "Audio")
     import soundfile
     from scipy.signal import resample_poly
 

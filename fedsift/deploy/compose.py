@@ -16,7 +16,9 @@ from fedsift.study import Study
 IMAGE_USER = 10001
 
 
-def write_compose(folder: Path, roster: Roster, data: Mapping[str, Path], study: Study) -> Path:
+def write_compose(
+    folder: Path, roster: Roster, data: Mapping[str, Path], study: Study, image: str
+) -> Path:
     """Containers run as the user who provisions, so that they can read the keys; never as root."""
     folder = folder.resolve()
     user, group = (os.getuid(), os.getgid()) if os.getuid() else (IMAGE_USER, IMAGE_USER)
@@ -30,7 +32,7 @@ def write_compose(folder: Path, roster: Roster, data: Mapping[str, Path], study:
                 os.chown(path, user, group)
         mounts = [(state, "/state", False), *((path, at, True) for at, path in read.items())]
         return {
-            "image": "fedsift",
+            "image": image,
             "user": f"{user}:{group}",
             "command": [word.replace("$", "$$") for word in command],
             "restart": "on-failure:5",

@@ -1,79 +1,84 @@
-"""`fedsift serve`: a SuperLink that admits the roster, and the study run on it."""
+"""`fedsift serve`: a SuperLink that admits the roster, and the grid that reaches its sites."""
 
 import logging
-import subprocess
+import os
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from flwr.serverapp import ServerApp
+from flwr.app import Context
 
+from fedsift.deploy import process
 from fedsift.deploy.credentials import Roster
-from fedsift.deploy.process import flower, free_port
-from fedsift.deploy.runtime import SuperLink, Unreachable
+from fedsift.deploy.runtime import FleetGrid, SuperLink, Unreachable
 from fedsift.errors import RunError, UserError
 from fedsift.study import CLIENT_APP, SERVER_APP, Study, project_text
 
 log = logging.getLogger("fedsift")
 
 
-def serve(credentials: Path, study: Study, app: ServerApp, listen: str | None) -> None:
-    """Flower's own state is not kept: after a restart, sites reconnect and the checkpoint rules."""
+@contextmanager
+def listening(
+    credentials: Path, study: Study, listen: str | None
+) -> Iterator[tuple[FleetGrid, Context]]:
+    """Flower's own state is not kept: after a restart, sites reconnect and our files rule."""
     roster_file = credentials / "roster.json"
-    roster, port = Roster.read(roster_file), free_port()
-    if not roster.sites:
-        raise UserError(f"{roster_file} has no sites. Add some with `fedsift provision --site`.")
-    config = study.config | (
-        {"sites": len(roster.sites)} if study.config["sites"] == "auto" else {}
-    )
+    roster, port = Roster.read(roster_file), process.free_port()
     listen = listen or f"{'[::]' if ':' in roster.host else '0.0.0.0'}:{roster.port}"
     arguments = [
         *("--isolation", "process", "--enable-supernode-auth", "--fleet-api-address", listen),
         *("--host", "127.0.0.1", "--port", port, "--ssl-ca-certfile", credentials / "ca.crt"),
-        *(
-            "--ssl-certfile",
-            credentials / "server.crt",
-            "--ssl-keyfile",
-            credentials / "server.key",
-        ),
+        *("--ssl-certfile", credentials / "server.crt"),
+        *("--ssl-keyfile", credentials / "server.key"),
     ]
-    done = threading.Event()
+    done, environment = threading.Event(), os.environ | {process.ROSTER: str(roster_file)}
     with (
         tempfile.TemporaryDirectory() as home,
-        flower("flower-superlink", Path(home), *arguments) as child,
+        process.flower("flower-superlink", Path(home), environment, *arguments) as child,
     ):
         link = SuperLink(port, (credentials / "ca.crt").read_bytes())
-        _start(link, roster, child, listen)
-        log.info("Listening on %s for %d sites.", listen, len(roster.sites))
-        threading.Thread(target=_follow, args=(link, roster_file, done), daemon=True).start()
+        if not _start(link, roster, child):
+            raise RunError(f"Cannot listen on {listen}:{process.last_words(Path(home))}")
         try:
             with link.run(_bundle(study)) as (grid, context):
-                context.run_config = config
-                app(grid, context)
+                grid.roll = roster.roll()
+                following = link, grid, roster_file, done
+                threading.Thread(target=_follow, args=following, daemon=True).start()
+                log.info("Listening on %s for %d sites.", listen, len(roster.sites))
+                yield grid, context
         except Unreachable as error:
             raise RunError("The SuperLink stopped answering. Start again with --resume.") from error
         finally:
             done.set()
 
 
-def _start(link: SuperLink, roster: Roster, child: "subprocess.Popen[bytes]", listen: str) -> None:
+def _start(link: SuperLink, roster: Roster, child: process.Child) -> bool:
     end = time.monotonic() + 300
     while child.poll() is None and time.monotonic() < end:
         try:
-            return link.admit_only(roster.sites)
+            link.admit_only(roster.sites)
+            return True
         except Unreachable:
             time.sleep(0.2)
-    raise RunError(f"The SuperLink did not start. See above, and check that {listen} is free.")
+    return False
 
 
-def _follow(link: SuperLink, roster_file: Path, done: threading.Event) -> None:
-    """Apply additions and revocations while the run goes on."""
-    while not done.wait(2):
+def _follow(link: SuperLink, grid: FleetGrid, roster_file: Path, done: threading.Event) -> None:
+    """Apply additions and revocations while the coordinator runs."""
+    applied = None
+    while not done.wait(0.5):
         try:
-            link.admit_only(Roster.read(roster_file).sites)
-        except (UserError, Unreachable) as error:
-            log.warning("The roster could not be applied: %s", error)
+            about = roster_file.stat()
+            if (stamp := (about.st_ino, about.st_mtime_ns, about.st_size)) != applied:
+                roster = Roster.read(roster_file)
+                link.admit_only(roster.sites)
+                grid.roll, applied = roster.roll(), stamp
+        except (UserError, OSError, Unreachable) as error:
+            if not done.wait(5):
+                log.warning("The roster could not be applied: %s", error)
 
 
 def _bundle(study: Study) -> dict[str, bytes]:

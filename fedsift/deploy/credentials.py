@@ -1,7 +1,7 @@
 """A certificate authority, the coordinator's certificate, a key per site, and the roster.
 
 DIR/authority.key    signs the coordinator's certificate; needed only to renew that
-DIR/coordinator/     ca.crt, server.crt, server.key, roster.json
+DIR/coordinator/     ca.crt, server.crt, server.key, roster.json, served.json
 DIR/sites/NAME/      a site's bundle: ca.crt, site.key, site.json
 """
 
@@ -9,6 +9,7 @@ import ipaddress
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Self
@@ -23,6 +24,7 @@ from pydantic import Field
 from fedsift import files, limits
 from fedsift.errors import UserError, nearest
 from fedsift.records import Record
+from fedsift.transport import Roll
 
 YEARS = 10
 
@@ -37,7 +39,7 @@ class Document(Record):
     def read(cls, path: Path) -> Self:
         try:
             content = json.loads(path.read_text(encoding="utf-8"))
-            files.check_format(path, content["format"])
+            files.check_format(path, content["format"], cls.model_fields["format"].default)
             return cls.model_validate(content)
         except (OSError, ValueError, KeyError, TypeError):
             raise UserError(
@@ -45,11 +47,26 @@ class Document(Record):
             ) from None
 
 
+class Removal(Record):
+    name: str
+    key: str
+    time: str
+    erase: bool
+
+
 class Roster(Document):
+    format: int = 2
     host: str
     port: Annotated[int, Field(ge=1, le=65535)]
     sites: dict[str, str] = {}
     """Each site's public key, as PEM."""
+    removed: list[Removal] = []
+    """Format 1 kept no record of them."""
+
+    def roll(self) -> Roll:
+        revoked = frozenset(each.name for each in self.removed) - set(self.sites)
+        erasures = tuple((each.name, each.time) for each in self.removed if each.erase)
+        return Roll(frozenset(self.sites), revoked, erasures)
 
     @property
     def address(self) -> str:
@@ -61,8 +78,30 @@ class Bundle(Document):
     coordinator: str
 
 
+class Served(Document):
+    """The output folders of `serve`, in which an erasure must look."""
+
+    folders: list[str] = []
+
+    @classmethod
+    def of(cls, credentials: Path) -> "Served":
+        path = credentials / "served.json"
+        return cls.read(path) if path.exists() else cls()
+
+    @classmethod
+    def add(cls, credentials: Path, out: Path) -> None:
+        with suppress(OSError, UserError):  # a container may have the credentials read-only
+            kept = [each for each in cls.of(credentials).folders if Path(each).exists()]
+            cls(folders=sorted({*kept, str(out.resolve())})).write(credentials / "served.json")
+
+
 def provision(
-    folder: Path, host: str | None, port: int | None, add: Sequence[str], revoke: Sequence[str]
+    folder: Path,
+    host: str | None,
+    port: int | None,
+    add: Sequence[str],
+    revoke: Sequence[str],
+    erase: Sequence[str] = (),
 ) -> Roster:
     """Make what is missing and change only what is asked: other sites' bundles stay valid."""
     path = folder / "coordinator" / "roster.json"
@@ -76,8 +115,10 @@ def provision(
         raise UserError(f"{folder} is new. Give --host, the name or address that sites will dial.")
     else:
         roster = Roster(host=host, port=port or 9092)
-    for name in revoke:
-        if name not in roster.sites:
+    former = {each.name for each in roster.removed}
+    for name in [*revoke, *erase]:
+        was_one = name in erase and (name in former or bundle_folder(folder, name).exists())
+        if name not in roster.sites and not was_one:
             hint = f" Did you mean '{nearest(name, roster.sites)}'?" if roster.sites else ""
             raise UserError(f"The roster has no site '{name}'.{hint}")
     for name in add:
@@ -88,12 +129,15 @@ def provision(
 
     if not (path.parent / "server.crt").exists():
         _certify(folder, roster.host)
-    for name in revoke:
-        roster.sites.pop(name, None)
+    for name in dict.fromkeys([*revoke, *erase]):
+        key = roster.sites.pop(name, "")
+        if key or not {each.name: each.erase for each in roster.removed}.get(name):
+            time = datetime.now(UTC).isoformat(timespec="milliseconds")
+            roster.removed.append(Removal(name=name, key=key, time=time, erase=name in erase))
     for name in add:
         if name not in roster.sites:
             roster.sites[name] = _make_bundle(folder, name, roster.address)
-    roster.write(path)
+    roster.but(format=2).write(path)
     return roster
 
 

@@ -1,55 +1,51 @@
 """Flower's SuperLink and SuperNode as children that end when their parent does, however it ends."""
 
-import logging
 import os
-import signal
 import socket
 import subprocess
 import sys
-import threading
-import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from importlib.metadata import entry_points
 from pathlib import Path
+
+Child = subprocess.Popen[bytes]
+ROSTER, STORE_ID = "FEDSIFT_ROSTER", "FEDSIFT_STORE_ID"
+"""In a child's environment: the roster's path, and a name for the site's store."""
+REVOKED, UNKNOWN, IN_USE = "revoked", "not on the roster", "in use"
+"""Why a SuperLink turns a key away."""
 
 
 @contextmanager
-def flower(command: str, home: Path, *arguments: object) -> Iterator["subprocess.Popen[bytes]"]:
-    environment = os.environ | {"FLWR_HOME": str(home)}
-    line = [sys.executable, "-P", "-m", __name__, command, *map(str, arguments)]
-    child = subprocess.Popen(line, stdin=subprocess.PIPE, stdout=sys.__stderr__, env=environment)
+def flower(
+    command: str, home: Path, environment: Mapping[str, str], *arguments: object
+) -> Iterator[Child]:
+    """Its own log goes to a file, unless FLWR_LOG_LEVEL asks to see it."""
+    line = [sys.executable, "-P", "-m", "fedsift.deploy.child", command, *map(str, arguments)]
+    with (home / "flower.log").open("wb") as log:
+        child = subprocess.Popen(
+            line,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=None if "FLWR_LOG_LEVEL" in os.environ else log,
+            env={**environment, "FLWR_HOME": str(home)},
+        )
+    assert child.stdin
     try:
         yield child
     finally:
+        child.stdin.close()
         try:
-            child.communicate(timeout=15)
+            child.wait(10)
         except subprocess.TimeoutExpired:
             child.kill()
             child.wait()
 
 
+def last_words(home: Path) -> str:
+    lines = (home / "flower.log").read_text(errors="replace").strip().splitlines()
+    return "".join(f"\n  {line}" for line in lines[-6:])
+
+
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
-
-
-def _end_with_parent() -> None:
-    """A SuperNode that is told to stop signs off, so its site can rejoin at once."""
-    while os.read(sys.stdin.fileno(), 1):  # the pipe closes with the parent
-        pass
-    os.kill(os.getpid(), signal.SIGTERM)
-    threading.Event().wait(10)
-    os._exit(1)
-
-
-if __name__ == "__main__":
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    if "FLWR_LOG_LEVEL" not in os.environ:
-        logging.disable(logging.INFO)
-    del sys.argv[0]
-    try:
-        entry_points(group="console_scripts")[sys.argv[0]].load()()
-    except Exception:  # Flower's other threads would keep the process alive, and deaf
-        traceback.print_exc()
-        os._exit(1)

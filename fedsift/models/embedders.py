@@ -1,12 +1,8 @@
 """Embedding a modality: each sample once, then from a cache on disk."""
 
 import hashlib
-import os
-import sqlite3
 from collections.abc import Sequence
-from contextlib import closing
 from functools import cache
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +11,8 @@ from fedsift.data.samples import Column
 from fedsift.errors import UserError
 from fedsift.frame import standardise
 from fedsift.models.bank import Bank
+from fedsift.models.cache import Cache
+from fedsift.optional import require
 from fedsift.protocol import Kind, Moments, Reading, Shape
 from fedsift.records import Array
 
@@ -48,16 +46,13 @@ def embed(column: Column, shape: Shape, moments: Moments | None, reading: Readin
 
     method = f"{shape.embedder} {reading.precision}".encode() + (moments.pack() if moments else b"")
     keys = {row: hashlib.sha256(method + column.digests[row]).digest()[:20] for row in rows}
-    with closing(_open_cache()) as database:
+    with Cache() as kept:
         missing = []
         for row, key in keys.items():
-            found = database.execute(
-                "SELECT vector FROM embeddings WHERE key = ?", [key]
-            ).fetchone()
-            if found:
-                embeddings[row] = np.frombuffer(found[0], "<f4")
-            else:
+            if (vector := kept.get(key, shape.width)) is None:
                 missing.append(row)
+            else:
+                embeddings[row] = vector
         if not missing:
             return embeddings
         embedder = _embedder(shape, reading)
@@ -75,9 +70,8 @@ def embed(column: Column, shape: Shape, moments: Moments | None, reading: Readin
             embeddings[batch] = embedder.embed(values)
             if not np.isfinite(embeddings[batch]).all():
                 raise UserError("The embedder gave NaN or infinity. Try precision=float32.")
-            with database:
-                entries = [(keys[row], embeddings[row].tobytes()) for row in batch]
-                database.executemany("INSERT OR REPLACE INTO embeddings VALUES (?, ?)", entries)
+            kept.put({keys[row]: embeddings[row] for row in batch})
+        kept.trim(in_use=embeddings.nbytes)
     return embeddings
 
 
@@ -92,15 +86,7 @@ _bank = cache(Bank)
 
 @cache
 def _pretrained(kind: Kind, name: str, precision: str, legacy: bool) -> Embedder:
+    require("torch", f"Embedding {kind} data")
     from fedsift.models.pretrained import Pretrained
 
     return Pretrained(kind, name, precision == "auto", legacy)
-
-
-def _open_cache() -> sqlite3.Connection:
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(os.environ.get("FEDSIFT_CACHE") or base / "fedsift")
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    database = sqlite3.connect(folder / "embeddings-1.sqlite", timeout=60)
-    database.execute("CREATE TABLE IF NOT EXISTS embeddings (key BLOB PRIMARY KEY, vector BLOB)")
-    return database

@@ -12,6 +12,7 @@ import numpy as np
 
 from fedsift.errors import UserError, nearest
 from fedsift.models.inputs import Inputs
+from fedsift.optional import require
 from fedsift.protocol import JOINT, Kind, Plan, Schema
 from fedsift.records import Array, Weights
 from fedsift.references import is_reference
@@ -117,6 +118,7 @@ def build(plan: Plan, schema: Schema, name: str) -> Encoder:
         from fedsift.models.head import Head
 
         return Head(plan, schema, name)
+    require("torch", "Training a network, as this strategy or 'encoder' does,")
     from fedsift.models.network import Network
 
     return Network(plan, schema, name)

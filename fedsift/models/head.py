@@ -12,6 +12,7 @@ import numpy as np
 from fedsift.labelling import ONE_LABEL
 from fedsift.models.encoders import Lesson, Parts
 from fedsift.models.inputs import Inputs
+from fedsift.optional import require
 from fedsift.protocol import Plan, Schema
 from fedsift.records import Array, Weights
 
@@ -69,6 +70,7 @@ class Head:
         """The gradient of the summed loss with respect to the logits."""
         if lesson.loss is None:
             return self._labels.probabilities(logits) - lesson.targets
+        require("torch", "A recipe's own loss")
         from fedsift.models.network import loss_gradient
 
         return len(logits) * loss_gradient(lesson.loss, logits, lesson.targets)

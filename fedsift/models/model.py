@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -109,15 +110,14 @@ class Model(Record):
         path = folder / "model.json"
         if not path.is_file():
             raise UserError(f"{folder} has no model.json. Give a folder like OUT/sites/NAME/model.")
-        try:
-            about = json.loads(path.read_text(encoding="utf-8"))
-            files.check_format(path, about["format"], files.RECORD_FORMAT)
-            arrays = safetensors.numpy.load_file(folder / Path(about["weights"]).name)
-            return cls.model_validate(_with_arrays(about["model"], arrays))
-        except (ValueError, KeyError, TypeError, OSError, safetensors.SafetensorError):
-            raise UserError(
-                f"The model in {folder} is damaged. Copy the whole folder again."
-            ) from None
+        tried = None
+        while (text := path.read_bytes()) != tried:  # it may be replaced while it is being read
+            with suppress(ValueError, KeyError, TypeError, OSError, safetensors.SafetensorError):
+                about = json.loads(tried := text)
+                files.check_format(path, about["format"], files.RECORD_FORMAT)
+                arrays = safetensors.numpy.load((folder / Path(about["weights"]).name).read_bytes())
+                return cls.model_validate(_with_arrays(about["model"], arrays))
+        raise UserError(f"The model in {folder} is damaged. Copy the whole folder again.")
 
 
 _ARRAY = None

@@ -9,6 +9,14 @@ The coordinator sends a `Request`, and the site answers with one `Reply`:
     Offer    -> Bids           each round
     Collect  -> Uploads        each round, from chosen sites only
     Close    -> FinalScores    once
+    Notice   -> nothing        to a site that is turned away
+
+A visit to a standing federation has each of these only if it brings something new, and a Notice:
+
+    Greet      -> Greeting
+    Contribute -> Signatures   in the frame, and in the next one while that is being revised
+    Refit      -> Scores
+    Finish     -> FinalScores
 
 `replies.py` is all that a site ever sends.
 """
@@ -17,6 +25,7 @@ from fedsift.protocol.replies import (
     Bids,
     Description,
     FinalScores,
+    Greeting,
     Initial,
     RawBid,
     Refusal,
@@ -28,12 +37,18 @@ from fedsift.protocol.replies import (
 )
 from fedsift.protocol.requests import (
     REQUESTS,
+    VISITING,
     Close,
     Collect,
+    Contribute,
     Describe,
     Draft,
     Enrol,
+    Finish,
+    Greet,
+    Notice,
     Offer,
+    Refit,
     Request,
     Setup,
     Sign,
@@ -59,9 +74,10 @@ from fedsift.protocol.terms import (
 )
 
 __all__ = [
-    "JOINT", "REQUESTS", "RULES", "VERSION", "Bids", "Budget", "Close", "Collect", "Content",
-    "Delivery", "Describe", "Description", "Draft", "Enrol", "Factor", "FinalScores", "HeadStart",
-    "Initial", "Kind", "Moments", "Offer", "Parcel", "Plan", "Pooled", "RawBid", "Reading",
-    "Refusal", "Reply", "Request", "Schema", "Scores", "Setup", "Shape", "Sign", "Signature",
-    "Signatures", "Step", "Uploads",
+    "JOINT", "REQUESTS", "RULES", "VERSION", "VISITING", "Bids", "Budget", "Close", "Collect",
+    "Content", "Contribute", "Delivery", "Describe", "Description", "Draft", "Enrol", "Factor",
+    "FinalScores", "Finish", "Greet", "Greeting", "HeadStart", "Initial", "Kind", "Moments",
+    "Notice", "Offer", "Parcel", "Plan", "Pooled", "RawBid", "Reading", "Refit", "Refusal", "Reply",
+    "Request", "Schema", "Scores", "Setup", "Shape", "Sign", "Signature", "Signatures", "Step",
+    "Uploads",
 ]  # fmt: skip

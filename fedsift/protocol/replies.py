@@ -21,6 +21,7 @@ from fedsift.protocol.terms import (
     Natural,
     Payload,
     Shape,
+    Token,
     nbytes,
 )
 from fedsift.records import Finite, Record
@@ -80,6 +81,18 @@ class Description(Reply):
             if name not in self.modalities or len(moments.mean) != self.modalities[name].width:
                 raise ValueError("moments do not match the embedding")
         return self
+
+
+class Greeting(Reply):
+    purpose = "description"
+
+    edition: Token
+    """Random, and drawn anew when the site's data or its owner's settings change."""
+    refitted: Token
+    finished: Token
+    """The stamps of the last such requests that the site's store still has the results of."""
+    description: Description | None = None
+    """None if the coordinator has this edition's."""
 
 
 class Initial(Reply):

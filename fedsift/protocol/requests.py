@@ -1,7 +1,7 @@
 """What the coordinator sends."""
 
 from collections.abc import Iterator
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -17,6 +17,7 @@ from fedsift.protocol.terms import (
     Pooled,
     Reading,
     Schema,
+    Token,
     nbytes,
 )
 
@@ -111,4 +112,49 @@ class Close(Step):
     message_type = "evaluate.close"
 
 
-REQUESTS: tuple[type[Request], ...] = (Describe, Draft, Sign, Enrol, Offer, Collect, Close)
+class Notice(Request):
+    """Words for the site's owner: how a visit ended, or why a run goes on without the site."""
+
+    message_type = "query.notice"
+
+    outcome: Literal["served", "refused", "early"]
+    text: Annotated[str, Field(max_length=2000)]
+    ends_visit: bool = False
+
+
+# ---- A visit to a standing federation, whose data, classes and frame change ----
+
+
+class Greet(Describe):
+    message_type = "query.greet"
+
+    edition: Token
+    """Of the site's data, as the coordinator has it."""
+
+
+class Contribute(Sign):
+    message_type = "query.contribute"
+
+    modalities: list[str]
+
+
+class Refit(Enrol):
+    message_type = "evaluate.refit"
+
+    setup: Sign
+    stamp: Token
+    """Names all that the site is sent here, so that it need not be sent again."""
+
+
+class Finish(Close):
+    message_type = "evaluate.finish"
+
+    stamp: Token
+    """The same, with the advice."""
+
+
+VISITING = (Greet, Contribute, Refit, Finish)
+REQUESTS: tuple[type[Request], ...] = (
+    *(Describe, Draft, Sign, Enrol, Offer, Collect, Close, Notice),
+    *VISITING,
+)

@@ -10,7 +10,7 @@ from fedsift import limits
 from fedsift.labelling import Labelling, labelling
 from fedsift.records import Finite, Record, Weights
 
-VERSION = 3
+VERSION = 4
 RULES = 1
 """By which files are read and embedded today. A model or a run keeps those it began with."""
 JOINT = "(joint)"
@@ -19,6 +19,7 @@ JOINT = "(joint)"
 Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH)]
 Natural = Annotated[int, Field(ge=0, le=limits.SAMPLES)]
 ByteCount = Annotated[int, Field(ge=0, le=limits.BUDGET)]
+Token = Annotated[str, Field(pattern=r"^[0-9a-f]{0,32}$")]
 Kind = Literal["image", "signal", "table", "text", "audio"]
 Payload = tuple[str, str, int]
 """Purpose, modality and bytes of one item in a message, for the ledger."""

@@ -7,6 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from fedsift import files
 from fedsift.report import charts, comparison, words
 from fedsift.report.outputs import read_run
+from fedsift.report.site import site_answer
 
 _pages = Environment(
     loader=PackageLoader("fedsift.report"),
@@ -16,6 +17,15 @@ _pages = Environment(
     lstrip_blocks=True,
 )
 _pages.filters |= {"percent": words.percent, "size": words.size, "points": words.points}
+
+
+def write_site_report(store: Path) -> Path:
+    results = files.read_json(store / "results.json")
+    page = _pages.get_template("site.html")
+    files.write(
+        store / "report.html", page.render(site=results, answer=site_answer(results), charts=charts)
+    )
+    return store / "report.html"
 
 
 def write_report(out: Path) -> Path:

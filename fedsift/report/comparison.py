@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
 
-from fedsift.report.outputs import Run, read_json, read_run
+from fedsift.files import read_json
+from fedsift.report.outputs import Run, read_run
 from fedsift.report.words import percent, size
 
 _SCORES = {

@@ -2,13 +2,17 @@
 
 import json
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fedsift import files
 from fedsift.errors import UserError
+from fedsift.files import read_json
 from fedsift.report.words import percent, size
+
+_IN_EVERY_ENTRY = {"round", "accuracy", "answered", "bytes_up", "bytes_down", "troubles"}
 
 
 @dataclass(frozen=True)
@@ -19,21 +23,25 @@ class Run:
     groups: dict[str, Any]
 
     def answer(self) -> str:
-        name, latest = self.groups["strategy"], self.history[-1]
+        name = self.groups["strategy"]
         if self.summary is None:
+            latest = self.history[-1]
             accuracy = percent(latest["accuracy"])
             return (
                 f"{name} has not finished: after round {latest['round']}, accuracy is {accuracy}."
             )
         summary, sites = self.summary, len(self.summary["sites"])
+        if not sites:
+            return "No site has visited yet."
         up, down = (size(summary[key] / sites) for key in ("bytes_up", "bytes_down"))
         cost = f"{up} sent and {down} received per site"
         if summary["accuracy"] is None:
-            return f"{name} trained {sites} sites for {cost}, but none has test samples to score."
+            return f"{name} trained {sites} sites for {cost}, but none has scored test samples."
         gains = [site["gain"] for site in self.sites() if site["gain"] is not None]
         better, worse = sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
         unlabelled = [site for site in self.sites() if not site["n_train"] and site["n_test"]]
         right = sum((site["accuracy"] or 0) * site["n_test"] for site in unlabelled)
+        unlabelled = [site for site in unlabelled if site["accuracy"] is not None]
         without = percent(right / sum(site["n_test"] for site in unlabelled)) if unlabelled else ""
         if not gains:
             return f"With {name}, accuracy is {without} at sites without labels, for {cost}."
@@ -85,17 +93,28 @@ class Run:
 
 
 def read_run(out: Path) -> Run:
+    """Only the report needs the history and the groups, so it does without what is damaged."""
     summary = read_json(out / "summary.json") if (out / "summary.json").exists() else None
-    lines = (out / "history.jsonl").read_text(encoding="utf-8").split("\n")[:-1]  # whole ones
-    if not lines:
+    history = read_history(out)
+    if not (history or summary):
         raise UserError(f"The run in {out} stopped before its first checkpoint. Add --resume.")
-    return Run(summary, [json.loads(line) for line in lines], read_json(out / "groups.json"))
+    if summary and history and history[-1]["round"] > summary["rounds"] + ("close" in history[-1]):
+        summary = None  # of an earlier close
+    groups = {
+        "strategy": summary["strategy"] if summary else "The run",
+        "sites": len(summary["sites"]) if summary else history[0]["answered"],
+        "modalities": None,
+    }
+    with suppress(FileNotFoundError, files.DamagedError):
+        groups |= read_json(out / "groups.json")
+    return Run(summary, history, groups)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = dict(json.loads(path.read_text(encoding="utf-8")))
-    except (ValueError, TypeError):
-        raise UserError(f"{path} is damaged. Restore it from a backup.") from None
-    files.check_format(path, content.get("format"))
-    return content
+def read_history(out: Path) -> list[dict[str, Any]]:
+    entries = []
+    with suppress(FileNotFoundError):
+        for line in (out / "history.jsonl").read_bytes().split(b"\n")[:-1]:  # whole ones
+            with suppress(ValueError, TypeError):
+                entry = json.loads(line[line.rfind(b'{"format"') :])
+                entries += [entry] * (set(entry) >= _IN_EVERY_ENTRY)
+    return entries

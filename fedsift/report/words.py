@@ -31,5 +31,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def some(names: Sequence[str], most: int = 8) -> str:
+    more = f" and {len(names) - most} more" * (len(names) > most)
+    return printable(", ".join(names[:most])) + more or "none"
+
+
 def points(difference: float) -> str:
     return f"{100 * difference:+.1f}".replace("-", "−")

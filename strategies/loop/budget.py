@@ -12,7 +12,7 @@ import numpy as np
 
 from fedsift import codec, limits, metrics, protocol
 from fedsift.models.encoders import parts_of
-from fedsift.protocol import Describe, Description, Factor, HeadStart, Moments, Shape
+from fedsift.protocol import Describe, Description, Factor, HeadStart, Moments, Plan, Schema, Shape
 from fedsift.records import Array, Record
 from fedsift.schema import signature_width
 from strategies.loop.journal import Journal
@@ -24,14 +24,13 @@ _STEP = {"run": "0" * 16, "round": _MANY, "base": _MANY, "committed": _MANY}
 _ADVICE = {f"setting {number}": 1.0 for number in range(7)}
 
 
-class Budgets:
-    def __init__(self, state: State, journal: Journal, describe: Describe) -> None:
-        self._state, self._journal, self._describe = state, journal, len(describe.pack())
-        self._classes, self._sums = len(state.schema_.classes), state.plan.signature == "sums"
+class Sizes:
+    """Of the replies whose size follows from the schema and the plan alone."""
+
+    def __init__(self, schema: Schema, plan: Plan) -> None:
+        self._schema, self._plan = schema, plan
+        self._classes, self._sums = len(schema.classes), plan.signature == "sums"
         self.scores = _size(protocol.Scores(correct=_MANY, trials=self._trials(96)))
-        bare = protocol.Close.model_validate(_STEP)
-        self._close = _size(bare.but(advice=_ADVICE if self._sums else {}))
-        self.advice = self._close - _size(bare)
 
     def signatures(self, site: Description) -> int:
         return self._signatures(site, self._shapes(site), whole=True)
@@ -43,7 +42,7 @@ class Budgets:
         return max(self._signatures(site, {m: s}, False) for m, s in self._shapes(site).items())
 
     def _signatures(self, site: Description, shapes: dict[str, Shape], whole: bool) -> int:
-        plan, signatures = self._state.plan, {}
+        plan, signatures = self._plan, {}
         rows = {"none": 0, "mean": 1, "subspace": plan.subspace_rank}
         count = rows.get(plan.signature, len(site.classes))
         for name, shape in shapes.items() if count else ():
@@ -58,6 +57,32 @@ class Budgets:
         moments = _moments(shapes)
         return _size(protocol.Signatures(signatures=signatures, moments=moments, scatters=scatters))
 
+    @cached_property
+    def final_scores(self) -> int:
+        none = np.zeros((0, self._classes), bool)
+        counts = dict.fromkeys(protocol.FinalScores.model_fields, _MANY)
+        arrays = {
+            "trials": None,
+            "confusion": self._schema.labelling.confusion(none, none),
+            "histograms": metrics.histograms(none, none),
+        }
+        return _size(protocol.FinalScores.model_validate(counts | arrays))
+
+    def _shapes(self, site: Description) -> dict[str, Shape]:
+        return {name: self._schema.modalities[name] for name in site.modalities}
+
+    def _trials(self, most: int) -> Array | None:
+        return np.zeros(most, "f4") if self._sums else None
+
+
+class Budgets(Sizes):
+    def __init__(self, state: State, journal: Journal, describe: Describe) -> None:
+        super().__init__(state.schema_, state.plan)
+        self._state, self._journal, self._describe = state, journal, len(describe.pack())
+        bare = protocol.Close.model_validate(_STEP)
+        self._close = _size(bare.but(advice=_ADVICE if self._sums else {}))
+        self.advice = self._close - _size(bare)
+
     def bids(self, site: Description) -> int:
         parts = parts_of(self._state.plan, self._state.schema_, site.modalities)
         bids = dict.fromkeys(parts, _BID)
@@ -69,17 +94,6 @@ class Budgets:
 
     def update(self, part: str) -> int:
         return codec.size(self._state.parts[part].encoders[0].weights, self._state.plan.bits)
-
-    @cached_property
-    def final_scores(self) -> int:
-        none = np.zeros((0, self._classes), bool)
-        counts = dict.fromkeys(protocol.FinalScores.model_fields, _MANY)
-        arrays = {
-            "trials": None,
-            "confusion": self._state.schema_.labelling.confusion(none, none),
-            "histograms": metrics.histograms(none, none),
-        }
-        return _size(protocol.FinalScores.model_validate(counts | arrays))
 
     def collect(self, parts: Iterable[str]) -> int:
         fields = {"upload": list(parts), "room": limits.MESSAGE_BYTES}
@@ -138,12 +152,6 @@ class Budgets:
     def _uploads(self) -> dict[str, int]:
         blobs = {part: bytes(self.update(part)) for part in self._state.parts}
         return {part: _size(protocol.Uploads(updates={part: blob})) for part, blob in blobs.items()}
-
-    def _shapes(self, site: Description) -> dict[str, Shape]:
-        return {name: self._state.schema_.modalities[name] for name in site.modalities}
-
-    def _trials(self, most: int) -> Array | None:
-        return np.zeros(most, "f4") if self._sums else None
 
     def _head_start(self, shape: Shape, signed: int) -> HeadStart:
         rank = min(HeadStart.MOST_RANK, shape.width, signed)

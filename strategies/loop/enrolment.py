@@ -80,8 +80,7 @@ def admit(session: Session, arrivals: list[str]) -> None:
         ):
             cause = "its data has changed since the run began"
         if cause:
-            session.journal.trouble(name, "was turned away", cause)
-            link.dismiss(name)
+            link.turn_away(name, cause)
         elif known:
             known.budget = site.budget.within(budget_of(session.settings))
 
@@ -183,8 +182,7 @@ def _affords(session: Session, site: Description, least: dict[str, tuple[int, in
     if (limits.up is None or limits.up >= up) and (limits.down is None or limits.down >= down):
         return True
     cause = f"its budget is too small; the least that would do is {up} bytes up and {down} down"
-    session.journal.trouble(site.name, "was turned away", cause)
-    session.link.dismiss(site.name)
+    session.link.turn_away(site.name, cause)
     return False
 
 
@@ -208,25 +206,21 @@ def _sign(
     )
     for name, reply in list(replies.items()):
         site = by_name[name]
-        if not _fits(session, site, reply):
-            session.journal.trouble(
-                name, "was turned away", "its signature does not fit the schema"
-            )
-            session.link.dismiss(name)
+        if not fits(state.schema_, state.plan, site, reply):
+            session.link.turn_away(name, "its signature does not fit the schema")
             del replies[name]
         elif name not in state.members:
             limits = site.budget.within(budget_of(session.settings))
             state.members[name] = Member(
                 description=site.but(wide={}), budget=limits, **dict(reply)
             )
-            for note in notes(state, site):
+            for note in notes(state.schema_, state.plan, site):
                 log.warning("Note: site %r: %s.", name, note)
     return replies
 
 
-def _fits(session: Session, site: Description, reply: Signatures) -> bool:
-    plan, classes = session.state.plan, session.state.schema_.classes
-    shapes = {name: session.state.schema_.modalities[name] for name in site.modalities}
+def fits(held: protocol.Schema, plan: protocol.Plan, site: Description, reply: Signatures) -> bool:
+    classes, shapes = held.classes, {name: held.modalities[name] for name in site.modalities}
     if not set(reply.signatures) | set(reply.moments) <= set(shapes):
         return False
     if set(reply.scatters) != (set(reply.signatures) if plan.signature == "sums" else set()):

@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from fedsift import files
 from fedsift.errors import UserError
 from fedsift.protocol import Collect, Content, Offer, Request, Uploads
@@ -36,15 +34,12 @@ class Journal:
     @contextmanager
     def open(self, resume: bool) -> Iterator[State | None]:
         """Hold the folder, and give the state to go on from."""
-        self.out.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.out / ".lock").acquire(timeout=0)
-        except Timeout:
-            raise UserError(f"{self.out} is in use by a run. Stop it, or choose another.") from None
-        with lock:
+        with files.locked(self.out, "is in use by a run. Stop it, or choose another."):
             state = None
             if (self.out / "comparison.json").exists():
                 raise UserError(f"{self.out} holds a comparison. Choose another --out.")
+            if (self.out / "charter").exists():
+                raise UserError(f"{self.out} holds a standing federation. Add --standing.")
             if resume and self._checkpoint.exists():
                 state = files.load(self._checkpoint, State)
                 self.traffic = state.traffic

@@ -1,26 +1,33 @@
 """Talking to sites by name over Flower's grid, with a deadline, trusting no reply."""
 
+import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import TypeVar
 
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedsift import limits, protocol
+from fedsift import files, limits, protocol
 from fedsift.embedded import EmbeddedGrid
 from fedsift.errors import UserError
 from fedsift.protocol import Describe, Description, Refusal, Reply, Request
-from fedsift.transport import unwrap, wrap
+from fedsift.report.words import some
+from fedsift.transport import Deployed, Roll, unwrap, wrap
 from strategies.loop.journal import Journal
 
+log = logging.getLogger("fedsift")
 R = TypeVar("R", bound=Reply)
-_LARGEST_DESCRIPTION = 2**23
+LARGEST_DESCRIPTION = 2**23
 
 
 class Link:
-    def __init__(self, grid: Grid, journal: Journal) -> None:
-        self._grid, self._journal = grid, journal
+    def __init__(self, grid: Grid, journal: Journal, run: str) -> None:
+        self._grid, self._journal, self._run = grid, journal, run
+        self._fleet = grid if isinstance(grid, Deployed) else None
+        self._since: dict[int, str] = {}
+        self._refused: dict[str, str] = {}
+        self._presence: dict[str, object] = {}
         self._nodes: dict[str, int] = {}
         self._met: set[int] = set()
         self._deployed = False
@@ -33,15 +40,49 @@ class Link:
         """The sites that were connected at the last `meet`."""
         return set(self._nodes)
 
-    def dismiss(self, name: str) -> None:
-        """Speak to a site no more, until it connects anew."""
-        del self._nodes[name]
+    @property
+    def roll(self) -> Roll:
+        return self._fleet.roll if self._fleet else Roll()
+
+    def turn_away(self, name: str, cause: str) -> None:
+        self._journal.trouble(name, "was turned away", cause)
+        self._dismiss(self._nodes.pop(name), name, cause)
+
+    def left_out(self, members: Collection[str]) -> list[dict[str, str]]:
+        return left_out(self.roll, self._refused, members)
+
+    def _dismiss(self, node: int, name: str, cause: str) -> None:
+        """Tell a site why, and speak to it no more until it connects anew."""
+        self._met.add(node)
+        self._refused[name] = cause
+        if self._deployed:
+            text = f"The run goes on without this site: {cause}."[:2000]
+            notice = protocol.Notice(run=self._run, outcome="refused", text=text)
+            self._grid.push_messages(
+                [Message(wrap(notice.pack()), node, notice.message_type, ttl=600)]
+            )
+
+    def _say_presence(self) -> None:
+        here = sorted(self._nodes)
+        awaited = sorted(self.roll.sites - {*here, *self._refused})
+        presence = {
+            "connected": here,
+            "awaited": awaited,
+            "left_out": self.left_out(self.roll.sites),
+        }
+        if self._fleet and presence != self._presence:
+            self._presence = dict(presence)
+            files.write_json(self._journal.out / "presence.json", presence)
+            log.info("Here: %s. Awaited: %s.", some(here), some(awaited))
 
     def meet(self, request: Describe, seconds: float) -> list[str]:
         """Ask new nodes who they are. Only a site's first description goes in the ledger."""
-        registered = {node.node_id: node.name for node in self._grid.get_nodes()}
+        nodes = list(self._grid.get_nodes())
+        registered = {node.node_id: node.name for node in nodes}
         self._deployed |= any(registered.values())
-        self._met &= set(registered)
+        since = {node.node_id: node.last_activated_at for node in nodes}
+        self._met = {node for node in self._met if since.get(node) == self._since[node]}
+        self._since = since
         self._nodes = {name: node for name, node in self._nodes.items() if node in registered}
         blob = request.pack()
         strangers = dict.fromkeys(sorted(set(registered) - self._met), (request, blob))
@@ -50,18 +91,16 @@ class Link:
         self.hopeless = []
         for node in strangers:
             try:
-                description, size = _open(answers.get(node), Description, _LARGEST_DESCRIPTION)
-                if description.version != protocol.VERSION:
-                    raise ValueError(f"it speaks protocol {description.version}; upgrade fedsift")
-                if registered[node] not in ("", description.name):
-                    self._met.add(node)
-                    raise ValueError(
-                        f"it gave the name {description.name!r}, which is not its key's"
-                    )
+                description, size = opened(answers.get(node), Description, LARGEST_DESCRIPTION)
+                check_identity(description, registered[node])
             except ValueError as error:
-                self._journal.trouble(registered[node] or f"node {node}", "was not met", str(error))
+                known = registered[node] or f"node {node}"
+                self._journal.trouble(known, "was not met", str(error))
                 if node in answers and isinstance(self._grid, EmbeddedGrid):
                     self.hopeless.append(str(error))
+                if self._deployed and is_own_answer(answers.get(node)):
+                    self._nodes.pop(known, None)
+                    self._dismiss(node, known, str(error))
                 continue
             name = description.name
             if arrived.setdefault(name, node) != node:
@@ -79,6 +118,8 @@ class Link:
             self._deployed |= not description.peers
             self._met.add(node)
             self._nodes[name], self.descriptions[name] = node, description
+            self._refused.pop(name, None)
+        self._say_presence()
         return sorted(arrived)
 
     def ask(
@@ -101,7 +142,7 @@ class Link:
             self._journal.book(name, request, len(blob))
             message = answers.pop(self._nodes[name], None)
             try:
-                replies[name], size = _open(message, kind, largest[name])
+                replies[name], size = opened(message, kind, largest[name])
                 self._journal.book(name, replies[name], size)
             except ValueError as error:
                 if message and message.has_error() and message.error.code == Refusal.NO_STORE:
@@ -114,9 +155,16 @@ class Link:
                     if 0 < getattr(request, "room", 0) < limits.MESSAGE_BYTES:
                         # That may be all of its budget, so ask again what it has really spent.
                         self._met.discard(self._nodes[name])
-                self._journal.trouble(
-                    name, "was refused" if answered else "dropped out", str(error)
-                )
+                unable = message and message.has_error() and message.error.code == Refusal.UNABLE
+                if (
+                    unable
+                    and self._deployed
+                    and isinstance(request, protocol.Sign | protocol.Enrol)
+                ):
+                    self.turn_away(name, str(error))
+                else:
+                    how = "was refused" if answered else "dropped out"
+                    self._journal.trouble(name, how, str(error))
         return replies
 
     def _send(
@@ -142,12 +190,40 @@ class Link:
                     if mistake and not self._deployed:  # no real site may end everyone's run
                         raise UserError(reply.error.reason)
             if not waiting or time.monotonic() > end:
+                for message_id in waiting:
+                    if self._fleet:
+                        self._fleet.abandon(message_id)
                 return answers
             time.sleep(pause)
             pause = min(2 * pause, 0.2)
 
 
-def _open(message: Message | None, kind: type[R], largest: int) -> tuple[R, int]:
+def left_out(
+    roll: Roll, refused: Mapping[str, str], members: Iterable[str]
+) -> list[dict[str, str]]:
+    """For the summary: the sites that take no part, or no more."""
+    erased = {name for name, _ in roll.erasures}
+    states = dict.fromkeys(roll.sites - set(members), "awaited") | dict.fromkeys(refused, "refused")
+    states |= {name: "erased" if name in erased else "revoked" for name in roll.revoked}
+    return [
+        {"site": name, "state": state, "cause": refused[name] if state == "refused" else ""}
+        for name, state in sorted(states.items())
+    ]
+
+
+def check_identity(site: Description, registered: str) -> None:
+    if site.version != protocol.VERSION:
+        raise ValueError(f"it speaks protocol {site.version}; upgrade fedsift")
+    if registered not in ("", site.name):
+        raise ValueError(f"it gave the name {site.name!r}, which is not its key's")
+
+
+def is_own_answer(message: Message | None) -> bool:
+    """Whether the site itself said this, and not Flower for a site that is gone."""
+    return bool(message and (message.has_content() or message.error.code == Refusal.UNABLE))
+
+
+def opened(message: Message | None, kind: type[R], largest: int) -> tuple[R, int]:
     """The reply and its size. Raises ValueError, saying why, if there is no valid one."""
     if message is None:
         raise ValueError("it missed the deadline")

@@ -2,6 +2,9 @@
 
 import json
 from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,13 +13,31 @@ from fedsift import files, metrics, protocol
 from fedsift.errors import RunError
 from fedsift.models.fusion import Linear
 from fedsift.models.model import Model
-from fedsift.protocol import FinalScores
+from fedsift.protocol import Description, FinalScores, Schema
+from fedsift.records import Record
 from strategies.loop.enrolment import Groupings
 from strategies.loop.notes import notes
 from strategies.loop.session import Session
+from strategies.loop.state import Traffic
 from strategies.recipe import Recipe, recipe_of
 
 _HEAT_MAP_SITES = 120
+
+
+class Closing(Record):
+    """The scores of a close, so that closing again need ask only those who missed it."""
+
+    run: str
+    round: int
+    scores: dict[str, FinalScores]
+
+
+def earlier_scores(session: Session) -> dict[str, FinalScores]:
+    state, path = session.state, session.journal.out / "closing"
+    with suppress(FileNotFoundError, files.DamagedError):
+        closing = files.load(path, Closing)
+        return closing.scores if (closing.run, closing.round) == (state.run, state.round) else {}
+    return {}
 
 
 def close(session: Session) -> dict[str, FinalScores]:
@@ -31,17 +52,18 @@ def close(session: Session) -> dict[str, FinalScores]:
     largest = dict.fromkeys(steps, session.budgets.final_scores)
     scores = session.link.ask(steps, FinalScores, largest, session.settings.deadline)
     for site, reply in list(scores.items()):
-        if not _adds_up(session, site, reply):
+        if not adds_up(state.schema_, state.members[site].description, reply):
             session.journal.trouble(site, "was refused", "its final scores do not add up")
             del scores[site]
-    if not scores:
+    if not (scores := earlier_scores(session) | scores):
         raise RunError("No site answered at the close. When they are back, add --resume.")
+    closing = Closing(run=state.run, round=state.round, scores=scores)
+    files.save(session.journal.out / "closing", closing)
     return scores
 
 
-def _adds_up(session: Session, site: str, scores: FinalScores) -> bool:
-    schema = session.state.schema_
-    count, classes = session.state.members[site].description.n_test, len(schema.classes)
+def adds_up(schema: Schema, site: Description, scores: FinalScores) -> bool:
+    count, classes = site.n_test, len(schema.classes)
     first = np.eye(1, classes, dtype=bool)
     one_sample = schema.labelling.confusion(first, first)
     return (
@@ -56,17 +78,41 @@ def _adds_up(session: Session, site: str, scores: FinalScores) -> bool:
 
 
 def summarise(session: Session, scores: dict[str, FinalScores]) -> dict[str, Any]:
-    """A site that missed the close is listed, with null scores, and is in no total.
+    state, traffic = session.state, session.journal.traffic
+    sites = {name: member.description for name, member in state.members.items()}
+    return {
+        "format": files.FORMAT,
+        "strategy": session.hooks.name,
+        "seed": session.settings.seed,
+        "rounds": state.round,
+        **scored(state.schema_, sites, scores, traffic),
+        "groups": {name: part.groups() for name, part in state.parts.items()},
+        "notes": [
+            {"site": name, "note": note}
+            for name, site in sorted(sites.items())
+            for note in [*notes(state.schema_, state.plan, site), *state.members[name].notes]
+        ],
+        "left_out": session.link.left_out(state.members),
+    }
+
+
+def scored(
+    schema: Schema,
+    sites: Mapping[str, Description],
+    scores: Mapping[str, FinalScores],
+    traffic: Mapping[str, Traffic],
+) -> dict[str, Any]:
+    """A site without scores is listed, with nulls, and is in no total.
 
     One with no labels to train on is in neither baseline, since it has none.
     """
-    state, traffic = session.state, session.journal.traffic
+    none = np.zeros((0, len(schema.classes)), bool)
 
-    def total(field: str) -> Any:
-        return sum(getattr(each, field) for each in scores.values())
+    def total(field: str, start: Any = 0) -> Any:
+        return sum((getattr(each, field) for each in scores.values()), start)
 
     def site(name: str) -> dict[str, Any]:
-        about, own = state.members[name].description, scores.get(name)
+        about, own = sites[name], scores.get(name)
         return {
             "n_train": about.n_train,
             "n_test": about.n_test,
@@ -78,31 +124,21 @@ def summarise(session: Session, scores: dict[str, FinalScores]) -> dict[str, Any
             "bytes_down": traffic[name].down,
         } | ({"n_unlabelled": about.n_unlabelled} if about.n_unlabelled else {})
 
-    scored = [state.members[name].description for name in scores]
-    tested = sum(site.n_test for site in scored)
-    comparable = sum(site.n_test for site in scored if site.n_train)
+    tested = sum(sites[name].n_test for name in scores)
+    comparable = sum(sites[name].n_test for name in scores if sites[name].n_train)
+    confusion = total("confusion", schema.labelling.confusion(none, none))
     return {
-        "format": files.FORMAT,
-        "strategy": session.hooks.name,
-        "seed": session.settings.seed,
-        "rounds": state.round,
         "accuracy": metrics.ratio(total("correct"), tested),
-        "macro_f1": metrics.macro_f1(total("confusion")),
-        "auc": metrics.auc(total("histograms")),
+        "macro_f1": metrics.macro_f1(confusion),
+        "auc": metrics.auc(total("histograms", metrics.histograms(none, none))),
         "rare_recall": metrics.ratio(total("rare_correct"), total("rare")),
         "majority_accuracy": metrics.ratio(total("majority_correct"), comparable),
         "alone_accuracy": metrics.ratio(total("alone_correct"), comparable),
         "bytes_up": sum(each.up for each in traffic.values()),
         "bytes_down": sum(each.down for each in traffic.values()),
-        "groups": {name: part.groups() for name, part in state.parts.items()},
-        "sites": {name: site(name) for name in sorted(state.members)},
-        "classes": state.schema_.classes,
-        "confusion": total("confusion").tolist(),
-        "notes": [
-            {"site": name, "note": note}
-            for name in sorted(state.members)
-            for note in [*notes(state, state.members[name].description), *state.members[name].notes]
-        ],
+        "sites": {name: site(name) for name in sorted(sites)},
+        "classes": schema.classes,
+        "confusion": confusion.tolist(),
     }
 
 
@@ -133,7 +169,7 @@ def save_shared_model(session: Session) -> None:
     session.hooks.shared_model(state, plain).save(session.journal.out / "model")
 
 
-def save_groupings(session: Session, groupings: Groupings) -> None:
+def save_groupings(out: Path, strategy: str, members: int, groupings: Groupings) -> None:
     """For the report: why each K, and the distances between an even sample of sites."""
     modalities = {}
     for name, (sites, grouping) in groupings.items():
@@ -152,8 +188,8 @@ def save_groupings(session: Session, groupings: Groupings) -> None:
         }
     about = {
         "format": files.FORMAT,
-        "strategy": session.hooks.name,
-        "sites": len(session.state.members),
+        "strategy": strategy,
+        "sites": members,
         "modalities": modalities,
     }
-    files.write(session.journal.out / "groups.json", json.dumps(about))
+    files.write(out / "groups.json", json.dumps(about))

@@ -38,7 +38,7 @@ def play(session: Session, number: int) -> dict[str, Any] | None:
     answers = session.link.ask(offers, protocol.Bids, largest, settings.deadline)
     if not offers:
         log.warning("No site's budget leaves room for round %d.", number)
-    if len(answers) < math.ceil(settings.quorum * (len(state.members) - resting)):
+    if len(answers) < math.ceil(settings.quorum * (len(session.expected()) - resting)):
         return None
     for site, answer in answers.items():
         session.acknowledge(site, offers[site])

@@ -1,12 +1,11 @@
 """A whole run: describe, sign, group, the rounds, the close; or what a checkpoint lacks."""
 
-import json
 import logging
 import math
 import secrets
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Collection
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -44,13 +43,13 @@ def run(hooks: Hooks, settings: Settings, config: Config, grid: Grid, out: Path)
     journal = Journal(out, Tracker(settings.tracker, out, config))
     try:
         with journal.open(settings.resume) as state, closing(journal.tracker):
-            link = Link(grid, journal)
             describe = protocol.Describe(
                 run=state.run if state else secrets.token_hex(8),
                 version=protocol.VERSION,
                 reading=reading_of(settings, state.rules if state else protocol.RULES),
                 sums=state is None and hooks.final_plan().signature == "sums",
             )
+            link = Link(grid, journal, describe.run)
             if state is None:
                 session = _begin(hooks, settings, config, link, journal, describe)
             else:
@@ -58,13 +57,15 @@ def run(hooks: Hooks, settings: Settings, config: Config, grid: Grid, out: Path)
                 session = Session(
                     hooks, settings, state, link, journal, describe, _may_stop(config)
                 )
-                if session.finished and (out / "summary.json").exists():
+                _check_erasures(session)
+                if session.finished and _is_closed(session):
                     link.meet(describe, settings.deadline)  # a site that is here checks its data
                     write_report(out)
-                    return dict(json.loads((out / "summary.json").read_text(encoding="utf-8")))
+                    return files.read_json(out / "summary.json")
                 log.info("Going on after round %d.", state.round)
-                _gather(session, everyone=True)
-                _reopen(session)
+                if not session.finished:
+                    _gather(session, everyone=True)
+                    _check_budgets(session)
             return _finish(session)
     except OSError as error:
         raise RunError(
@@ -77,13 +78,32 @@ def _may_stop(config: Config) -> bool:
     return config["rounds"] == "auto"
 
 
-def _reopen(session: Session) -> None:
-    """Take back the summary of a finished run that is to get more rounds."""
+def _is_closed(session: Session) -> bool:
+    """A summary stays until the next close, so it may be of fewer rounds."""
+    path = session.journal.out / "summary.json"
+    with suppress(FileNotFoundError, files.DamagedError):
+        scored, absent = results.earlier_scores(session), session.link.roll.revoked
+        complete = not scored or set(session.state.members) <= {*scored, *absent}
+        return complete and files.read_json(path)["rounds"] == session.state.round
+    return False
+
+
+def _check_erasures(session: Session) -> None:
+    roll = session.link.roll
+    if erased := {name for name, _ in roll.erasures} & roll.revoked & set(session.state.members):
+        raise UserError(
+            f"Site {min(erased)!r} is to be erased, but cannot be taken out of this run's scales"
+            f" and trained weights. Delete {session.journal.out} and start a new run, which"
+            " replaces the other sites' models."
+        )
+
+
+def _check_budgets(session: Session) -> None:
+    """Of a finished run that is to get more rounds."""
     summary = session.journal.out / "summary.json"
     for name, member in session.state.members.items():
         if summary.exists() and not session.budgets.can_close(name, member):
             raise UserError(f"Site {name!r} has spent its budget for this run. Start a new one.")
-    summary.unlink(missing_ok=True)
 
 
 def _begin(
@@ -111,7 +131,8 @@ def _begin(
     log.info("%s: %d sites, %d classes, with %s.", hooks.name, len(founders), classes, modalities)
     describe = describe.but(sums=False)  # the frame is made
     session = Session(hooks, settings, state, link, journal, describe, _may_stop(config))
-    results.save_groupings(session, enrolment.found(session, founders))
+    groupings = enrolment.found(session, founders)
+    results.save_groupings(journal.out, hooks.name, len(state.members), groupings)
     _commit(session, {"answered": len(session.enrolled())})
     return session
 
@@ -165,34 +186,36 @@ def _finish(session: Session) -> dict[str, Any]:
     if session.stopped:
         log.info("No more rounds: no held-out training samples show a gain from them.")
 
-    _gather(session, everyone=True)
+    _gather(session, everyone=True, excused=results.earlier_scores(session))
     scores = results.close(session)
     summary = results.summarise(session, scores)
     results.save_shared_model(session)
     entry = {"accuracy": summary["accuracy"], "answered": len(scores), "close": True}
     session.journal.write(state, state.round + 1, entry)
     session.journal.tracker.report(state.run, state.round + 1, summary)
-    files.write(out / "summary.json", json.dumps(summary, indent=1) + "\n")
+    files.write_json(out / "summary.json", summary)
     write_report(out)
     return summary
 
 
-def _gather(session: Session, everyone: bool) -> None:
+def _gather(session: Session, everyone: bool, excused: Collection[str] = ()) -> None:
     """Meet whoever has connected, and wait for a quorum; for a short while, for `everyone`."""
-    settings, members = session.settings, session.state.members
+    settings, link = session.settings, session.link
 
     def present(share: float) -> bool:
-        enrolment.admit(session, session.link.meet(session.describe, settings.deadline))
-        enough = len(session.enrolled()) >= math.ceil(share * len(members))
+        enrolment.admit(session, link.meet(session.describe, settings.deadline))
+        _check_erasures(session)
+        here = {*session.enrolled(), *excused}
+        enough = len(here) >= max(1, math.ceil(share * len(session.expected() | here)))
         if not enough and share == settings.quorum:
-            _give_up(session.link)
-        return enough or bool(session.link.hopeless)
+            _give_up(link)
+        return enough or bool(link.hopeless)
 
     if not _wait_until(lambda: present(settings.quorum), settings.wait):
         raise _no_quorum(session)
-    if everyone and len(session.enrolled()) < len(members):
+    if everyone and not session.expected() <= {*session.enrolled(), *excused}:
         _wait_until(lambda: present(1), min(settings.deadline, GRACE_SECONDS))
-    for name in sorted(set(members) - session.link.online()):
+    for name in sorted(session.expected() - link.online() - set(excused)):
         session.journal.trouble(name, "dropped out", "it is not connected")
 
 
@@ -240,14 +263,20 @@ def _commit(session: Session, entry: dict[str, Any]) -> None:
 
 
 def _check_resume(state: State, settings: Settings, config: Config, out: Path) -> None:
-    changes = [
-        f"'{key}' was {was!r} and is now {config.get(key)!r}"
-        for key, was in state.config.items()
-        if key not in _MAY_CHANGE and config.get(key) != was
-    ]
+    check_unchanged(state.config, config, out)
     if settings.most_rounds < state.round:
-        changes.append(f"'rounds' is {settings.rounds}, but {state.round} are done")
-    if changes:
+        raise UserError(
+            f"The run in {out} cannot go on: 'rounds' is {settings.rounds}, but {state.round} are"
+            " done. Set it back, or choose another --out."
+        )
+
+
+def check_unchanged(before: Config, config: Config, out: Path) -> None:
+    if changes := [
+        f"'{key}' was {was!r} and is now {config.get(key)!r}"
+        for key, was in before.items()
+        if key not in _MAY_CHANGE and config.get(key) != was
+    ]:
         raise UserError(
             f"The run in {out} cannot go on: {'; '.join(changes)}."
             " Set it back, or choose another --out."

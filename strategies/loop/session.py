@@ -45,6 +45,10 @@ class Session:
             name for name in self.link.online() & set(members) if members[name].generation
         )
 
+    def expected(self) -> set[str]:
+        """The members that count for a quorum: all but the revoked."""
+        return set(self.state.members) - self.link.roll.revoked
+
     def step(self, kind: type[S], site: str, round: int, **fields: Any) -> S:
         member = self.state.members[site]
         base, committed = member.generation, member.committed

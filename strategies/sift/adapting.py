@@ -1,5 +1,7 @@
 """Fitting a model from sums to a site that took no part, and to no site at all."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from fedsift import chunks
@@ -9,6 +11,7 @@ from fedsift.models.inputs import Inputs
 from fedsift.models.model import Model
 from fedsift.protocol import Pooled
 from strategies.sift.learner import SiftLearner
+from strategies.sift.pooling import Pool
 
 
 def learner_for(model: Model, inputs: Inputs, unlabelled: Inputs) -> SiftLearner:
@@ -21,6 +24,14 @@ def learner_for(model: Model, inputs: Inputs, unlabelled: Inputs) -> SiftLearner
     learner = SiftLearner("", inputs, unlabelled, model.plan, pooled)
     learner.advice = model.advice
     return learner
+
+
+def from_sums(plain: Model, pools: Mapping[str, Pool], advice: dict[str, float]) -> Model:
+    """The shared model. It keeps each group's sums too, for `fedsift adapt` to choose from."""
+    sums = {name: pool.for_anyone() for name, pool in pools.items() if pool.everyone}
+    if any(len(each) > 1 for each in sums.values()):  # no one group's encoder suits everyone
+        advice = advice | {"sums": 1.0, "encoders": 0.0}
+    return unfitted(plain.but(pooled=sums, advice=advice))
 
 
 def unfitted(model: Model) -> Model:

@@ -1,17 +1,17 @@
 """From totals to what a site is sent: class means, and how samples and sites vary about them."""
 
 import math
-from functools import reduce
-from operator import add
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from fedsift.frame import floored
 from fedsift.protocol import Factor, Pooled
 from fedsift.records import Array
-from strategies.loop.state import State
 from strategies.sift import factors
-from strategies.sift.sums import Sums, Totals
+from strategies.sift.sums import Totals
 
 BETWEEN_RANK = 96
 OUTSIDERS = 2.0
@@ -21,36 +21,63 @@ OUTSIDERS = 2.0
 class Pool:
     """One modality's totals, over the federation and over each group."""
 
-    def __init__(self, state: State, modality: str) -> None:
-        self._state, self._modality = state, modality
-        self.sites = [
-            site for site in sorted(state.members) if modality in state.members[site].scatters
-        ]
+    def __init__(self) -> None:
+        self.everyone: Totals | None = None
         self.groups: dict[int, Totals] = {}
-        for site in self.sites:
-            group, own = state.parts[modality].members[site], self._totals(site)
-            self.groups[group] = self.groups[group] + own if group in self.groups else own
-        self.everyone = reduce(add, self.groups.values()) if self.groups else None
+        self._sizes: Counter[int] = Counter()
 
-    def for_site(self, site: str, share: float, room: float) -> Pooled | None:
-        """Without the site's own sums. It has those exactly, and can rehearse without them.
+    def add(self, own: Totals, group: int) -> None:
+        self.everyone = self.everyone + own if self.everyone else own
+        self.groups[group] = self.groups[group] + own if group in self.groups else own
+        self._sizes[group] += 1
+
+    def remove(self, own: Totals, group: int) -> None:
+        assert self.everyone
+        self._sizes[group] -= 1
+        self.everyone = self.everyone - own if self._sizes.total() else None
+        self.groups[group] -= own
+        if not self._sizes[group]:
+            del self.groups[group]
+
+    def for_site(
+        self, own: Totals | None, group: int | None, share: float, room: float
+    ) -> Pooled | None:
+        """Without the site's `own` sums. It has those exactly, and can rehearse without them.
 
         It takes `share` bytes, or if the class means alone need more, at most `room`.
         """
-        member = self._state.members[site]
-        if self.everyone is None or self.sites == [site]:
+        if self.everyone is None or (own and self._sizes.total() == 1):
             return None
-        placed = len(self.groups) > 1 and self._modality in member.moments
-        group = self.groups.get(self._state.parts[self._modality].members[site]) if placed else None
-        if site not in self.sites:
-            return pooled(self.everyone, group, share, room)
-        own = self._totals(site)
-        return pooled(self.everyone - own, group and group - own, share, room)
+        near = self.groups.get(group) if group is not None and len(self.groups) > 1 else None
+        if own is None:
+            return pooled(self.everyone, near, share, room)
+        return pooled(self.everyone - own, near and near - own, share, room)
 
-    def _totals(self, site: str) -> Totals:
-        member, schema, name = self._state.members[site], self._state.schema_, self._modality
-        sent = member.signatures[name], member.moments[name], member.scatters[name]
-        return Totals.of(Sums.received(*sent, len(schema.classes), schema.labelling))
+    def for_anyone(self) -> list[Pooled]:
+        """From all sites' sums; then, if there are several groups, drawn towards each."""
+        groups = [self.groups[at] for at in sorted(self.groups)] if len(self.groups) > 1 else []
+        each = [pooled(self.everyone, group) for group in [None, *groups]] if self.everyone else []
+        return [found for found in each if found]
+
+
+class Seat(NamedTuple):
+    """A site's place in one modality's pool."""
+
+    pool: Pool
+    own: Totals | None
+    group: int | None
+
+
+def portions(seats: Mapping[str, Seat], room: float) -> dict[str, Pooled]:
+    """A site's room is shared evenly, and what one modality leaves goes to the next."""
+    found = {}
+    for done, (name, (pool, own, group)) in enumerate(sorted(seats.items())):
+        wrapping = len(name.encode()) + 16
+        share = room / (len(seats) - done)
+        if sent := pool.for_site(own, group, share - wrapping, room - wrapping):
+            found[name] = sent
+            room -= len(sent.pack()) + wrapping
+    return found
 
 
 def pooled(

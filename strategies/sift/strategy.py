@@ -18,10 +18,11 @@ from strategies.maths.grouping import Grouping
 from strategies.maths.head_start import head_starts
 from strategies.maths.selection import best, scaled
 from strategies.sift import trials
-from strategies.sift.adapting import unfitted
+from strategies.sift.adapting import from_sums
 from strategies.sift.groups import find_groups
-from strategies.sift.pooling import Pool, pooled
+from strategies.sift.pooling import Pool, Seat, portions
 from strategies.sift.recipe import SiftRecipe
+from strategies.sift.sums import Sums, Totals
 
 _NO_SUMS = (
     "it gets no other site's sums, so it learns from them in the rounds alone. Their classes are"
@@ -61,23 +62,17 @@ class Sift(Strategy):
         return replace(grouping, head_starts=starts)
 
     def welcome(self, state: State, sites: dict[str, float]) -> dict[str, dict[str, Pooled]]:
-        """A site's room is shared evenly, and what one modality leaves goes to the next."""
-        found: dict[str, dict[str, Pooled]] = {site: {} for site in sites}
-        rooms = dict(sites)
-        for name in state.schema_.modalities if state.plan.signature == "sums" else ():
-            pool = Pool(state, name)
-            for site in sites:
-                own = state.members[site].description.modalities
-                wrapping = len(name.encode()) + 16
-                if name in own:
-                    share = rooms[site] / sum(other >= name for other in own)
-                    sent = pool.for_site(site, share - wrapping, rooms[site] - wrapping)
-                    if sent:
-                        found[site][name] = sent
-                        rooms[site] -= len(sent.pack()) + wrapping
-        for site in sites if state.plan.signature == "sums" and len(state.members) > 1 else ():
-            if not found[site]:
-                state.members[site].notes = [_NO_SUMS]
+        if state.plan.signature != "sums":
+            return {}
+        pools, found = _pools(state), {}
+        for site, room in sites.items():
+            member, seats = state.members[site], {}
+            for name in member.description.modalities:
+                group = state.parts[name].members[site] if name in member.moments else None
+                seats[name] = Seat(pools[name], _totals(state, site, name), group)
+            found[site] = portions(seats, room)
+            if not found[site] and len(state.members) > 1:
+                member.notes = [_NO_SUMS]
         return found
 
     def review(self, state: State, round: int, reports: list[Array]) -> None:
@@ -97,19 +92,11 @@ class Sift(Strategy):
         state.settled &= not any(_NO_SUMS in member.notes for member in state.members.values())
 
     def shared_model(self, state: State, plain: Model) -> Model:
-        """From all sites' sums. It keeps each group's too, for `fedsift adapt` to choose from."""
-        if state.plan.signature != "sums":
-            return plain
-        sums, advice = {}, state.advice
-        for name in state.schema_.modalities:
-            pool = Pool(state, name)
-            if pool.everyone:
-                groups = list(pool.groups.values()) if len(pool.groups) > 1 else []
-                each = (pooled(pool.everyone, group) for group in [None, *groups])
-                sums[name] = [found for found in each if found]
-                if groups:  # no one group's encoder suits everyone
-                    advice = advice | {"sums": 1.0, "encoders": 0.0}
-        return unfitted(plain.but(pooled=sums, advice=advice))
+        return (
+            from_sums(plain, _pools(state), state.advice)
+            if state.plan.signature == "sums"
+            else plain
+        )
 
     def select(self, round: Round) -> list[Bid]:
         """The best bid of every group and modality, then the best of the rest.
@@ -125,3 +112,20 @@ class Sift(Strategy):
         firsts = {(bid.modality, bid.group): bid for bid in reversed(ranked)}
         chosen = list(dict.fromkeys([*firsts.values(), *ranked]))
         return chosen[: max(len(firsts), math.ceil(self.options.share * len(bids)))]
+
+
+def _pools(state: State) -> dict[str, Pool]:
+    pools = {name: Pool() for name in state.schema_.modalities}
+    for site in sorted(state.members):
+        for name in state.members[site].scatters:
+            if own := _totals(state, site, name):
+                pools[name].add(own, state.parts[name].members[site])
+    return pools
+
+
+def _totals(state: State, site: str, name: str) -> Totals | None:
+    member, schema = state.members[site], state.schema_
+    if name not in member.scatters:
+        return None
+    sent = member.signatures[name], member.moments[name], member.scatters[name]
+    return Totals.of(Sums.received(*sent, len(schema.classes), schema.labelling))

@@ -11,6 +11,7 @@ import pandas as pd
 
 from fedsift.data.samples import Column, Samples, resample
 from fedsift.errors import UserError
+from fedsift.optional import require
 from fedsift.protocol import Reading
 from fedsift.records import Array
 
@@ -85,6 +86,7 @@ def ptb_xl(root: Path, reading: Reading) -> dict[str, Samples]:
 
 def _wfdb(record: Path) -> Array:
     """(time, leads), in millivolts."""
+    require("wfdb", "PTB-XL")
     import wfdb
 
     try:
@@ -95,6 +97,7 @@ def _wfdb(record: Path) -> Array:
 
 def actionsense(root: Path, reading: Reading) -> dict[str, Samples]:
     """A site per subject: 10 s windows at 10 Hz from each activity that was rated good."""
+    require("h5py", "ActionSense")
     import h5py
 
     found = defaultdict(list)

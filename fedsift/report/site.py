@@ -1,0 +1,15 @@
+"""The sentence that a site's own results add up to."""
+
+from typing import Any
+
+from fedsift.report.words import percent, points
+
+
+def site_answer(site: dict[str, Any]) -> str:
+    if site["accuracy"] is None:
+        return "The model is ready. This site has no test samples to score it on."
+    scored = f"The model gets {percent(site['accuracy'])} of {site['n_test']} test samples right"
+    if (alone := site["alone_accuracy"]) is None:
+        return f"{scored}. With no labels to train on, this site would have had no model alone."
+    gain = points(site["accuracy"] - alone)
+    return f"{scored}, against {percent(alone)} for training alone: {gain} points."
