@@ -1,7 +1,6 @@
 """Real processes on bad links: python -m benchmarks.links [visits|upload|faults]"""
 
 import random
-import subprocess
 import sys
 import tempfile
 import time
@@ -22,6 +21,7 @@ from fedsift.data.federation import open_federation
 from fedsift.deploy.credentials import provision
 from fedsift.report.words import size
 from fedsift.settings import DEMO, Settings
+from fedsift.study import CLIENT_APP, SERVER_APP, project_text
 from strategies.standing.archive import Archive
 
 SLOW = 64_000, 0.3
@@ -83,13 +83,11 @@ def visits(folder: Path) -> Rows:
 def upload(folder: Path) -> Rows:
     """One FedAvg round with a million weights. Only the upload is throttled."""
     fleet, study = Fleet(folder), folder / "study"
-    subprocess.run(
-        [sys.executable, "-m", "fedsift", "init", study], capture_output=True, check=True
-    )
+    files.write(study / "pyproject.toml", project_text("", "", (SERVER_APP, CLIENT_APP), []))
     files.write(study / "large.py", LARGE_NETWORK)
     arrays = dict(np.load(folder / "a.npz"))
     np.savez(folder / "a.npz", acc=arrays["acc"], label=arrays["label"])
-    settings = ["strategy=fedavg", "encoder=large:make", "codec=float32", "rounds=1", "sites=1"]
+    settings = ["strategy=fedavg", "encoder=large:make", "codec=none", "rounds=1", "sites=1"]
     with (
         fleet.serve(study, *(f"--set={each}" for each in [*settings, "deadline=900"])) as serve,
         fleet.join("a", "--set=allow-code=true"),

@@ -5,11 +5,13 @@ answer with one real site's replies, so that thousands of visits fit on two core
 """
 
 import logging
+import os
 import secrets
 import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,7 @@ from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 from flwr.app import Context, Message, RecordDict
 from flwr.client.grpc_rere_client.connection import grpc_request_response
 from flwr.supercore.inflatable import inflatable_object as objects
-from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
+from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents, pull_objects
 from flwr.supercore.retry import make_simple_grpc_retry_invoker
 from flwr.supercore.task_identity import TaskIdentity
 
@@ -36,7 +38,7 @@ from fedsift.report.words import size
 from fedsift.settings import DEMO, Settings
 from fedsift.transport import unwrap, wrap
 
-TIMED, VISITS, AT_ONCE = 400, 5000, 4
+TIMED, VISITS, AT_ONCE = 500, 5000, 4
 
 
 class Crowd:
@@ -44,7 +46,8 @@ class Crowd:
         self.folder, self.names = folder, [f"m{index}" for index in range(members)]
         self.address = provision(folder, "127.0.0.1", free_port(), self.names, []).address
         source = open_federation(Settings.of(DEMO))
-        write_npz(folder / "data.npz", source.samples(source.names[0]))
+        samples = source.samples(source.names[0])
+        write_npz(folder / "data.npz", replace(samples, columns={"acc": samples.columns["acc"]}))
         self._replies: dict[str, bytes] = {}
 
     def visit(self, turn: int) -> None:
@@ -65,7 +68,7 @@ class Crowd:
                     continue
                 about = found[0].metadata
                 ids = [each.object_id for each in objects.iterate_object_tree(found[1])]
-                pieces = dict(zip(ids, map(partial(pull, about.run_id), ids), strict=True))
+                pieces = pull_objects(ids, partial(pull, about.run_id))
                 message: Any = inflate_object_from_contents(about.message_id, pieces)
                 message.metadata.__dict__["_message_id"] = about.message_id
                 confirm(about.run_id, about.message_id)
@@ -135,6 +138,7 @@ def rows(folder: Path) -> Iterator[list[object]]:
 
 
 if __name__ == "__main__":
+    os.environ["OMP_NUM_THREADS"] = "1"  # or threads that spin are counted as work
     logging.disable(logging.INFO)
     TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
     with tempfile.TemporaryDirectory() as scratch:

@@ -37,7 +37,8 @@ def answer(kind: type[protocol.Request], message: Message, context: Context) -> 
     except Exception as error:
         log.exception("The site could not answer a %s request.", kind.__name__)
         code, reason = Refusal.UNABLE, f"it failed with {type(error).__name__}"
-        if simulated and not issubclass(kind, protocol.Step):  # asking again would not help
+        starting = kind is protocol.Enrol or not issubclass(kind, protocol.Step)
+        if simulated and starting:  # asking again would not help
             code, reason = Refusal.MISTAKE, f"A site could not start: {error!r}. See above."
     return Message(Error(int(code), reason), reply_to=message)
 

@@ -4,48 +4,26 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
+import fedsift
+from fedsift import files
 from fedsift.api.studies import checked, open_study
 from fedsift.deploy.coordinator import _bundle
-from fedsift.deploy.process import free_port
 from tests.support.data import write_signals
+from tests.support.deployed import Federation, proxy, said
 from tests.support.processes import Processes, listening, until
-from tests.support.runs import ROOT, Outputs, cli, run
-
-
-class Federation:
-    def __init__(self, capsys, processes, sites):
-        self.capsys, self.processes, self.port = capsys, processes, free_port()
-        self.provision("--host", "127.0.0.1", "--port", self.port, *(f"--site={s}" for s in sites))
-        self.outputs = Outputs(Path("out"))
-
-    def provision(self, *arguments, folder="keys"):
-        assert cli(self.capsys, "provision", folder, *arguments)[0] == 0
-
-    def serve(self, *arguments):
-        listen = ["--listen", f"127.0.0.1:{self.port}"]
-        return self.processes.start(
-            "fedsift", "serve", "keys/coordinator", *listen, "--out", "out", *arguments
-        )
-
-    def join(self, site, *arguments, bundle=None):
-        bundle = bundle or f"keys/sites/{site}"
-        return self.processes.start(
-            "fedsift", "join", bundle, "--data", f"data/{site}.npz", *arguments
-        )
-
-
-def said(process, text):
-    until(lambda: text in process.log.read_text())
+from tests.support.runs import ROOT, cli, run
+from tests.support.sheets import ward, wards
 
 
 @pytest.fixture
 def federation(capsys, tmp_path):
     write_signals(tmp_path / "data")
     with Processes(tmp_path) as processes:
-        yield lambda *sites: Federation(capsys, processes, sites)
+        yield lambda *sites, **options: Federation(capsys, processes, sites, **options)
 
 
 def test_killing_a_site_and_the_coordinator_changes_nothing(federation):
@@ -89,7 +67,9 @@ def test_strangers_are_turned_away_and_a_late_joiner_is_served(federation):
         us.join("s2", bundle="misled"),
     ]
     for stranger, refusal in zip(
-        strangers, ["refused", "refused", "CERTIFICATE_VERIFY"], strict=True
+        strangers,
+        ["has revoked", "not on its roster", "no certificate of this federation"],
+        strict=True,
     ):
         said(stranger, refusal)
         stranger.terminate()
@@ -102,9 +82,52 @@ def test_strangers_are_turned_away_and_a_late_joiner_is_served(federation):
     assert Path("keys/sites/s3/store/model/model.json").exists()
     assert list(us.outputs.state.members["s3"].signatures) == ["acc"]
     us.provision("--revoke", "s0")
-    said(first, "refused")
+    said(first, "has revoked this site")
     coordinator.terminate()
     assert coordinator.wait(60) != 0
+
+
+def test_sites_that_never_meet_learn_together_through_a_proxy_and_one_is_erased(federation):
+    shutil.rmtree("data")
+    lone = ward(2, tracer=np.arange(60) % 7)
+    lone.loc[::5, "label"] = "gangrene"
+    Path(wards(a=ward(0), z=lone)).rename("data")
+    us, store = federation("a", "z", host="hub.test"), Path("keys/sites/a/store")
+
+    def answers(model):
+        return fedsift.load(model).predict("data/z").probabilities
+
+    with proxy(us.port) as (address, requests):
+        usual = {k: v for k, v in us.processes.environment.items() if "proxy" not in k.lower()}
+        us.processes.environment = usual | {"https_proxy": address, "http_proxy": address}
+        coordinator = us.serve("--standing")
+        said(coordinator, "Awaited: a, z")
+        assert "for training alone" in us.visit("a")
+        us.visit("z")
+        us.visit("a")
+        together = run("data", rounds=0).out
+        assert answers(store / "model") == pytest.approx(
+            answers(together / "sites/a/model"), abs=1e-5
+        )
+        assert answers("out/model") == pytest.approx(answers(together / "model"), abs=1e-5)
+
+        assert "Site z is erased" in us.provision("--erase", "z")
+        assert "has revoked this site" in us.visit("z", status=2)
+        repeating = us.join("a", "--every", "1s")
+        said(repeating, "Nothing is new")
+        coordinator.terminate()
+        assert coordinator.wait(60) == 0
+    assert set(requests) == {f"CONNECT hub.test:{us.port}"}
+    assert files.read_json(Path("out/erasures/z.json"))["complete"]
+    held = b"".join(
+        p.read_bytes() for f in (store, Path("out")) for p in f.rglob("*") if p.is_file()
+    )
+    assert b"septic" in held and b"gangrene" not in held and b"tracer" not in held
+    Path("data/z").rename("z")
+    alone = fedsift.load(run("data", rounds=0).out / "sites/a/model").predict("z").probabilities
+    assert fedsift.load(store / "model").predict("z").probabilities == pytest.approx(
+        alone, abs=1e-5
+    )
 
 
 def test_join_runs_no_code_of_the_coordinators_unless_the_owner_allows_it(federation, capsys):

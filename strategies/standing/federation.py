@@ -238,7 +238,7 @@ class Federation:
         if before is None or before.pack() != charter.pack():
             self.archive.save(charter)
         members = [self._tidied(name) for name in sorted(self.members)]
-        self.classes, self.tallies = self._classes(), {}
+        self.classes, earlier, self.tallies = self._classes(), self.tallies, {}
         common = self.schema(self.frames(charter.frames))
         for modality, (frame, *_) in charter.frames.items():
             sent = {
@@ -246,7 +246,12 @@ class Federation:
                 for m in members
                 if frame.id in m.contributions
             }
-            self.tallies[modality] = Tally(common, sent, partial(self._group, modality))
+            basis = self.classes, frame.id, {site: each.edition for site, each in sent.items()}
+            if modality in earlier and earlier[modality].basis == basis:
+                self.tallies[modality] = earlier[modality]
+            else:
+                self.tallies[modality] = Tally(common, sent, partial(self._group, modality))
+                self.tallies[modality].basis = basis
         self.reviews, self._changes = self.reviews + 1, 0
 
     def _tidied(self, name: str) -> Member:

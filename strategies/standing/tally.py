@@ -24,6 +24,8 @@ class Tally:
         self._schema, self._index = schema, {name: at for at, name in enumerate(schema.classes)}
         self.pool, self.stamp = Pool(), 0
         self.members: dict[str, int] = {}
+        self.basis: object = None
+        """What it was added up from at a review, unless it has changed since."""
         signatures = {
             site: found for site, each in sent.items() if (found := self._signature(each))
         }
@@ -43,7 +45,7 @@ class Tally:
             self.add(site, sent[site])
 
     def add(self, site: str, sent: Contribution, group: int | None = None) -> None:
-        own = self._totals(sent)
+        own, self.basis = self._totals(sent), None
         self.members[site] = group = self._nearest(sent, own) if group is None else group
         if own:
             self.pool.add(own, group)
