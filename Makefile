@@ -21,7 +21,7 @@ $(BIN)/python:
 
 # The light install's libraries, and then this checkout's code in place of a copy of it.
 .venv/installed: light/pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet ./light
+	$(BIN)/python -m pip install --quiet --no-compile ./light
 	$(BIN)/python -m pip install --quiet --no-deps --editable .
 	touch $@
 

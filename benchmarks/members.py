@@ -1,11 +1,12 @@
-"""What a visit costs the coordinator as members multiply: python -m benchmarks.members
+"""What a visit costs the coordinator as members multiply.
 
-`serve --standing` and its SuperLink are real. The visitors speak gRPC with keys of their own, but
-answer with one real site's replies, so that thousands of visits fit on two cores.
+    OMP_NUM_THREADS=1 python -m benchmarks.members
+
+The visitors answer with one real site's replies, so that thousands of visits fit on two cores. They
+call on the coordinator first in this process, and then over gRPC on a real `serve --standing`.
 """
 
 import logging
-import os
 import secrets
 import tempfile
 import time
@@ -13,6 +14,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ import psutil
 from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 from flwr.app import Context, Message, RecordDict
 from flwr.client.grpc_rere_client.connection import grpc_request_response
+from flwr.proto.node_pb2 import NodeInfo
 from flwr.supercore.inflatable import inflatable_object as objects
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents, pull_objects
 from flwr.supercore.retry import make_simple_grpc_retry_invoker
@@ -29,29 +32,49 @@ from flwr.supercore.task_identity import TaskIdentity
 from benchmarks.deployment import started
 from benchmarks.tasks import print_table
 from client_app import app
-from fedsift import files, protocol
+from fedsift import protocol
 from fedsift.data.arrays import write_npz
 from fedsift.data.federation import open_federation
 from fedsift.deploy.credentials import provision
 from fedsift.deploy.process import free_port
+from fedsift.embedded import EmbeddedGrid
 from fedsift.report.words import size
 from fedsift.settings import DEMO, Settings
-from fedsift.transport import unwrap, wrap
+from fedsift.transport import Roll, unwrap, wrap
+from strategies import Sift
+from strategies.standing.desk import Desk
+from strategies.standing.federation import Federation
 
-TIMED, VISITS, AT_ONCE = 500, 5000, 4
+VISITS, STAGES, REAL_VISITS, AT_ONCE = 5000, 5, 180, 4
 
 
-class Crowd:
+class Crowd(EmbeddedGrid):
     def __init__(self, folder: Path, members: int) -> None:
+        super().__init__({})
         self.folder, self.names = folder, [f"m{index}" for index in range(members)]
         self.address = provision(folder, "127.0.0.1", free_port(), self.names, []).address
         source = open_federation(Settings.of(DEMO))
         samples = source.samples(source.names[0])
         write_npz(folder / "data.npz", replace(samples, columns={"acc": samples.columns["acc"]}))
         self._replies: dict[str, bytes] = {}
+        self.roll, self._here = Roll(frozenset(self.names)), [NodeInfo()]
+
+    def get_nodes(self) -> list[NodeInfo]:
+        return self._here
+
+    def abandon(self, message_id: str) -> None:
+        raise AssertionError("no visit here breaks off")
+
+    def call(self, desk: Desk, turn: int) -> None:
+        """With new data each time: the site sends its sums, and gets and scores a new model."""
+        name = self.names[turn % len(self.names)]
+        self._here = [NodeInfo(node_id=2, name=name, last_activated_at=str(turn))]
+        self.nodes[2] = lambda message: Message(wrap(self._answer(name, message)), reply_to=message)
+        while desk.attend():
+            pass
 
     def visit(self, turn: int) -> None:
-        """With new data each time: the site sends its sums, and gets and scores a new model."""
+        """The same, over gRPC and with the site's own key."""
         name = self.names[turn % len(self.names)]
         key: Any = load_ssh_private_key((self.folder / f"sites/{name}/site.key").read_bytes(), None)
         with grpc_request_response(
@@ -96,33 +119,41 @@ class Crowd:
             return greeting.but(edition=secrets.token_hex(8), description=site).pack()
         return self._replies[kind]
 
-    def come(self, count: int) -> None:
+    def come(self, visits: int) -> None:
         """Each thread has its own members, so that no key is used twice at once."""
 
         def queue(thread: int) -> None:
             own = range(thread, len(self.names), AT_ONCE)
-            for turn in range(count // AT_ONCE):
+            for turn in range(visits // AT_ONCE):
                 self.visit(own[turn % len(own)])
 
         with ThreadPoolExecutor(AT_ONCE) as threads:
             list(threads.map(queue, range(AT_ONCE)))
 
 
-def measure(folder: Path, members: int, stages: int) -> Iterator[tuple[int, float, int]]:
-    """For each stage: visits so far, CPU seconds a visit, and PSS, of both processes."""
-    crowd, out = Crowd(folder, members), folder / "out"
+def measure(folder: Path, members: int) -> Iterator[tuple[str, int, float, int]]:
+    """For each stage: where, the visits so far, CPU seconds a visit, and PSS."""
+    crowd, out, turns = Crowd(folder, members), folder / "out", count()
+    desk, each = Desk(Federation(Sift({}), out), crowd), min(VISITS // STAGES, 10 * members)
+    for turn in islice(turns, 2 * members if members < each else members):
+        crowd.call(desk, turn)
+    for stage in range(1, 1 + (STAGES if members >= each else 1)):
+        before = time.process_time()
+        for turn in islice(turns, each):
+            crowd.call(desk, turn)
+        seconds = (time.process_time() - before) / each
+        yield "in one process", stage * each, seconds, psutil.Process().memory_full_info().pss
+    (out / "summary.json").unlink()
     where = "--listen", crowd.address, "--out", out
     with started(folder, "fedsift", "serve", folder, "--standing", *where) as serve:
         while not (out / "summary.json").exists():
             time.sleep(0.2)
         both = [serve, *serve.children()]
-        crowd.visit(0)
-        crowd.come(max(members, 20))
-        for _ in range(stages):
+        for stage in range(1, 2 + (members >= each)):
             before = _cpu(both)
-            crowd.come(TIMED)
-            visits = files.read_json(out / "summary.json")["standing"]["visits"]
-            yield visits, (_cpu(both) - before) / TIMED, sum(p.memory_full_info().pss for p in both)
+            crowd.come(REAL_VISITS)
+            seconds, memory = _cpu(both) - before, sum(p.memory_full_info().pss for p in both)
+            yield "`serve` and its SuperLink", stage * REAL_VISITS, seconds / REAL_VISITS, memory
 
 
 def _cpu(processes: list[psutil.Process]) -> float:
@@ -130,17 +161,16 @@ def _cpu(processes: list[psutil.Process]) -> float:
 
 
 def rows(folder: Path) -> Iterator[list[object]]:
-    few = 0.0
-    for members, stages in ((10, 1), (1000, -(-VISITS // TIMED))):
-        for visits, seconds, memory in measure(folder / str(members), members, stages):
-            few = few or seconds
-            yield [members, visits, f"{seconds:.3f}", f"{seconds / few:.2f}", size(memory)]
+    few: dict[str, float] = {}
+    for members in (10, 1000):
+        for where, visits, seconds, memory in measure(folder / str(members), members):
+            ratio = seconds / few.setdefault(where, seconds)
+            yield [where, members, visits, f"{seconds:.3f}", f"{ratio:.2f}", size(memory)]
 
 
 if __name__ == "__main__":
-    os.environ["OMP_NUM_THREADS"] = "1"  # or threads that spin are counted as work
     logging.disable(logging.INFO)
     TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
     with tempfile.TemporaryDirectory() as scratch:
-        header = ["members", "visits so far", "CPU seconds a visit", "against 10", "PSS"]
+        header = ["", "members", "visits so far", "CPU seconds a visit", "against 10", "PSS"]
         print_table(header, rows(Path(scratch)))
