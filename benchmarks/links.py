@@ -1,4 +1,4 @@
-"""Real processes on bad links: python -m benchmarks.links [visits|upload|faults]"""
+"""Real processes on bad links: python -m benchmarks.links [visits|uploads|pause|faults]"""
 
 import random
 import sys
@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -18,7 +19,8 @@ from benchmarks.tasks import print_table
 from fedsift import files
 from fedsift.data.arrays import write_npz
 from fedsift.data.federation import open_federation
-from fedsift.deploy.credentials import provision
+from fedsift.deploy.credentials import Bundle, provision
+from fedsift.report.outputs import read_history
 from fedsift.report.words import size
 from fedsift.settings import DEMO, Settings
 from fedsift.study import CLIENT_APP, SERVER_APP, project_text
@@ -80,31 +82,44 @@ def visits(folder: Path) -> Rows:
             yield [f"nothing new, {link}", *fleet.visit("b")]
 
 
-def upload(folder: Path) -> Rows:
-    """One FedAvg round with a million weights. Only the upload is throttled."""
-    fleet, study = Fleet(folder), folder / "study"
-    files.write(study / "pyproject.toml", project_text("", "", (SERVER_APP, CLIENT_APP), []))
-    files.write(study / "large.py", LARGE_NETWORK)
-    arrays = dict(np.load(folder / "a.npz"))
-    np.savez(folder / "a.npz", acc=arrays["acc"], label=arrays["label"])
-    settings = ["strategy=fedavg", "encoder=large:make", "codec=none", "rounds=1", "sites=1"]
-    with (
-        fleet.serve(study, *(f"--set={each}" for each in [*settings, "deadline=900"])) as serve,
-        fleet.join("a", "--set=allow-code=true"),
-    ):
-        while not (fleet.out / "checkpoint").exists():
-            time.sleep(0.02)
-        fleet.relay.rate, fleet.relay.delay = SLOW[0] / 8, SLOW[1]
-        began, history = time.monotonic(), fleet.out / "history.jsonl"
-        while serve.poll() is None and '"round": 1' not in (
-            history.read_text() if history.exists() else ""
+def uploads(folder: Path) -> Rows:
+    """A FedAvg round with a million weights, which only site a sends over the slow link."""
+    for deadline in (20, 900):
+        fleet, study = Fleet(folder / str(deadline)), folder / "study"
+        files.write(study / "pyproject.toml", project_text("", "", (SERVER_APP, CLIENT_APP), []))
+        files.write(study / "large.py", LARGE_NETWORK)
+        bundle = fleet.folder / "sites/b/site.json"
+        Bundle(name="b", coordinator=f"127.0.0.1:{fleet.relay.behind}").write(bundle)
+        settings = "strategy=fedavg", "encoder=large:make", "rounds=1", f"deadline={deadline}"
+        with (
+            fleet.serve(study, *(f"--set={each}" for each in settings)) as serve,
+            fleet.join("a", "--set=allow-code=true", "--set=private=gyro"),
+            fleet.join("b", "--set=allow-code=true", "--set=private=gyro"),
         ):
-            time.sleep(0.02)
-        seconds, fleet.relay.rate = time.monotonic() - began, np.inf
-        status = serve.wait()
-    rows = (fleet.out / "ledger.csv").read_text().splitlines()
-    sent = sum(int(row.split(",")[-2]) for row in rows if ",encoder," in row)
-    yield ["an upload, 64 kbit/s, 300 ms", status, f"{seconds:.0f}", size(sent)]
+            _await_rounds(serve, fleet.out, 1)
+            fleet.relay.rate, fleet.relay.delay = SLOW[0] / 8, SLOW[1]
+            before, after = _await_rounds(serve, fleet.out, 2)[:2]
+        sent = size(after["bytes_up"] - before["bytes_up"])
+        yield [deadline, f"{after['seconds']:.0f}", after["answered"], sent]
+
+
+def pause(folder: Path) -> Rows:
+    fleet = Fleet(folder)
+    with fleet.serve("--rounds=4") as serve, fleet.join("a") as a, fleet.join("b") as b:
+        _await_rounds(serve, fleet.out, 2)
+        both = [serve, *serve.children()]
+        for each in both:
+            each.suspend()
+        time.sleep(100)
+        for each in both:
+            each.resume()
+        yield [100, serve.wait(), a.wait(), b.wait(), read_history(fleet.out)[-1]["answered"]]
+
+
+def _await_rounds(serve: psutil.Popen, out: Path, count: int) -> list[dict[str, Any]]:
+    while len(history := read_history(out)) < count and serve.poll() is None:
+        time.sleep(0.02)
+    return history
 
 
 def faults(folder: Path) -> Rows:
@@ -121,9 +136,8 @@ def faults(folder: Path) -> Rows:
                 fleet.give("b", 1 + turn % 19)
             before = calm.relay.bytes
             calm.visit("b")
-            moment = rough.relay.bytes + rng.uniform(0, calm.relay.bytes - before) ** rng.choice(
-                [1, 0.9]
-            )
+            share = rng.random() ** rng.choice([1, 3])  # the uploads come early
+            moment = rough.relay.bytes + share * (calm.relay.bytes - before)
             rough.relay.cut_at = moment if fault == "the link is cut" else np.inf
             with rough.join("b") as site:
                 while site.poll() is None and rough.relay.bytes < moment:
@@ -143,8 +157,12 @@ def faults(folder: Path) -> Rows:
 
 
 if __name__ == "__main__":
-    costs = ["", "exit status", "seconds", "bytes"]
-    tables = {visits: costs, upload: costs, faults: ["in a visit", "times", "same end"]}
+    tables = {
+        visits: ["", "exit status", "seconds", "bytes"],
+        uploads: ["deadline, s", "round, s", "sites that answered", "uploaded"],
+        pause: ["coordinator paused, s", "its exit status", "a's", "b's", "sites at the close"],
+        faults: ["in a visit", "times", "same end"],
+    }
     for measure, header in tables.items():
         if measure.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             with tempfile.TemporaryDirectory() as scratch:
