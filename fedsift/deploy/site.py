@@ -114,7 +114,7 @@ class Caller:
             if greeted and not connection.trouble and time.monotonic() > latest + PATIENCE:
                 raise LostError("the visit broke off")
             if not waiting:
-                if leave_at and connection.busy:
+                if leave_at and connection.busy and not connection.trouble:
                     leave_at = time.monotonic() + _LINGER
                 continue
             try:
