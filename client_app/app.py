@@ -6,12 +6,16 @@ from functools import partial
 from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 
+from client_app.consent import HeldError
+from client_app.guarded import Guarded
 from client_app.home import home_of
+from client_app.noisy_visitor import NoisyVisitor
 from client_app.site import Site
-from client_app.store import NoStoreError, Store
+from client_app.store import NoStoreError, Store, Terms
 from client_app.visitor import Visitor
 from fedsift import protocol
 from fedsift.errors import UserError
+from fedsift.policy import OwnerRefusesError
 from fedsift.protocol import Refusal
 from fedsift.transport import unwrap, wrap
 
@@ -19,6 +23,8 @@ log = logging.getLogger("fedsift")
 app = ClientApp()
 _sites: dict[str, dict[str, Site]] = {}
 """The latest run's sites, with their data, for processes that outlive a message."""
+_ROLES = {(0, 0): Site, (0, 1): Guarded, (1, 0): Visitor, (1, 1): NoisyVisitor}
+"""By whether it is a visit, and whether its sums are hidden."""
 
 
 def answer(kind: type[protocol.Request], message: Message, context: Context) -> Message:
@@ -28,6 +34,11 @@ def answer(kind: type[protocol.Request], message: Message, context: Context) -> 
         return Message(wrap(reply), reply_to=message)
     except NoStoreError:
         code, reason = Refusal.NO_STORE, "its store no longer has this run"
+    except HeldError:
+        code, reason = Refusal.HELD, "its owner has not approved the study yet"
+    except OwnerRefusesError as error:
+        log.error("%s", error)
+        code, reason = Refusal.UNABLE, error.reason
     except (UserError, OSError) as error:
         if simulated:
             code, reason = Refusal.MISTAKE, str(error)
@@ -52,9 +63,11 @@ def _answer(kind: type[protocol.Request], blob: bytes, context: Context) -> byte
         _sites.clear()
     sites = _sites.setdefault(request.run, {})
     key = str(home.store)
-    role = Visitor if isinstance(request, protocol.VISITING) else Site
+    store = Store(home.store, request.run)
+    terms = request if isinstance(request, protocol.Describe) else store.load(Terms)
+    role = _ROLES[isinstance(request, protocol.VISITING), bool(terms.privacy)]
     if isinstance(request, protocol.Describe) or type(sites.get(key)) is not role:
-        sites[key] = role(home, Store(home.store, request.run))
+        sites[key] = role(home, store)
     return sites[key].answer(request, len(blob))
 
 

@@ -1,6 +1,6 @@
 """Who a site is, and where its data and its store are."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -17,7 +17,7 @@ from fedsift.policy import Policy
 from fedsift.protocol import Reading
 from fedsift.settings import Settings
 
-_PLACEMENT = ("data", "name", "store", "partition-id", "num-partitions")
+_PLACEMENT = ("data", "name", "store", "keys", "partition-id", "num-partitions")
 
 
 @dataclass(frozen=True)
@@ -28,23 +28,15 @@ class Home:
     read: Callable[[Reading], Samples]
     inspect: Callable[[Samples, Reading], list[Problem]]
     peers: int = 0
+    keys: Path | None = None
+    """The site's bundle."""
 
 
 def home_of(context: Context) -> Home:
     """A node whose own config names `data` is deployed, and takes no path from the coordinator."""
     node = context.node_config
-    owners = {key: value for key, value in node.items() if key not in _PLACEMENT}
     if "data" in node:
-        path = Path(str(node["data"])).expanduser()
-        name = str(node.get("name", site_name(path)))
-        usual = Path.home() / ".local/share/fedsift" / folder_name(name)
-        return Home(
-            name=name,
-            store=Path(str(node.get("store", usual))).expanduser(),
-            policy=Policy.parse(owners),
-            read=lambda reading: prepare(read_site(path, reading), name, reading.seed),
-            inspect=lambda samples, _: checks.inspect(samples),
-        )
+        return deployed_home(node)
     if "partition-id" not in node:
         raise UserError("""A SuperNode has no data. Start it with --node-config 'data="PATH"'.""")
 
@@ -60,11 +52,29 @@ def home_of(context: Context) -> Home:
     return Home(
         name=name,
         store=Path(settings.out_folder(context.run_id)) / "sites" / folder_name(name),
-        policy=Policy.parse({"allow-code": True, "min-class-size": 1} | owners),
+        policy=Policy.parse({"allow-code": True, "min-class-size": 1} | _owners(node)),
         read=lambda reading: open_federation(settings, reading.rules).samples(name),
         inspect=lambda _, reading: open_federation(settings, reading.rules).problems(name),
         peers=count,
     )
+
+
+def deployed_home(node: Mapping[str, object]) -> Home:
+    path = Path(str(node["data"])).expanduser()
+    name = str(node.get("name", site_name(path)))
+    usual = Path.home() / ".local/share/fedsift" / folder_name(name)
+    return Home(
+        name=name,
+        store=Path(str(node.get("store", usual))).expanduser(),
+        policy=Policy.parse(_owners(node)),
+        read=lambda reading: prepare(read_site(path, reading), name, reading.seed, reading.stable),
+        inspect=lambda samples, _: checks.inspect(samples),
+        keys=Path(str(node["keys"])) if "keys" in node else None,
+    )
+
+
+def _owners(node: Mapping[str, object]) -> dict[str, object]:
+    return {key: value for key, value in node.items() if key not in _PLACEMENT}
 
 
 @lru_cache(maxsize=1)

@@ -95,7 +95,7 @@ class Screened:
 class Release:
     def __init__(self, policy: Policy, samples: Samples, fewest: int, log: SentLog) -> None:
         self._budget, self._fewest, self._log = budget_of(policy), fewest, log
-        self.private = set(listed(policy.private))
+        self.private, self._keeps = set(listed(policy.private)), policy.log_contents
         self.training, self.unlabelled = (
             Screened(samples.take(rows, keep_empty=True), self.private, fewest)
             for rows in (samples.train_rows, samples.unlabelled_rows)
@@ -126,9 +126,17 @@ class Release:
         hidden = withheld if plan.joint and training.shareable else set()
         return [name for name in training.samples.columns if name not in hidden]
 
-    def send(self, request: Request, received: int, reply: Reply, plan: Plan | None) -> bytes:
-        """The bytes that may leave. Raises UserError if the budget lets none."""
-        reply = self._without_withheld(reply, plan)
+    def shares_everything(self) -> bool:
+        return not (self.training.held | self.unlabelled.held) - self.training.shareable
+
+    def send(
+        self, request: Request, received: int, reply: Reply, plan: Plan | None, guarded: bool
+    ) -> bytes:
+        """The bytes that may leave. Raises UserError if the budget lets none.
+
+        A `guarded` reply is made of sums. Under noise, what it holds must not depend on any count.
+        """
+        reply = reply if guarded else self._without_withheld(reply, plan)
         if isinstance(request, protocol.Offer | protocol.Collect):
             assert isinstance(reply, protocol.Uploads)
             reply, round = _within(reply, request.room), request.round
@@ -142,6 +150,8 @@ class Release:
         limit = None if round is None else budget.round_up
         if limit is not None and self._log.sent_in(round) + len(packed) > limit:
             raise UserError(f"A reply was held back by round-budget-up={limit}.")
+        if self._keeps:
+            self._log.keep(reply, packed)
         self._log.record(request, received, reply, packed, round)
         return packed
 
@@ -149,8 +159,7 @@ class Release:
         if isinstance(reply, protocol.Greeting) and reply.description:
             return reply.but(description=self._without_withheld(reply.description, plan))
         allowed = self.described.shareable
-        held = self.training.held | self.unlabelled.held
-        if isinstance(reply, protocol.Scores) and held - self.training.shareable:
+        if isinstance(reply, protocol.Scores) and not self.shares_everything():
             reply = reply.but(trials=None)  # they are of the site's whole model
         if isinstance(reply, protocol.Signatures):
             reply = reply.but(

@@ -12,8 +12,26 @@ from fedsift.report.words import printable, size
 log = logging.getLogger("fedsift")
 
 
-def say_sent(reply: protocol.Reply, length: int) -> None:
-    log.info("Sent %s: %s.", size(length), printable(_in_words(reply)))
+def say_sent(reply: protocol.Reply, length: int, privacy: protocol.Privacy | None) -> None:
+    if words := _guarded_words(reply, privacy) if privacy else _in_words(reply):
+        log.info("Sent %s: %s.", size(length), printable(words))
+
+
+def _guarded_words(reply: protocol.Reply, privacy: protocol.Privacy) -> str:
+    """Keys, shares and receipts are in the log only."""
+    under = " and ".join(["noise"] * bool(privacy.epsilon) + ["a mask"] * privacy.secure_sum)
+    match reply:
+        case protocol.Description(contributes=False):
+            return "the layout of the data. It has no labels or no epsilon left, so it adds nothing"
+        case protocol.Description():
+            return "the layout of the data"
+        case protocol.Greeting(description=protocol.Description()):
+            return f"the layout of the data, and its scales under {under}"
+        case protocol.Summand():
+            return f"a part of a sum, under {under}"
+        case protocol.Signatures():
+            return f"sums under {under}" if reply.signatures else "no sums"
+    return ""
 
 
 def _in_words(reply: protocol.Reply) -> str:
@@ -40,6 +58,7 @@ def save(
     samples: Samples,
     scores: protocol.FinalScores,
     spent: tuple[int, int],
+    privacy: protocol.Privacy | None,
 ) -> None:
     trained, tested = len(samples.train_rows), len(samples.test_rows)
     results = {
@@ -58,6 +77,9 @@ def save(
         "own_classes": samples.take(samples.train_rows).classes,
         "confusion": scores.confusion.tolist(),
     }
+    if privacy:
+        unit = "sample" if samples.groups is None else "group"
+        results["privacy"] = privacy.model_dump(exclude={"classes"}) | {"unit": unit}
     files.write_json(home.store / "results.json", results)
     report = write_site_report(home.store)
     if not home.peers:

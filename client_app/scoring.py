@@ -1,6 +1,8 @@
 """Counting right answers. No other code is given a test sample, and nothing here steers a run."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,6 +13,8 @@ from fedsift.models.inputs import Inputs
 from fedsift.models.model import Model
 from fedsift.protocol import FinalScores
 from fedsift.records import Array
+
+T = TypeVar("T")
 
 
 class Scorer:
@@ -24,6 +28,11 @@ class Scorer:
 
     def correct(self, model: Model) -> int:
         return int(self._hits(self._answers(model)[0]).sum())
+
+    def shared_hits(self, count: Callable[[Samples], T], withheld: set[str]) -> T:
+        """What `count` makes of the test samples, without the modalities that are withheld."""
+        columns = {name: c for name, c in self._test.columns.items() if name not in withheld}
+        return count(replace(self._test, columns=columns))
 
     def final_scores(self, model: Model) -> FinalScores:
         """At a site with no labels to train on, the two baselines get nothing right."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from fedsift import files
 from fedsift.protocol import Reply, Request
+from fedsift.records import Record
 
 
 class SentLog:
@@ -47,6 +48,12 @@ class SentLog:
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(entry) + "\n")
 
+    def keep(self, reply: Reply, packed: bytes) -> None:
+        """As JSON, under the hash that the log gives."""
+        content = {"reply": type(reply).__name__, "contents": reply}
+        name = f"{hashlib.sha256(packed).hexdigest()}.json"
+        files.write(self._path.with_suffix("") / name, json.dumps(content, default=_plain) + "\n")
+
     def _entries(self) -> list[dict[str, Any]]:
         entries = []
         with suppress(FileNotFoundError), self._path.open("rb") as file:
@@ -55,3 +62,9 @@ class SentLog:
                 with suppress(ValueError):  # a full disk cut it short, and that reply never left
                     entries.append(json.loads(line[line.rfind(b'{"format"') :]))
         return entries
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, bytes):
+        return value.hex()
+    return dict(value) if isinstance(value, Record) else value.tolist()

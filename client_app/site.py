@@ -1,14 +1,16 @@
 """A site's answer to each request: it keeps the run's terms, and asks the plan's recipe."""
 
+import logging
 from dataclasses import replace
 from functools import cached_property
+from typing import ClassVar
 
-from client_app import results
+from client_app import consent, results
 from client_app.holdings import Holdings
 from client_app.home import Home
 from client_app.release import Release
 from client_app.scoring import Scorer
-from client_app.store import Generation, Store, Terms
+from client_app.store import Generation, NoStoreError, Store, Terms
 from fedsift import frame, protocol
 from fedsift.data import checks
 from fedsift.data.samples import Samples
@@ -19,36 +21,65 @@ from fedsift.models.inputs import Inputs
 from fedsift.policy import budget_of
 from fedsift.records import Array, Record, Weights
 from fedsift.references import is_reference
+from fedsift.report.words import some
 from fedsift.seeds import generator
 from strategies.recipe import Recipe, is_installed, recipe_of
 from strategies.site import summaries
 from strategies.site.learner import Learner
 
+log = logging.getLogger("fedsift")
+
 
 class Site:
+    ANSWERS: ClassVar[tuple[type[protocol.Request], ...]] = protocol.ROUNDS
+    _closed: protocol.FinalScores | None = None
+
     def __init__(self, home: Home, store: Store) -> None:
         self._home, self._store = home, store
 
     def answer(self, request: protocol.Request, received: int) -> bytes:
         """The reply as it may leave the site. `received` is the request's size."""
+        study = self._check(request)
         reply: protocol.Reply = getattr(self, type(request).__name__.lower())(request)
         plan = self._setup.plan if isinstance(request, protocol.Step) else None
-        packed = self._release.send(request, received, reply, plan)
+        packed = self._release.send(request, received, reply, plan, bool(study.privacy))
         if not self._home.peers:
-            results.say_sent(reply, len(packed))
-        if isinstance(reply, protocol.FinalScores):
-            results.save(self._home, self._setup, self._samples, reply, self._store.log.spent())
+            results.say_sent(reply, len(packed), study.privacy)
+        if scores := vars(self).pop("_closed", None):
+            spent = self._store.log.spent()
+            results.save(self._home, self._setup, self._samples, scores, spent, study.privacy)
         return packed
+
+    def _check(self, request: protocol.Request) -> protocol.Describe | Terms:
+        """Of every request, since the owner may have changed their mind in the middle of a run."""
+        policy, described = self._home.policy, isinstance(request, protocol.Describe)
+        terms = request if isinstance(request, protocol.Describe) else self._store.load(Terms)
+        if type(request) not in self.ANSWERS:
+            raise UserError("The coordinator asks for something that this run's terms rule out.")
+        policy.check_privacy(terms.privacy)
+        if terms.privacy and terms.privacy.epsilon and not _is_stable(terms.reading):
+            raise UserError(
+                "The coordinator asks to read the data in a way that noise cannot cover."
+            )
+        if policy.hold:
+            if not (study := terms if isinstance(terms, protocol.Describe) else terms.study):
+                raise NoStoreError
+            consent.check(self._home.store, study)
+            if not described:
+                _as_approved(study, request)
+        return terms
 
     # ---- Joining ----
 
     def describe(self, request: protocol.Describe) -> protocol.Description:
         samples = self._read(request)
         self._inspect(samples, self._permitted(request.reading))
-        if not self._store.has(Terms):
-            self._store.save(Terms.of(request.reading, samples.fingerprints))
+        if fresh := not self._store.has(Terms):
+            self._store.save(Terms.of(consent.study_of(request), samples.fingerprints))
             self._store.prune()
         self._samples = self._unchanged(samples)
+        if not fresh:  # a resumed run may have more rounds
+            self._store.save(self._store.load(Terms).but(study=consent.study_of(request)))
         return self._description(request)
 
     def _read(self, request: protocol.Describe) -> Samples:
@@ -58,19 +89,23 @@ class Site:
                 f" {protocol.VERSION}. Install one version of fedsift everywhere."
             )
         if terms := self._store.find(Terms):
-            _same(terms.reading, request.reading, "way of reading the data")
-        return self._home.read(self._permitted(request.reading))
+            same(terms.reading, request.reading, "way of reading the data")
+            same(terms, terms.but(privacy=request.privacy), "privacy")
+        return _listed(self._home.read(self._permitted(request.reading)), request.privacy)
 
     def _inspect(self, samples: Samples, reading: protocol.Reading) -> None:
         checks.refuse(self._home.inspect(samples, reading))
         self._home.policy.check_private(samples.columns)
 
+    def _shapes(self) -> dict[str, protocol.Shape]:
+        whole = self._samples.columns
+        return {
+            name: embedders.describe(c if c.kind == "table" else whole[name], self._reading)
+            for name, c in self._release.nameable().items()
+        }
+
     def _description(self, request: protocol.Describe) -> protocol.Description:
-        samples, reading = self._samples, self._reading
-        described, shapes = self._release.described, {}
-        for name, column in self._release.nameable().items():
-            whole = column if column.kind == "table" else samples.columns[name]
-            shapes[name] = embedders.describe(whole, reading)
+        samples, reading, described = self._samples, self._reading, self._release.described
         wide, rest = (described.summarised, described.unsummarised) if request.sums else ({}, {})
         return protocol.Description(
             version=protocol.VERSION,
@@ -82,7 +117,7 @@ class Site:
             classes=samples.classes,
             n_classes=len(self._release.training.samples.classes),
             multi_label=samples.multi_label,
-            modalities=shapes,
+            modalities=self._shapes(),
             moments=summaries.channel_moments(described.samples, described.summarised | rest),
             wide=summaries.wide_moments(described.samples, wide, reading),
             wild=self._release.wild(),
@@ -92,7 +127,7 @@ class Site:
         )
 
     def draft(self, request: protocol.Draft) -> protocol.Initial:
-        self._agree(request)
+        self.agree(request)
         plan, schema = request.plan, request.schema_
         weights: dict[str, list[Weights]] = {part: [] for part in request.parts}
         for name in [protocol.JOINT] if plan.joint else request.parts:
@@ -107,7 +142,7 @@ class Site:
         return protocol.Initial(weights=weights if fits else {}, sizes=sizes)
 
     def sign(self, request: protocol.Sign) -> protocol.Signatures:
-        self._agree(request)
+        self.agree(request)
         return self._signatures(request, self._release.described.summarised)
 
     def _signatures(self, request: protocol.Sign, rows: dict[str, Array]) -> protocol.Signatures:
@@ -121,7 +156,7 @@ class Site:
 
     def enrol(self, request: protocol.Enrol) -> protocol.Scores:
         if earlier := self._store.find(protocol.Enrol):
-            _same(earlier, earlier.but(scales=request.scales), "scales")
+            same(earlier, earlier.but(scales=request.scales), "scales")
         self._store.save(request.but(deliveries=[], parcels=[]))
         vars(self).pop("_learner", None)  # an enrolment that was undone may have had another group
         holdings = Holdings(self._recipe, self._learner, Generation(), request)
@@ -157,7 +192,8 @@ class Site:
         model = self._holdings(request).personal().model()
         model.save(self._store.model(final=True))
         self._store.prune()
-        return self._scorer.final_scores(model)
+        self._closed = self._scorer.final_scores(model)
+        return self._closed
 
     def _holdings(self, step: protocol.Step) -> Holdings:
         generation = self._store.before(step)
@@ -165,10 +201,10 @@ class Site:
 
     # ---- The run's terms: fixed by the first request that names them, and kept in the store ----
 
-    def _agree(self, request: protocol.Setup) -> None:
+    def agree(self, request: protocol.Setup) -> None:
         terms = protocol.Sign(run=request.run, schema_=request.schema_, plan=request.plan)
         if self._store.has(protocol.Sign):
-            _same(self._setup, terms, "plan or schema")
+            same(self._setup, terms, "plan or schema")
         else:
             self._store.save(self._consented(terms))
 
@@ -182,7 +218,8 @@ class Site:
 
     @cached_property
     def _samples(self) -> Samples:
-        return self._unchanged(self._home.read(self._reading))
+        privacy = self._store.load(Terms).privacy
+        return self._unchanged(_listed(self._home.read(self._reading), privacy))
 
     def _permitted(self, reading: protocol.Reading) -> protocol.Reading:
         for name in filter(is_reference, reading.embedders.values()):
@@ -214,8 +251,11 @@ class Site:
 
     @cached_property
     def _schema(self) -> protocol.Schema:
+        return self._at_site(self._setup.schema_)
+
+    def _at_site(self, schema: protocol.Schema) -> protocol.Schema:
         """The run's, with the site's own scales where it has other units or the frame has none."""
-        schema, samples = self._setup.schema_, self._release.described.samples
+        samples = self._release.described.samples
         columns = {m: c.aligned(schema.modalities[m]) for m, c in samples.columns.items()}
         rows = {m: c.present.nonzero()[0] for m, c in columns.items()}
         rows |= self._release.described.summarised
@@ -251,6 +291,32 @@ class Site:
         return Scorer(self._samples, self._learner.inputs)
 
 
-def _same(agreed: Record, asked: Record, what: str) -> None:
+def same(agreed: Record, asked: Record, what: str) -> None:
     if agreed.pack() != asked.pack():
         raise UserError(f"The coordinator has changed the run's {what}. Start a new run.")
+
+
+def _is_stable(reading: protocol.Reading) -> bool:
+    return reading.stable and reading.precision == "float32" and not reading.legacy
+
+
+def _as_approved(study: protocol.Describe, request: protocol.Request) -> None:
+    setup = request.setup if isinstance(request, protocol.Refit) else request
+    if isinstance(setup, protocol.Setup):
+        same(study, study.but(plan=setup.plan), "plan")
+    if (
+        isinstance(request, protocol.Offer | protocol.Collect)
+        and not 0 < request.round <= study.rounds
+    ):
+        raise UserError("The coordinator asks for more rounds than the owner has approved.")
+
+
+def _listed(samples: Samples, privacy: protocol.Privacy | None) -> Samples:
+    """Without samples of a class that the study does not list. To refuse would give them away."""
+    if not (privacy and privacy.classes) or not (
+        others := set(samples.classes) - set(privacy.classes)
+    ):
+        return samples
+    log.warning("The study lists no class %s, so those samples are left out.", some(sorted(others)))
+    rows = [row for row, labels in enumerate(samples.labels) if others.isdisjoint(labels)]
+    return samples.take(rows, keep_empty=True)

@@ -2,10 +2,11 @@
 
 STORE/model/                     the last finished model, or else the first enrolment's
 STORE/results.json, report.html  how that model scores
-STORE/runs/RUN/sent.jsonl        everything that was sent
+STORE/runs/RUN/sent.jsonl, sent/ everything that was sent, and perhaps its contents
 STORE/runs/RUN/terms, sign, enrol    what stays fixed through the run
 STORE/runs/RUN/generation-N      encoders and the recipe's state after the site's N-th step
 STORE/runs/RUN/visit             where the site stands in a standing federation
+STORE/runs/RUN/sum-*, drawn-*, told    its seeds, answers and noise in sums, and their totals
 """
 
 import logging
@@ -16,7 +17,7 @@ from typing import TypeVar
 
 from client_app.sent_log import SentLog
 from fedsift import files
-from fedsift.protocol import Enrol, Reading, Sign, Step
+from fedsift.protocol import Describe, Enrol, Privacy, Reading, Sign, Step
 from fedsift.records import Finite, Memory, Record
 
 log = logging.getLogger("fedsift")
@@ -36,10 +37,20 @@ class Terms(Record):
     fingerprint: str
     unlabelled: str | None = None
     """The same for the samples without a label. Format 1 has none."""
+    privacy: Privacy | None = None
+    study: Describe | None = None
+    """What the run said that it would ask for."""
 
     @classmethod
-    def of(cls, reading: Reading, fingerprints: tuple[str, str]) -> "Terms":
-        return cls(reading=reading, fingerprint=fingerprints[0], unlabelled=fingerprints[1])
+    def of(cls, study: Describe, fingerprints: tuple[str, str]) -> "Terms":
+        own, others = fingerprints
+        return cls(
+            reading=study.reading,
+            fingerprint=own,
+            unlabelled=others,
+            privacy=study.privacy,
+            study=study,
+        )
 
 
 class Visit(Record):
@@ -70,7 +81,7 @@ class Generation(Record):
 
 class Store:
     def __init__(self, root: Path, run: str) -> None:
-        self._root = root
+        self._root, self.run = root, run
         self._folder = root / "runs" / run
         self.log = SentLog(self._folder / "sent.jsonl")
 
@@ -80,15 +91,19 @@ class Store:
             self._root if final or not (self._root / "model").exists() else self._folder
         ) / "model"
 
-    def save(self, record: Record) -> None:
-        files.save(self._path(type(record)), record)
+    def save(self, record: Record, name: str = "") -> None:
+        files.save(self._path(type(record), name), record)
+
+    def drop(self, pattern: str) -> None:
+        for path in self._folder.glob(pattern):
+            path.unlink()
 
     def has(self, kind: type[Record]) -> bool:
         return self._path(kind).exists()
 
-    def find(self, kind: type[R]) -> R | None:
+    def find(self, kind: type[R], name: str = "") -> R | None:
         try:
-            return self.load(kind)
+            return self.load(kind, name)
         except NoStoreError:
             return None
 
@@ -106,8 +121,8 @@ class Store:
         for folder in sorted(others, key=lambda each: -each.stat().st_mtime)[RUNS_KEPT - 1 :]:
             _clear(folder)
 
-    def load(self, kind: type[R]) -> R:
-        return self._load(self._path(kind), kind)
+    def load(self, kind: type[R], name: str = "") -> R:
+        return self._load(self._path(kind, name), kind)
 
     def before(self, step: Step) -> Generation:
         return self._load(self._folder / f"generation-{step.base}", Generation)
@@ -118,8 +133,8 @@ class Store:
             if int(path.name.rpartition("-")[2]) < step.committed:
                 path.unlink()
 
-    def _path(self, kind: type[Record]) -> Path:
-        return self._folder / kind.__name__.lower()
+    def _path(self, kind: type[Record], name: str = "") -> Path:
+        return self._folder / (name or kind.__name__.lower())
 
     def _load(self, path: Path, kind: type[R]) -> R:
         if not path.exists():
@@ -135,5 +150,5 @@ class Store:
 def _clear(folder: Path) -> None:
     shutil.rmtree(folder / "model", ignore_errors=True)
     for path in folder.iterdir():
-        if path.name != "sent.jsonl":
+        if path.name not in ("sent.jsonl", "sent"):
             path.unlink()

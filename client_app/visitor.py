@@ -3,6 +3,7 @@
 import hashlib
 import secrets
 
+from client_app import consent
 from client_app.home import Home
 from client_app.site import Site
 from client_app.store import Store, Terms, Visit
@@ -12,6 +13,8 @@ from fedsift.models.model import Model
 
 
 class Visitor(Site):
+    ANSWERS = protocol.VISITING
+
     def __init__(self, home: Home, store: Store) -> None:
         super().__init__(home, store)
         self._visit = store.find(Visit) or Visit()
@@ -23,9 +26,11 @@ class Visitor(Site):
         state = hashlib.sha256(repr([about, self._home.policy]).encode()).hexdigest()
         if state != self._visit.state or not self._store.has(Terms):
             self._inspect(samples, self._permitted(request.reading))
-            self._store.save(Terms.of(request.reading, samples.fingerprints))
-            edition = self._visit.edition if state == self._visit.state else secrets.token_hex(8)
-            self._visit = Visit(state=state, edition=edition)
+            self._store.save(Terms.of(consent.study_of(request), samples.fingerprints))
+            new = state != self._visit.state and self._new_edition(request)
+            self._visit = Visit(
+                state=state, edition=secrets.token_hex(8) if new else self._visit.edition
+            )
         self._samples, self._store.log.start = samples, self._store.log.end()
         self._note(logged=self._store.log.start)
         visit = self._visit
@@ -35,6 +40,9 @@ class Visitor(Site):
             finished=visit.finished * (visit.model == self._model_hash()),
             description=None if visit.edition == request.edition else self._description(request),
         )
+
+    def _new_edition(self, request: protocol.Greet) -> bool:
+        return True
 
     def contribute(self, request: protocol.Contribute) -> protocol.Signatures:
         self._adopt(request)

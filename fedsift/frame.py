@@ -114,12 +114,12 @@ def odd(own: Moments, usual: Moments) -> Array:
     smaller &= (spread > 0) & (_counts(own) >= 10)
     shifted = np.abs(own.mean - usual.mean.astype("f8")) > up * SHIFTED * usual_spread
     known = (_counts(own) > 0) & (_counts(usual) > 0) & (usual_spread > 0)
-    known &= ~(_is_share(own) & _is_share(usual))  # a category has no units
+    known &= ~(is_share(own) & is_share(usual))  # a category has no units
     found = (larger | smaller | shifted) & known
     return found & (not usual.partial or 2 * found.sum() > known.sum())
 
 
-def _is_share(moments: Moments) -> Array:
+def is_share(moments: Moments) -> Array:
     """Where the values are all 0 or 1. Only then is the variance mean (1 - mean)."""
     return np.isclose(moments.variance, moments.mean * (1 - moments.mean), rtol=1e-3, atol=0)
 
@@ -186,6 +186,9 @@ def _counts(moments: Moments) -> Array:
 
 
 def width(shape: Shape) -> int:
+    if shape.probed:
+        widths = {"signal": 32, "table": min(2 * len(shape.channels) + 4, 64)}
+        return widths.get(shape.kind, min(shape.width, 128))
     return TABLE_WIDTH if shape.kind == "table" else min(shape.width, WIDEST)
 
 
@@ -194,11 +197,11 @@ def coordinates(embeddings: Array, shape: Shape) -> Array:
     if not shape.frame_width:
         return embeddings
     if shape.kind == "table":
-        return _curved(embeddings, shape.frame_width)
+        return curved(embeddings, shape.frame_width)
     return _narrowed(embeddings, shape.frame_width)
 
 
-def _curved(columns: Array, width: int) -> Array:
+def curved(columns: Array, width: int) -> Array:
     """The columns with their tails drawn in, and soft steps along one to three of them at a time.
 
     A linear model of these can bend. A category is one more column, of zeros and ones.

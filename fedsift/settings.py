@@ -16,6 +16,10 @@ Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, le=1)]
 
+Epsilon = Annotated[float, Field(ge=0.01, le=1000)] | Literal["none"]
+Delta = Annotated[float, Field(ge=1e-30, le=0.01)]
+DELTA = 1e-5
+
 _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
@@ -190,6 +194,13 @@ class Settings(Layout, Limits):
         3, "The fewest samples behind a mean or an update that is sent."
     )
 
+    secure_sum: bool = setting(False, "The coordinator learns only totals over the sites.")
+    epsilon: Epsilon = setting("none", "Differential privacy: the most that the run may spend.")
+    delta: Delta = setting(DELTA, "The chance that goes with epsilon. Keep it under 1 / patients.")
+    classes: str = setting(
+        "", "With either: the classes, so that no site names its own. Deployed, epsilon needs them."
+    )
+
     encoder: str = setting(
         "auto", "head, mlp, cnn, lstm, resnet9, batch-norm, a timm model, or module:factory."
     )
@@ -222,6 +233,10 @@ class Settings(Layout, Limits):
     def of(cls, config: Mapping[str, Any]) -> Self:
         """The core settings in a Flower run config, which also holds strategies' options."""
         return cls.parse({key: value for key, value in config.items() if "." not in key})
+
+    @property
+    def guarded(self) -> bool:
+        return self.secure_sum or self.epsilon != "none"
 
     @property
     def most_rounds(self) -> int:

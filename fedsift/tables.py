@@ -5,6 +5,7 @@ category, named `pain == typical`. Yes and no are the numbers 1 and 0, in a chan
 column's own name, so they match a site that writes those numbers.
 """
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -15,6 +16,12 @@ from fedsift.protocol import Moments
 from fedsift.records import Array
 
 _IS = " == "
+BUCKETS = [f"H{number:03}" for number in range(256)]
+"""Under epsilon these stand for categories, so that no name need leave a site."""
+
+
+def bucket(category: str) -> str:
+    return BUCKETS[hashlib.sha256(category.encode()).digest()[0]]
 
 
 def channel(column: str, category: str) -> str:

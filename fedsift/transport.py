@@ -1,8 +1,11 @@
 """A record inside a Flower message, and what a deployed grid knows beyond Flower's own."""
 
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from flwr.app import ConfigRecord, RecordDict
+
+from fedsift.protocol import Credential
 
 PIECE = 2**16
 """Flower drops an upload if no whole record comes for 180 s, and heartbeats queue behind one."""
@@ -39,6 +42,8 @@ class Roll(NamedTuple):
     revoked: frozenset[str] = frozenset()
     erasures: tuple[tuple[str, str], ...] = ()
     """Each site's name, and when its erasure was asked for."""
+    credentials: Mapping[str, Credential] = {}
+    """With which sites check each other in a secure sum."""
 
 
 @runtime_checkable

@@ -132,6 +132,9 @@ class Strategy(flower.Strategy):
         if plan.joint and plan.fusion == "weighted":
             raise UserError(f"'{self.name}' has one joint encoder to weigh. Use fusion=linear.")
         recipe.recipe_of(plan)
+        if self.settings.epsilon == "none" and self.settings.delta != settings.DELTA:
+            raise UserError("Setting 'delta' protects nothing by itself. Set epsilon too.")
+        self._check_guards(plan)
         return plan
 
     def start(
@@ -156,12 +159,23 @@ class Strategy(flower.Strategy):
         self._may_stop &= num_rounds is None
         logs.to_stderr()
         out = Path(self.settings.out_folder(grid.run.run_id))
-        summary = run(self, self.settings, self.config(), grid, out)
+        summary = self._run(grid, out)
         logging.getLogger("fedsift").info("The outputs are in %s", out.absolute())
         scores = {key: value for key, value in summary.items() if isinstance(value, int | float)}
         return flower.Result(
             evaluate_metrics_clientapp={summary["rounds"]: MetricRecord({**scores})}
         )
+
+    def _run(self, grid: Grid, out: Path) -> dict[str, Any]:
+        return run(self, self.settings, self.config(), grid, out)
+
+    def _check_guards(self, plan: Plan) -> None:
+        if self.settings.guarded:
+            raise UserError(
+                f"'{self.name}', as it is set, sends updates round after round, and those are not"
+                " sums that secure-sum or epsilon can cover. Use sift with its own fusion and"
+                " recipe, encoder=auto and no rounds."
+            )
 
     def summary(self) -> None:
         logging.getLogger("fedsift").info("%s", self.config())

@@ -13,7 +13,7 @@ from fedsift import files, protocol
 from fedsift.errors import RunError
 from fedsift.models import cache
 from fedsift.models.model import Model
-from tests.support.runs import cli, meddling, run
+from tests.support.runs import cli, deployed, meddling, run
 
 
 def halve(path):
@@ -95,7 +95,7 @@ def test_the_cache_drops_its_oldest_entries(monkeypatch):
 
 
 def test_a_store_keeps_only_the_log_of_old_runs(signals):
-    owners = [{"store": f"stores/{p.stem}", "data": str(p)} for p in sorted(signals.iterdir())]
+    owners = deployed(signals)
     for seed in range(5):
         run(signals, rounds=0, seed=seed, sites=4, owners=owners)
     counts = sorted(len(list(each.iterdir())) for each in Path("stores/s0/runs").iterdir())

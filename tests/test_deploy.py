@@ -14,7 +14,7 @@ from fedsift.api.studies import checked, open_study
 from fedsift.deploy.coordinator import _bundle
 from tests.support.data import write_signals
 from tests.support.deployed import Federation, proxy, said
-from tests.support.processes import Processes, listening, until
+from tests.support.processes import Processes, kill_tree, listening, until
 from tests.support.runs import ROOT, cli, run
 from tests.support.sheets import ward, wards
 
@@ -126,6 +126,33 @@ def test_sites_that_never_meet_learn_together_through_a_proxy_and_one_is_erased(
     assert fedsift.load(store / "model").predict("z").probabilities == pytest.approx(
         alone, abs=1e-5
     )
+
+
+def test_a_secure_sum_with_noise_survives_the_death_of_a_site(federation, capsys):
+    """One site made its own key, and one holds the study until its owner approves it."""
+    us = federation("s1", "s2", "s3")
+    cli(capsys, "keygen", "own")
+    us.provision("--public-key", "s0=own/site.pub")
+    shutil.copytree("keys/sites/s0", "own", dirs_exist_ok=True)
+    guards = ["--set=secure-sum=true", "--set=epsilon=30"]
+    coordinator = us.serve(*guards, "--set=classes=rest,run,walk", "--set=deadline=30")
+    sites = [
+        us.join("s0", "--once", *guards, bundle="own"),
+        us.join("s1", "--once", "--set=hold=true"),
+        us.join("s2", "--once"),
+    ]
+    doomed = us.join("s3")
+    held = until(lambda: list(Path("keys/sites/s1/store").glob("held/[0-9a-f]*")))
+    assert cli(capsys, "approve", "keys/sites/s1", held[0].name)[0] == 0
+    until(lambda: list(Path("keys/sites/s3/store").glob("runs/*/sum-1-share")))
+    kill_tree(doomed)
+    assert [each.wait(400) for each in (coordinator, *sites)] == [0] * 4
+    privacy = us.outputs.summary["privacy"]
+    assert (privacy["contributors"], privacy["secure_sum"]) == (3, True) and privacy[
+        "epsilon"
+    ] <= 30
+    assert files.read_json(Path("own/store/results.json"))["accuracy"] > 0.8
+    assert "under noise and a mask" in sites[0].log.read_text()
 
 
 def test_join_runs_no_code_of_the_coordinators_unless_the_owner_allows_it(federation, capsys):

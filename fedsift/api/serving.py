@@ -1,5 +1,6 @@
 """A deployed study: one run, or a standing federation."""
 
+import logging
 from pathlib import Path
 from typing import NoReturn
 
@@ -8,10 +9,15 @@ from fedsift.deploy.coordinator import listening
 from fedsift.deploy.credentials import Roster, Served
 from fedsift.errors import UserError
 from fedsift.references import resolve
+from fedsift.report.words import some
+from fedsift.settings import Settings
 from fedsift.study import Study
 from server_app.catalogue import configure
+from strategies.sift.summed.run import CLASSES_NEEDED
 from strategies.standing import desk
 from strategies.standing.federation import check_fits
+
+log = logging.getLogger("fedsift")
 
 
 def run(credentials: Path, study: Study, listen: str | None) -> Path:
@@ -19,6 +25,16 @@ def run(credentials: Path, study: Study, listen: str | None) -> Path:
     roster, out = Roster.read(credentials / "roster.json"), out_folder(study.config, "run")
     if not roster.sites:
         raise UserError(f"{credentials} has no sites. Add some with `fedsift provision --site`.")
+    settings = Settings.of(study.config)
+    if settings.epsilon != "none" and not settings.classes:
+        raise UserError(CLASSES_NEEDED)
+    signed = roster.endorsed(credentials.parent / "authority.key").endorsements
+    if settings.secure_sum and (unsigned := sorted(roster.sites.keys() - signed.keys())):
+        log.warning(
+            "The authority has not signed the keys of %s, so only sites that list them in `peers`"
+            " will sum with them. Run `fedsift provision DIR` where authority.key is.",
+            some(unsigned),
+        )
     sites = len(roster.sites) if study.config["sites"] == "auto" else study.config["sites"]
     app = resolve(study.server_app)
     with listening(credentials, study, listen) as (grid, context):

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from fedsift.data.federation import open_federation
+from fedsift.protocol import Describe
 from fedsift.references import reference_to
 from fedsift.settings import DEMO, Config, Settings
 from fedsift.study import Study, read_study
 from server_app.catalogue import configure
+from strategies.loop.run import describe_of
 from strategies.recipe import is_installed
 from strategies.sift import Sift
 
@@ -31,6 +33,12 @@ def checked(study: Study, given: Config, also: Sequence[str] = ()) -> Study:
     return replace(study, config=config, recipe="" if is_installed(recipe) else recipe)
 
 
+def proposal(folder: Path) -> Describe:
+    """What `serve` would ask of a site first."""
+    strategy = configure(open_study(folder, {}).config)
+    return describe_of(strategy, strategy.settings, None)
+
+
 def is_light(study: Study) -> bool:
     """Whether the light install can run it: sift's own heads, on signals and tables."""
     strategy = configure(study.config)
@@ -38,6 +46,7 @@ def is_light(study: Study) -> bool:
         type(strategy) is not Sift
         or strategy.settings.encoder != "auto"
         or strategy.settings.tracker
+        or strategy.settings.epsilon != "none"
     ):
         return False
     federation = open_federation(strategy.settings)

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from fedsift import logs
-from fedsift.cli import compare, data, deploy, models, run, status
+from fedsift.cli import compare, consent, data, deploy, models, run, status
 from fedsift.errors import RunError, UserError
 
 app = typer.Typer(
@@ -27,6 +27,9 @@ for command in (
     deploy.serve,
     deploy.join,
     status.status,
+    consent.keygen,
+    consent.preview,
+    consent.approve,
 ):
     app.command()(command)
 

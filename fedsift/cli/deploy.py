@@ -22,6 +22,10 @@ def provision(
     host: Annotated[str | None, typer.Option(help="The name or address that sites dial.")] = None,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="[default: 9092]")] = None,
     site: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Add a site.")] = None,
+    public_key: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=FILE", help="Add a site that made its own key."),
+    ] = None,
     revoke: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Shut one out.")] = None,
     erase: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Revoke one, and take its sums out.")
@@ -36,6 +40,7 @@ def provision(
     from fedsift.data.federation import site_paths
     from fedsift.deploy import credentials
     from fedsift.deploy.compose import write_compose
+    from fedsift.privacy.identity import fingerprint
     from fedsift.settings import Settings
 
     study = checked(open_study(compose, {}), {}) if compose else None
@@ -43,12 +48,18 @@ def provision(
     if compose and host not in (None, "coordinator"):
         raise UserError("With --compose, sites dial the host 'coordinator'. Leave --host out.")
     revoke, erase = revoke or [], erase or []
-    added = [*(site or []), *(name for name in data if name not in [*revoke, *erase])]
+    keys = {}
+    for name, _, file in (pair.partition("=") for pair in public_key or ()):
+        if not file:
+            raise UserError(f"--public-key {name} names no file. Write NAME=site.pub.")
+        keys[name] = credentials.read_public_key(Path(file))
+    added = [*(site or []), *keys, *(name for name in data if name not in [*revoke, *erase])]
     dialled = "coordinator" if compose else host
-    roster = credentials.provision(folder, dialled, port, added, revoke, erase)
+    roster = credentials.provision(folder, dialled, port, added, revoke, erase, keys)
     print(f"The coordinator, at {roster.address}, needs {folder / 'coordinator'}")
     for name in roster.sites if added or not (revoke or erase) else ():
         print(printable(f"Site {name} needs {credentials.bundle_folder(folder, name)}"))
+        print(f"  Its key's fingerprint is {fingerprint(roster.sites[name])}")
     for name in (name for name in revoke if name not in erase):
         print(printable(f"Site {name} is revoked. What it has sent stays; --erase takes that out."))
     if erase:

@@ -8,7 +8,7 @@ import typer
 from fedsift.cli import options
 from fedsift.errors import UserError
 from fedsift.report import write_report
-from fedsift.report.words import percent, short, size, table
+from fedsift.report.words import percent, privacy, short, size, table
 
 
 def run(
@@ -41,8 +41,12 @@ def report(out: Annotated[Path, typer.Argument(help="A run's output folder.")]) 
 def print_summary(summary: dict[str, Any], out: Path) -> None:
     sites = len(summary["sites"])
     unlabelled = any(site["n_test"] and not site["n_train"] for site in summary["sites"].values())
+    shared = summary.get("privacy", {}).get("scores_from") == "shared model"
     rows = [
-        (f"Accuracy with {summary['strategy']}", percent(summary["accuracy"])),
+        (
+            f"Accuracy {'of the shared model' if shared else 'with ' + summary['strategy']}",
+            percent(summary["accuracy"]),
+        ),
         (
             "  training alone" + ", at the sites with labels" * unlabelled,
             percent(summary["alone_accuracy"]),
@@ -58,3 +62,5 @@ def print_summary(summary: dict[str, Any], out: Path) -> None:
         ("Report", str(short(out) / "report.html")),
     ]
     print("\n" + table(rows))
+    if about := summary.get("privacy"):
+        print(privacy(about))

@@ -19,7 +19,7 @@ from fedsift.settings import Layout, Settings, listed
 _DATA_SETTINGS = {
     *("data", "seed", "sites", "window", "stride", "rate", "dirichlet", *Layout.model_fields),
     *("labels_per_class", "classes_per_site", "missing_modalities"),
-    *("keep_unlabelled", "unlabelled_sites"),
+    *("keep_unlabelled", "unlabelled_sites", "epsilon"),
 }
 
 
@@ -36,7 +36,8 @@ def reading_of(settings: Settings, rules: int = RULES) -> Reading:
             "text": settings.text_embedder,
             "audio": settings.audio_embedder,
         },
-        precision=settings.precision,
+        precision=settings.precision if settings.epsilon == "none" else "float32",
+        stable=settings.epsilon != "none",
         min_class_size=settings.min_class_size,
     )
 
@@ -46,12 +47,12 @@ def site_name(path: Path) -> str:
     return normal(path.stem if path.is_file() else path.name)
 
 
-def prepare(samples: Samples, name: str, seed: int) -> Samples:
+def prepare(samples: Samples, name: str, seed: int, stable: bool = False) -> Samples:
     """Leave out empty modalities, and hold out test samples."""
     empty = sum(not column.present.any() for column in samples.columns.values())
     if 0 < empty < len(samples.columns):
         samples = samples.take(range(len(samples)))
-    return hold_out(samples, generator(seed, name, "split"))
+    return hold_out(samples, generator(seed, name, "split"), stable)
 
 
 @dataclass
@@ -76,7 +77,7 @@ class Federation:
     def samples(self, name: str) -> Samples:
         if name not in self._samples:
             seed = self.settings.seed
-            prepared = prepare(self.readers[name](), name, seed)
+            prepared = prepare(self.readers[name](), name, seed, self.settings.epsilon != "none")
             self._samples[name] = thin(prepared, name, self.settings, generator(seed, name, "thin"))
         return self._samples[name]
 
@@ -108,7 +109,9 @@ class Federation:
 
 def open_federation(settings: Settings, rules: int = RULES) -> Federation:
     """The checks, every simulated site and every strategy in a comparison share one."""
-    return _open(Settings(**settings.model_dump(include=_DATA_SETTINGS)), rules)
+    asked = settings.model_dump(include=_DATA_SETTINGS)
+    asked["epsilon"] = "none" if settings.epsilon == "none" else 1  # any reads them alike
+    return _open(Settings(**asked), rules)
 
 
 def forget() -> None:

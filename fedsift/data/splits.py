@@ -1,5 +1,6 @@
 """Holding out test samples, splitting pooled data into sites, and thinning for experiments."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,11 +16,12 @@ TEST_SHARE = 0.2
 FOLDS = 3
 
 
-def hold_out(samples: Samples, rng: np.random.Generator) -> Samples:
+def hold_out(samples: Samples, rng: np.random.Generator, stable: bool = False) -> Samples:
     """Mark a fifth of the labelled samples as test samples, unless the data says which they are.
 
     What would give a test sample away to training is left out: an overlapping window, or an
-    unlabelled sample of its group.
+    unlabelled sample of its group. If the split must be `stable`, each group or sample is drawn by
+    itself, so that adding one moves no other.
     """
     if samples.test is not None:
         cause = "test samples have no label to be scored against; left out."
@@ -27,8 +29,8 @@ def hold_out(samples: Samples, rng: np.random.Generator) -> Samples:
     whole = samples.labelled.all()
     known = samples if whole else samples.take(np.flatnonzero(samples.labelled), keep_empty=True)
     test = np.zeros(len(samples), bool)
-    if samples.groups and known.groups and len(set(known.groups)) > 1:
-        test[samples.labelled] = _by_group(known.groups, rng)
+    if samples.groups and known.groups and (stable or len(set(known.groups)) > 1):
+        test[samples.labelled] = _by_hash(known, rng) if stable else _by_group(known.groups, rng)
         tested = {group for group, held in zip(samples.groups, test, strict=True) if held and group}
         akin = np.array([group in tested for group in samples.groups]) & ~test
         cause = "unlabelled samples are of a test sample's group; left out."
@@ -38,7 +40,7 @@ def hold_out(samples: Samples, rng: np.random.Generator) -> Samples:
             "it has only one group, so the group cannot guide the split.", True
         )
     if samples.spans is None:
-        test[samples.labelled] = _stratified(known, rng)
+        test[samples.labelled] = (_by_hash if stable else _stratified)(known, rng)
         return replace(samples, test=test)
     test[samples.labelled] = _last_in_time(known)
     starts, ends = np.sort(samples.spans[test], axis=0).T
@@ -54,14 +56,14 @@ def _without(samples: Samples, unwanted: Array, cause: str) -> Samples:
     return samples.take(np.flatnonzero(~unwanted)).noting(f"{unwanted.sum()} {cause}")
 
 
-def _units(groups: Sequence[str]) -> Array:
+def units_of(groups: Sequence[str]) -> Array:
     """A number for each group, and one of its own for each sample that is in none."""
     return numbered([group or row for row, group in enumerate(groups)])
 
 
 def _by_group(groups: list[str], rng: np.random.Generator) -> Array:
     """Whole groups, in random order, while each brings the test share closer to a fifth."""
-    units, wanted, taken = _units(groups), TEST_SHARE * len(groups), 0
+    units, wanted, taken = units_of(groups), TEST_SHARE * len(groups), 0
     sizes = np.bincount(units).tolist()
     chosen = np.zeros(len(sizes), bool)
     for unit in rng.permutation(len(sizes)).tolist():
@@ -70,6 +72,28 @@ def _by_group(groups: list[str], rng: np.random.Generator) -> Array:
     if not taken:
         chosen[np.argmin(sizes)] = True
     return chosen[units]
+
+
+def _by_hash(samples: Samples, rng: np.random.Generator) -> Array:
+    salt, groups = rng.bytes(16), samples.groups or [""] * len(samples)
+    values = [b""] * len(samples) if all(groups) else _own_digests(samples)
+    keys = (group.encode() or own for group, own in zip(groups, values, strict=True))
+    draws = [int.from_bytes(hashlib.sha256(salt + key).digest()[:4]) for key in keys]
+    return np.array(draws) < TEST_SHARE * 2**32
+
+
+def _own_digests(samples: Samples) -> list[bytes]:
+    """Of each sample's values alone. A category or a column that only others have is no part."""
+    found = [hashlib.sha256() for _ in range(len(samples))]
+    for _, column in sorted(samples.columns.items()):
+        names = np.array([each.encode() for each in column.channels], object)
+        for row in np.flatnonzero(column.present):
+            if column.kind == "table":
+                held = np.nan_to_num(column.values[row]) != 0
+                found[row].update(b"|".join(names[held]) + column.values[row][held].tobytes())
+            else:
+                found[row].update(column.digests[row])
+    return [each.digest() for each in found]
 
 
 def _last_in_time(samples: Samples) -> Array:
@@ -123,7 +147,7 @@ def dirichlet_sites(
 
     A group goes to one site whole. A site that would be empty takes one unit from the largest.
     """
-    units = rows_by(_units(pooled.groups or [""] * len(pooled)))
+    units = rows_by(units_of(pooled.groups or [""] * len(pooled)))
     if len(units) < sites:
         raise UserError(f"{pooled.source} is too small to split {sites} ways. Lower 'sites'.")
     classes = rows_by(pooled.kinds[[unit[0] for unit in units]])

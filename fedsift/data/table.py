@@ -166,6 +166,8 @@ def _channels(sheet: Sheet, name: str) -> list[str]:
     answers = {"yes", "no", "0", "1"} if {"yes", "no"} & set(words.texts) else set()
     counts = dict(zip(words.texts, words.counts.tolist(), strict=True))
     found = sorted(set(words.filled) - answers, key=lambda text: (-counts[text], text))
+    if sheet.reading.stable:  # which are commonest would depend on every sample
+        return [name] * bool(answers) + sorted({_named(sheet, name, each) for each in found})
     if len(found) > MOST_CATEGORIES:
         sheet.note(
             f"of {len(found)} categories in '{name}', the commonest {MOST_CATEGORIES} are used."
@@ -175,11 +177,17 @@ def _channels(sheet: Sheet, name: str) -> list[str]:
     )
 
 
+def _named(sheet: Sheet, name: str, category: str) -> str:
+    return tables.channel(name, tables.bucket(category) if sheet.reading.stable else category)
+
+
 def _indicators(sheet: Sheet, name: str, channels: list[str]) -> Array:
     words = categories_in(sheet, name, [*map(tables.category_of, channels)])
     at = {channel: i for i, channel in enumerate(channels)}
     answers = {"yes": at[name], "1": at[name], "no": -1, "0": -1} if name in at else {}
-    found = [at.get(tables.channel(name, text), answers.get(text)) for text in words.texts]
+    found = [at.get(_named(sheet, name, text), answers.get(text)) for text in words.texts]
+    if sheet.reading.stable:  # an answer must not fall into a bucket that another sample has filled
+        found = [answers.get(text, place) for text, place in zip(words.texts, found, strict=True)]
     unknown = [
         t for t, i in zip(words.texts, found, strict=True) if i is None and t not in NO_NUMBER
     ]

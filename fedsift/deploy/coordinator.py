@@ -16,6 +16,7 @@ from fedsift.deploy.credentials import Roster
 from fedsift.deploy.runtime import FleetGrid, SuperLink, Unreachable
 from fedsift.errors import RunError, UserError
 from fedsift.study import CLIENT_APP, SERVER_APP, Study, project_text
+from fedsift.transport import Roll
 
 log = logging.getLogger("fedsift")
 
@@ -44,7 +45,7 @@ def listening(
             raise RunError(f"Cannot listen on {listen}:{process.last_words(Path(home))}")
         try:
             with link.run(_bundle(study)) as (grid, context):
-                grid.roll = roster.roll()
+                grid.roll = _roll(roster, credentials)
                 following = link, grid, roster_file, done
                 threading.Thread(target=_follow, args=following, daemon=True).start()
                 log.info("Listening on %s for %d sites.", listen, len(roster.sites))
@@ -53,6 +54,11 @@ def listening(
             raise RunError("The SuperLink stopped answering. Start again with --resume.") from error
         finally:
             done.set()
+
+
+def _roll(roster: Roster, credentials: Path) -> Roll:
+    """An older roster has no signatures on its keys until `provision` is run again."""
+    return roster.endorsed(credentials.parent / "authority.key").roll()
 
 
 def _start(link: SuperLink, roster: Roster, child: process.Child) -> bool:
@@ -75,7 +81,7 @@ def _follow(link: SuperLink, grid: FleetGrid, roster_file: Path, done: threading
             if (stamp := (about.st_ino, about.st_mtime_ns, about.st_size)) != applied:
                 roster = Roster.read(roster_file)
                 link.admit_only(roster.sites)
-                grid.roll, applied = roster.roll(), stamp
+                grid.roll, applied = _roll(roster, roster_file.parent), stamp
         except (UserError, OSError, Unreachable) as error:
             if not done.wait(5):
                 log.warning("The roster could not be applied: %s", error)

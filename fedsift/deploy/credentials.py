@@ -1,14 +1,14 @@
 """A certificate authority, the coordinator's certificate, a key per site, and the roster.
 
-DIR/authority.key    signs the coordinator's certificate; needed only to renew that
+DIR/authority.key    signs the coordinator's certificate, and each site's public key
 DIR/coordinator/     ca.crt, server.crt, server.key, roster.json, served.json
-DIR/sites/NAME/      a site's bundle: ca.crt, site.key, site.json
+DIR/sites/NAME/      a site's bundle: ca.crt, site.json, and site.key unless the site made it
 """
 
 import ipaddress
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -23,6 +23,8 @@ from pydantic import Field
 
 from fedsift import files, limits
 from fedsift.errors import UserError, nearest
+from fedsift.privacy import identity
+from fedsift.protocol import Credential
 from fedsift.records import Record
 from fedsift.transport import Roll
 
@@ -62,11 +64,26 @@ class Roster(Document):
     """Each site's public key, as PEM."""
     removed: list[Removal] = []
     """Format 1 kept no record of them."""
+    endorsements: dict[str, str] = {}
+    """For each site, the authority's signature on its name and key, in hex."""
+
+    def endorsed(self, authority_file: Path) -> Self:
+        """With every site's key signed, if the authority's key is at hand."""
+        kept = {name: each for name, each in self.endorsements.items() if name in self.sites}
+        if len(kept) < len(self.sites) and os.access(authority_file, os.R_OK):
+            authority = _authority(authority_file)
+            for name in self.sites.keys() - kept.keys():
+                kept[name] = identity.endorsement(authority, name, self.sites[name]).hex()
+        return self.but(endorsements=kept)
 
     def roll(self) -> Roll:
         revoked = frozenset(each.name for each in self.removed) - set(self.sites)
         erasures = tuple((each.name, each.time) for each in self.removed if each.erase)
-        return Roll(frozenset(self.sites), revoked, erasures)
+        credentials = {
+            name: Credential(key=key, endorsement=bytes.fromhex(self.endorsements.get(name, "")))
+            for name, key in self.sites.items()
+        }
+        return Roll(frozenset(self.sites), revoked, erasures, credentials)
 
     @property
     def address(self) -> str:
@@ -102,8 +119,13 @@ def provision(
     add: Sequence[str],
     revoke: Sequence[str],
     erase: Sequence[str] = (),
+    keys: Mapping[str, str] | None = None,
 ) -> Roster:
-    """Make what is missing and change only what is asked: other sites' bundles stay valid."""
+    """Make what is missing and change only what is asked: other sites' bundles stay valid.
+
+    `keys` are the public keys of sites that have made their own.
+    """
+    keys = keys or {}
     path = folder / "coordinator" / "roster.json"
     if path.exists():
         roster = Roster.read(path)
@@ -126,18 +148,26 @@ def provision(
             raise UserError(
                 f"'{name}' cannot name a site. Use 1 to 200 characters, with no padding."
             )
+    staying = {n: key for n, key in roster.sites.items() if n not in [*revoke, *erase]}
+    taken = {each.key: "a site that was revoked" for each in roster.removed}
+    for name, key in [*staying.items(), *keys.items()]:
+        if staying.get(name, key) != key:
+            raise UserError(f"Site '{name}' has another key. To replace it, add --revoke for it.")
+        if (owner := taken.setdefault(key, f"'{name}'")) != f"'{name}'":
+            raise UserError(f"The key for '{name}' is that of {owner}. Run `fedsift keygen` anew.")
 
     if not (path.parent / "server.crt").exists():
         _certify(folder, roster.host)
     for name in dict.fromkeys([*revoke, *erase]):
         key = roster.sites.pop(name, "")
+        roster.endorsements.pop(name, None)
         if key or not {each.name: each.erase for each in roster.removed}.get(name):
             time = datetime.now(UTC).isoformat(timespec="milliseconds")
             roster.removed.append(Removal(name=name, key=key, time=time, erase=name in erase))
     for name in add:
         if name not in roster.sites:
-            roster.sites[name] = _make_bundle(folder, name, roster.address)
-    roster.but(format=2).write(path)
+            roster.sites[name] = _make_bundle(folder, name, roster.address, keys.get(name))
+    roster.endorsed(folder / "authority.key").but(format=2).write(path)
     return roster
 
 
@@ -145,15 +175,38 @@ def bundle_folder(folder: Path, name: str) -> Path:
     return folder / "sites" / files.folder_name(name)
 
 
-def _make_bundle(folder: Path, name: str, address: str) -> str:
-    key, bundle = ec.generate_private_key(ec.SECP384R1()), bundle_folder(folder, name)
-    _write_key(bundle / "site.key", key, form.PrivateFormat.OpenSSH)
+def make_key(bundle: Path) -> str:
+    """The public key. A key that is there already is kept."""
+    if not (path := bundle / "site.key").exists():
+        _write_key(path, ec.generate_private_key(ec.SECP384R1()), form.PrivateFormat.OpenSSH)
+    public = identity.public_text(identity.private_key(bundle).public_key())
+    files.write(bundle / "site.pub", public)
+    return public
+
+
+def read_public_key(path: Path) -> str:
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    if "PRIVATE KEY" in text:
+        raise UserError(f"{path} is a private key, which must stay at its site. Give site.pub.")
+    try:
+        return identity.public_text(identity.public_key(text))
+    except ValueError:
+        raise UserError(f"{path} is no site's key. Give the site.pub that `keygen` made.") from None
+
+
+def _make_bundle(folder: Path, name: str, address: str, public: str | None) -> str:
+    bundle = bundle_folder(folder, name)
+    for old in ("site.key", "site.pub"):
+        (bundle / old).unlink(missing_ok=True)
     files.write(bundle / "ca.crt", (folder / "coordinator" / "ca.crt").read_bytes())
     Bundle(name=name, coordinator=address).write(bundle / "site.json")
-    public = key.public_key().public_bytes(
-        form.Encoding.PEM, form.PublicFormat.SubjectPublicKeyInfo
-    )
-    return public.decode()
+    return public or make_key(bundle)
+
+
+def _authority(path: Path) -> ec.EllipticCurvePrivateKey:
+    authority = form.load_pem_private_key(path.read_bytes(), None)
+    assert isinstance(authority, ec.EllipticCurvePrivateKey)
+    return authority
 
 
 def _certify(folder: Path, host: str) -> None:
@@ -164,8 +217,7 @@ def _certify(folder: Path, host: str) -> None:
         raise UserError(f"'{host}' is no host name or address. Give it without a port.") from None
     authority_path, coordinator = folder / "authority.key", folder / "coordinator"
     if (coordinator / "ca.crt").exists():
-        authority = form.load_pem_private_key(authority_path.read_bytes(), None)
-        assert isinstance(authority, ec.EllipticCurvePrivateKey)
+        authority = _authority(authority_path)
     else:
         authority = ec.generate_private_key(ec.SECP384R1())
         _write_key(authority_path, authority, form.PrivateFormat.PKCS8)

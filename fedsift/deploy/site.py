@@ -24,6 +24,7 @@ from fedsift.deploy.runtime import Unreachable, WarmRunner
 from fedsift.errors import RunError, UserError
 from fedsift.optional import require
 from fedsift.policy import Policy
+from fedsift.privacy.noise import require_sampler
 from fedsift.report.words import printable
 from fedsift.schema import conflicts
 from fedsift.settings import Config, Settings
@@ -115,7 +116,7 @@ class Caller:
                 raise LostError("the visit broke off")
             if not waiting:
                 if leave_at and connection.busy and not connection.trouble:
-                    leave_at = time.monotonic() + _LINGER
+                    leave_at = max(leave_at, time.monotonic() + _LINGER)
                 continue
             try:
                 message = self.runner.answer()
@@ -124,8 +125,10 @@ class Caller:
             kind, latest = message.metadata.message_type, time.monotonic()
             connection.heard, connection.busy = latest, True
             greeted |= kind == protocol.Greet.message_type
-            if kind == protocol.Close.message_type and give_up:
-                leave_at = latest + _LINGER
+            if give_up and kind in (protocol.Close.message_type, protocol.Conclude.message_type):
+                leave_at = latest + _LINGER * (1 if kind == protocol.Close.message_type else 4)
+            elif leave_at:  # the sum of the scores follows the model
+                leave_at = latest + 4 * _LINGER
             if kind == protocol.Notice.message_type:
                 notice = protocol.Notice.unpack(unwrap(message.content))
                 if greeted == notice.ends_visit and self._heed(
@@ -159,11 +162,16 @@ def caller(
     folder: Path, data: Path, store: Path | None, owners: Config, app: ClientApp, visits: bool
 ) -> Iterator[Caller]:
     bundle, policy = Bundle.read(folder / "site.json"), Policy.parse(owners)
+    if not (folder / "site.key").exists():
+        raise UserError(f"{folder} has no site.key. Put it there from where `keygen` made it.")
+    if policy.epsilon != "none":
+        require_sampler()
     store = (store or folder / "store").absolute()
     if not (visits and (store / "model").exists() and data.exists()):  # a visit checks what changed
         _check(bundle.name, data, policy)
     config = {key: str(value) for key, value in owners.items()}
     config |= {"name": bundle.name, "data": str(data.absolute()), "store": str(store)}
+    config |= {"keys": str(folder.absolute())}
     with (
         files.locked(store, "is in use by another `fedsift join`. Stop that one."),
         tempfile.TemporaryDirectory() as home,

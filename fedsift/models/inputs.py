@@ -9,6 +9,7 @@ from fedsift.data.images import read_pixels
 from fedsift.data.samples import Column, Samples, resample
 from fedsift.frame import coordinates, standardise
 from fedsift.models.embedders import embed
+from fedsift.models.probe import narrowed
 from fedsift.protocol import Moments, Reading, Schema
 from fedsift.records import Array
 
@@ -46,7 +47,8 @@ class Inputs:
             made = embed(self._column(modality), shape, moments, self.reading)
             if shape.frame_width:
                 made = standardise(made, self.schema.wide.get(modality))
-                made = coordinates(made, shape) * self.present(modality)[:, None]
+                made = (narrowed if shape.probed else coordinates)(made, shape)
+                made = made * self.present(modality)[:, None]
             self._made[modality, "embeddings"] = made
         return self._made[modality, "embeddings"]
 

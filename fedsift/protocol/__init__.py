@@ -18,28 +18,49 @@ A visit to a standing federation has each of these only if it brings something n
     Refit      -> Scores
     Finish     -> FinalScores
 
+With a secure sum or noise, a run is a few sums after the description, and then Conclude -> Ready:
+
+    Advertise -> Advert        keys for this sum
+    Share     -> Shares        of the site's seeds, sealed for its peers
+    Add       -> Summand       the only step of a sum without masks
+    Confirm   -> Confirmation  of whose vectors came
+    Unmask    -> Reveal        the shares that take the masks off the total
+
 `replies.py` is all that a site ever sends.
 """
 
 from fedsift.protocol.replies import (
+    Advert,
     Bids,
+    Confirmation,
     Description,
     FinalScores,
     Greeting,
     Initial,
     RawBid,
+    Ready,
     Refusal,
     Reply,
+    Reveal,
     Scores,
+    Shares,
     Signature,
     Signatures,
+    Summand,
     Uploads,
 )
 from fedsift.protocol.requests import (
     REQUESTS,
+    ROUNDS,
+    SUMMING,
     VISITING,
+    Add,
+    Advertise,
+    Briefing,
     Close,
     Collect,
+    Conclude,
+    Confirm,
     Contribute,
     Describe,
     Draft,
@@ -48,11 +69,16 @@ from fedsift.protocol.requests import (
     Greet,
     Notice,
     Offer,
+    Peer,
     Refit,
     Request,
     Setup,
+    Share,
     Sign,
+    Stage,
     Step,
+    Unmask,
+    context_of,
 )
 from fedsift.protocol.terms import (
     JOINT,
@@ -60,6 +86,7 @@ from fedsift.protocol.terms import (
     VERSION,
     Budget,
     Content,
+    Credential,
     Delivery,
     Factor,
     HeadStart,
@@ -68,16 +95,21 @@ from fedsift.protocol.terms import (
     Parcel,
     Plan,
     Pooled,
+    Privacy,
     Reading,
     Schema,
     Shape,
+    Total,
 )
 
 __all__ = [
-    "JOINT", "REQUESTS", "RULES", "VERSION", "VISITING", "Bids", "Budget", "Close", "Collect",
-    "Content", "Contribute", "Delivery", "Describe", "Description", "Draft", "Enrol", "Factor",
-    "FinalScores", "Finish", "Greet", "Greeting", "HeadStart", "Initial", "Kind", "Moments",
-    "Notice", "Offer", "Parcel", "Plan", "Pooled", "RawBid", "Reading", "Refit", "Refusal", "Reply",
-    "Request", "Schema", "Scores", "Setup", "Shape", "Sign", "Signature", "Signatures", "Step",
-    "Uploads",
+    "JOINT", "REQUESTS", "ROUNDS",
+    "RULES", "SUMMING", "VERSION", "VISITING", "Add", "Advert", "Advertise",
+    "Bids", "Briefing", "Budget", "Close", "Collect", "Conclude", "Confirm", "Confirmation",
+    "Content", "Contribute", "Credential", "Delivery", "Describe", "Description", "Draft", "Enrol",
+    "Factor", "FinalScores", "Finish", "Greet", "Greeting", "HeadStart", "Initial", "Kind",
+    "Moments", "Notice", "Offer", "Parcel", "Peer", "Plan", "Pooled", "Privacy", "RawBid",
+    "Reading", "Ready", "Refit", "Refusal", "Reply", "Request", "Reveal", "Schema", "Scores",
+    "Setup", "Shape", "Share", "Shares", "Sign", "Signature", "Signatures", "Stage", "Step",
+    "Summand", "Total", "Unmask", "Uploads", "context_of",
 ]  # fmt: skip

@@ -35,6 +35,8 @@ class Refusal(IntEnum):
     UNABLE = 101
     """A deployed site cannot or may not do this. The details stay in its own log."""
     NO_STORE = 102
+    HELD = 103
+    """Its owner has not approved the study yet."""
 
 
 class Reply(Content):
@@ -70,6 +72,11 @@ class Description(Reply):
     budget: Budget
     spent: tuple[ByteCount, ByteCount]
     """Bytes sent and received in this run by the site's own log, undone rounds included."""
+    contributes: bool = False
+    fewest_sites: Annotated[int, Field(ge=0, le=limits.SITES)] = 0
+    grouped: bool = False
+    """With a secure sum or noise, there are no counts or moments, but these: whether it will add to
+    the sums, the smallest sum that its owner allows, and whether its unit of privacy is a group."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -187,3 +194,57 @@ class FinalScores(Scores):
     """(true, predicted) counts; with several labels per sample, (class, true, predicted)."""
     histograms: Finite
     """(class, is that class, bin) counts of the predicted probability."""
+    rho: Annotated[float, Field(ge=0)] = 0.0
+    """From a visitor under epsilon, whose counts are all zero: the privacy spent here."""
+
+
+# ---- A sum under masks, under noise, or both ----
+
+_Key = Annotated[bytes, Field(min_length=32, max_length=32)]
+
+
+class Advert(Reply):
+    """Public keys for one sum."""
+
+    purpose = "masking"
+
+    cipher_key: _Key
+    mask_key: _Key
+    modalities: Annotated[list[Name], Field(max_length=limits.MODALITIES)]
+    signature: bytes = b""
+
+
+class Shares(Reply):
+    """For each peer, a share of the site's seeds that only that peer can read."""
+
+    purpose = "masking"
+
+    envelopes: list[bytes]
+
+
+class Summand(Reply):
+    """The site's part of a sum. Its length follows from the layout and from earlier totals."""
+
+    purpose = "signature"
+
+    vector: bytes
+
+
+class Confirmation(Reply):
+    purpose = "masking"
+
+    signature: bytes
+
+
+class Reveal(Reply):
+    """For each peer, one of the two shares that it sent."""
+
+    purpose = "masking"
+
+    shares: list[bytes]
+
+
+class Ready(Reply):
+    """The site has its model."""
+
+    purpose = "control"

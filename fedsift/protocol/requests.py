@@ -5,21 +5,29 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from fedsift import limits
+from fedsift.protocol.replies import Advert
 from fedsift.protocol.terms import (
     ByteCount,
     Content,
+    Credential,
     Delivery,
     HeadStart,
     Moments,
+    Name,
+    Natural,
     Parcel,
     Payload,
     Plan,
     Pooled,
+    Privacy,
     Reading,
     Schema,
     Token,
+    Total,
     nbytes,
 )
+from fedsift.records import Record
 
 
 class Request(Content):
@@ -36,6 +44,11 @@ class Describe(Request):
     reading: Reading
     sums: bool = False
     """The run will add up sums, so its frame needs more moments."""
+    privacy: Privacy | None = None
+    strategy: str = ""
+    rounds: int = 0
+    plan: Plan | None = None
+    """What the study will ask for, so that an owner can approve it first."""
 
 
 class Setup(Request):
@@ -153,8 +166,70 @@ class Finish(Close):
     """The same, with the advice."""
 
 
+# ---- A sum under masks, under noise, or both. Without masks, `Add` is its only step ----
+
+
+class Stage(Request):
+    stage: Annotated[int, Field(ge=0, le=16)]
+
+
+def context_of(run: str, stage: int) -> bytes:
+    return f"{run} {stage}".encode()
+
+
+class Peer(Record):
+    name: Name
+    advert: Advert
+    credential: Credential | None
+
+
+class Advertise(Stage):
+    message_type = "query.advertise"
+
+
+class Share(Stage):
+    message_type = "query.share"
+
+    peers: Annotated[list[Peer], Field(max_length=limits.SUMMED_SITES)]
+    threshold: int
+
+
+class Briefing(Setup):
+    """The schema is only a layout. All else follows from the totals."""
+
+    sites: Annotated[int, Field(ge=1, le=limits.SITES)]
+    first: Natural
+    totals: list[Total]
+    """From the `first` that the site lacks."""
+    counted: list[Natural]
+    """The stages whose totals have this site's part in them."""
+
+
+class Add(Briefing, Stage):
+    message_type = "query.add"
+
+    inbox: list[bytes]
+    """Each peer's envelope for this site. Empty from one that sent none."""
+
+
+class Confirm(Stage):
+    message_type = "query.confirm"
+
+    survivors: list[Natural]
+    """The positions of the peers whose vectors came."""
+
+
+class Unmask(Stage):
+    message_type = "query.unmask"
+
+    signatures: list[tuple[Natural, bytes]]
+
+
+class Conclude(Briefing):
+    message_type = "evaluate.conclude"
+
+
+SUMMING = (Advertise, Share, Add, Confirm, Unmask, Conclude)
 VISITING = (Greet, Contribute, Refit, Finish)
-REQUESTS: tuple[type[Request], ...] = (
-    *(Describe, Draft, Sign, Enrol, Offer, Collect, Close, Notice),
-    *VISITING,
-)
+ROUNDS = (Describe, Draft, Sign, Enrol, Offer, Collect, Close)
+REQUESTS: tuple[type[Request], ...] = (*ROUNDS, *VISITING, *SUMMING, Notice)

@@ -47,6 +47,8 @@ class Reading(Record):
     rate: Annotated[float, Field(ge=0)] = 0.0
     folders: str = ""
     frames: Literal["", "first", "middle"] = ""
+    stable: bool = False
+    """For noise: no sample has a say in another's split, categories or rounding."""
 
     @property
     def legacy(self) -> bool:
@@ -74,6 +76,8 @@ class Shape(Record):
     """The length of an embedding."""
     frame_width: Annotated[int, Field(ge=0, le=limits.CHANNELS)] = 0
     """Its length once it is mapped into the frame's space. Zero if the run uses it as it is."""
+    probed: bool = False
+    """That space is the narrow one of `fedsift.models.probe`."""
 
     @property
     def size(self) -> int:
@@ -154,6 +158,36 @@ class Budget(Record):
                 for k, pair in pairs.items()
             }
         )
+
+
+class Privacy(Record):
+    """How a run hides each site's sums."""
+
+    epsilon: Annotated[float, Field(ge=0.01, le=1000)] | None
+    delta: Annotated[float, Field(ge=1e-30, le=0.01)]
+    secure_sum: bool
+    classes: Annotated[list[Name], Field(max_length=limits.CLASSES)] = []
+
+    @model_validator(mode="after")
+    def _hides(self) -> Self:
+        if not (self.epsilon or self.secure_sum):
+            raise ValueError("privacy needs noise or a secure sum")
+        return self
+
+
+class Total(Record):
+    """The result of one sum, packed as `fedsift.privacy.vectors` does. Empty if it failed."""
+
+    vector: bytes
+    sites: Natural
+    threshold: Annotated[int, Field(ge=1)]
+    """So many sites' shares make up the noise in full."""
+
+
+class Credential(Record):
+    key: Annotated[str, Field(max_length=1000)]
+    endorsement: bytes
+    """The authority's signature on a site's name and public key."""
 
 
 class Plan(Record):

@@ -16,7 +16,12 @@ _pages = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_pages.filters |= {"percent": words.percent, "size": words.size, "points": words.points}
+_pages.filters |= {
+    "percent": words.percent,
+    "size": words.size,
+    "points": words.points,
+    "privacy": words.privacy,
+}
 
 
 def write_site_report(store: Path) -> Path:

@@ -35,6 +35,8 @@ class Run:
             return "No site has visited yet."
         up, down = (size(summary[key] / sites) for key in ("bytes_up", "bytes_down"))
         cost = f"{up} sent and {down} received per site"
+        if all(site["n_test"] is None for site in summary["sites"].values()):
+            return f"{_overall(summary)}, for {cost}. Only each site knows its own score."
         if summary["accuracy"] is None:
             return f"{name} trained {sites} sites for {cost}, but none has scored test samples."
         gains = [site["gain"] for site in self.sites() if site["gain"] is not None]
@@ -90,6 +92,16 @@ class Run:
                     "close" if "close" in entry else entry["round"]
                 )
         return [dict(trouble, rounds=numbers) for trouble, numbers in rounds.items()]
+
+
+def _overall(summary: dict[str, Any]) -> str:
+    """Of a deployed run with a secure sum or noise."""
+    accuracy, alone = summary["accuracy"], summary["alone_accuracy"]
+    if accuracy is None:
+        return f"{summary['strategy']} has served {len(summary['sites'])} sites"
+    if summary["privacy"]["epsilon"]:
+        return f"By noisy counts, the shared model's accuracy is about {percent(accuracy)}"
+    return f"Accuracy is {percent(accuracy)}, against {percent(alone)} for training alone"
 
 
 def read_run(out: Path) -> Run:

@@ -8,7 +8,7 @@ from fedsift import files
 from fedsift.errors import UserError
 from fedsift.report.outputs import read_history, read_run
 from fedsift.report.site import site_answer
-from fedsift.report.words import percent, points, printable, size, some, table
+from fedsift.report.words import percent, points, printable, privacy, size, some, table
 
 Status = dict[str, Any]
 _SHOWN = 30
@@ -23,8 +23,10 @@ def read_status(folder: Path) -> Status:
 
     running = has(".lock") and files.is_locked(folder)
     model = str(folder / "model") if has("model/model.json") else None
-    if has("connection.json", "results.json") or any(folder.glob("runs/*/sent.jsonl")):
+    if has("connection.json", "results.json", "held") or any(folder.glob("runs/*/sent.jsonl")):
         found = {"connection": held("connection.json"), "results": held("results.json")}
+        found["privacy"] = held("privacy.json")
+        found["held"] = sorted(path.name for path in folder.glob("held/[0-9a-f]*"))
         return {"role": "site", "running": running, "model": model, **found}
     if not has("summary.json", "history.jsonl", "presence.json"):
         raise UserError(f"{folder} is neither a coordinator's --out nor a site's store.")
@@ -38,6 +40,7 @@ def read_status(folder: Path) -> Status:
         "model": model,
         "answer": run.answer() if run else "The run has not begun.",
         "standing": summary.get("standing"),
+        "privacy": summary.get("privacy"),
         "connected": presence.get("connected", []) if running else [],
         "awaited": presence.get("awaited", absent) if running else absent,
         "sites": summary.get("sites", {}),
@@ -73,6 +76,11 @@ def _site(status: Status) -> Iterator[str]:
     if last := status["connection"]:
         yield f"{last['name']}, calling {last['coordinator']}, at {last['time']}: {last['state']}"
     yield f"The model is in {status['model']}." if status["model"] else "There is no model yet."
+    for study in status["held"]:
+        yield f"The study {study} waits for approval. `fedsift preview` shows the latest."
+    if spent := status["privacy"]:
+        limit = f" of {spent['limit']:g}" if spent["limit"] else ""
+        yield f"Over all runs and visits it has spent epsilon {spent['epsilon']:.3g}{limit}."
     if results := status["results"]:
         yield f"At {results['time']}: {site_answer(results)}"
         up, down = size(results["bytes_up"]), size(results["bytes_down"])
@@ -83,6 +91,8 @@ def _coordinator(status: Status) -> Iterator[str]:
     kind, standing = "A standing federation" if status["standing"] else "A run", status["standing"]
     yield f"{kind}, which is {'running' if status['running'] else 'not running'}."
     yield status["answer"]
+    if status["privacy"]:
+        yield privacy(status["privacy"])
     for title in ("connected", "awaited"):
         if status[title]:
             yield f"{title.capitalize()}: {some(status[title], _SHOWN)}."
@@ -102,6 +112,6 @@ def _sites(sites: dict[str, dict[str, Any]]) -> str:
         site, alone = sites[name], sites[name]["alone_accuracy"]
         gain = "" if alone is None else points(site["accuracy"] - alone)
         visits = [str(site.get(key, "")) for key in ("visits", "last_visit")]
-        rows.append([name, str(site["n_train"]), percent(site["accuracy"]), gain, *visits])
+        rows.append([name, str(site["n_train"] or ""), percent(site["accuracy"]), gain, *visits])
     shown = table([row if rows[1][4] else row[:4] for row in rows])
     return shown + f"\nand {len(sites) - _SHOWN} more; --json lists all" * (len(sites) > _SHOWN)

@@ -1,7 +1,8 @@
 """Numbers as people read them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 
 def percent(fraction: float | None) -> str:
@@ -38,3 +39,19 @@ def some(names: Sequence[str], most: int = 8) -> str:
 
 def points(difference: float) -> str:
     return f"{100 * difference:+.1f}".replace("-", "−")
+
+
+def privacy(about: Mapping[str, Any]) -> str:
+    """What a summary's or a site's `privacy` comes to."""
+    said = ["The coordinator saw only totals over the sites."] * about["secure_sum"]
+    if about["epsilon"] is None:
+        return " ".join([*said, "There is no noise, and so no differential privacy."])
+    units = {
+        "group": "each group, such as a patient",
+        "sample": "each sample",
+    }.get(about["unit"], "each group at sites that have groups, and each sample at the others")
+    said += [
+        f"Noise protects {units}, with epsilon {about['epsilon']:.3g} and delta {about['delta']:g}."
+    ]
+    windows = "Overlapping windows are separate samples, so a recording or its wearer has less."
+    return " ".join(said + [windows] * (about["unit"] != "group"))

@@ -43,6 +43,7 @@ class Journal:
             if resume and self._checkpoint.exists():
                 state = files.load(self._checkpoint, State)
                 self.traffic = state.traffic
+                self._rows |= {row[:3]: [*row[3:]] for row in state.ledger}
             elif self._checkpoint.exists() or (self.out / "summary.json").exists():
                 remedy = (
                     "Add --resume to go on with it, or" if not resume else "It has no checkpoint:"
@@ -114,4 +115,10 @@ class Journal:
         state.journal, state.traffic = self.write(state, state.round, entry), self.traffic
         for member in state.members.values():
             member.committed = member.generation
+        files.save(self._checkpoint, state)
+
+    def save(self, state: State) -> None:
+        """A checkpoint within a round."""
+        state.traffic = self.traffic
+        state.ledger = [(*key, up, down) for key, (up, down) in self._rows.items()]
         files.save(self._checkpoint, state)

@@ -19,6 +19,8 @@ from strategies.loop.journal import Journal
 log = logging.getLogger("fedsift")
 R = TypeVar("R", bound=Reply)
 LARGEST_DESCRIPTION = 2**23
+HELD_SECONDS = 10.0
+"""Between two questions to a site whose owner has yet to approve the study."""
 
 
 class Link:
@@ -26,7 +28,8 @@ class Link:
         self._grid, self._journal, self._run = grid, journal, run
         self._fleet = grid if isinstance(grid, Deployed) else None
         self._since: dict[int, str] = {}
-        self._refused: dict[str, str] = {}
+        self._held: dict[int, float] = {}
+        self.refused: dict[str, str] = {}
         self._presence: dict[str, object] = {}
         self._nodes: dict[str, int] = {}
         self._met: set[int] = set()
@@ -49,12 +52,12 @@ class Link:
         self._dismiss(self._nodes.pop(name), name, cause)
 
     def left_out(self, members: Collection[str]) -> list[dict[str, str]]:
-        return left_out(self.roll, self._refused, members)
+        return left_out(self.roll, self.refused, members)
 
     def _dismiss(self, node: int, name: str, cause: str) -> None:
         """Tell a site why, and speak to it no more until it connects anew."""
         self._met.add(node)
-        self._refused[name] = cause
+        self.refused[name] = cause
         if self._deployed:
             text = f"The run goes on without this site: {cause}."[:2000]
             notice = protocol.Notice(run=self._run, outcome="refused", text=text)
@@ -64,7 +67,7 @@ class Link:
 
     def _say_presence(self) -> None:
         here = sorted(self._nodes)
-        awaited = sorted(self.roll.sites - {*here, *self._refused})
+        awaited = sorted(self.roll.sites - {*here, *self.refused})
         presence = {
             "connected": here,
             "awaited": awaited,
@@ -85,7 +88,8 @@ class Link:
         self._since = since
         self._nodes = {name: node for name, node in self._nodes.items() if node in registered}
         blob = request.pack()
-        strangers = dict.fromkeys(sorted(set(registered) - self._met), (request, blob))
+        waiting = {node for node, until in self._held.items() if time.monotonic() < until}
+        strangers = dict.fromkeys(sorted(set(registered) - self._met - waiting), (request, blob))
         answers = self._send(strangers, seconds)
         arrived: dict[str, int] = {}
         self.hopeless = []
@@ -96,6 +100,13 @@ class Link:
             except ValueError as error:
                 known = registered[node] or f"node {node}"
                 self._journal.trouble(known, "was not met", str(error))
+                if (
+                    (said := answers.get(node))
+                    and said.has_error()
+                    and said.error.code == Refusal.HELD
+                ):
+                    self._held[node] = time.monotonic() + HELD_SECONDS
+                    continue
                 if node in answers and isinstance(self._grid, EmbeddedGrid):
                     self.hopeless.append(str(error))
                 if self._deployed and is_own_answer(answers.get(node)):
@@ -118,7 +129,7 @@ class Link:
             self._deployed |= not description.peers
             self._met.add(node)
             self._nodes[name], self.descriptions[name] = node, description
-            self._refused.pop(name, None)
+            self.refused.pop(name, None)
         self._say_presence()
         return sorted(arrived)
 
@@ -220,7 +231,9 @@ def check_identity(site: Description, registered: str) -> None:
 
 def is_own_answer(message: Message | None) -> bool:
     """Whether the site itself said this, and not Flower for a site that is gone."""
-    return bool(message and (message.has_content() or message.error.code == Refusal.UNABLE))
+    return bool(
+        message and (message.has_content() or message.error.code in (Refusal.UNABLE, Refusal.HELD))
+    )
 
 
 def opened(message: Message | None, kind: type[R], largest: int) -> tuple[R, int]:

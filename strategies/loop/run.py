@@ -4,8 +4,8 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Callable, Collection
-from contextlib import closing, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,12 @@ from fedsift.data.checks import NO_LABELS
 from fedsift.data.federation import reading_of
 from fedsift.errors import RunError, UserError
 from fedsift.models.encoders import check_encoder
+from fedsift.policy import privacy_of
 from fedsift.report import write_report
 from fedsift.report.tracker import Tracker
 from fedsift.report.words import percent, size
 from fedsift.settings import Config, Settings
+from fedsift.transport import Roll
 from strategies.loop import enrolment, results, rounds
 from strategies.loop.hooks import Hooks
 from strategies.loop.journal import Journal
@@ -41,37 +43,49 @@ _MAY_CHANGE = {"rounds", "resume", "out", "data", "sites", "wait", "deadline", "
 def run(hooks: Hooks, settings: Settings, config: Config, grid: Grid, out: Path) -> dict[str, Any]:
     """Returns the summary."""
     journal = Journal(out, Tracker(settings.tracker, out, config))
+    with writing(out), journal.open(settings.resume) as state, closing(journal.tracker):
+        describe = describe_of(hooks, settings, state)
+        link = Link(grid, journal, describe.run)
+        if state is None:
+            session = _begin(hooks, settings, config, link, journal, describe)
+        else:
+            _check_resume(state, settings, config, out)
+            session = Session(hooks, settings, state, link, journal, describe, _may_stop(config))
+            check_erasures(session.link.roll, session.state, session.journal.out)
+            if session.finished and _is_closed(session):
+                link.meet(describe, settings.deadline)  # a site that is here checks its data
+                write_report(out)
+                return files.read_json(out / "summary.json")
+            log.info("Going on after round %d.", state.round)
+            if not session.finished:
+                _gather(session, everyone=True)
+                _check_budgets(session)
+        return _finish(session)
+
+
+@contextmanager
+def writing(out: Path) -> Iterator[None]:
     try:
-        with journal.open(settings.resume) as state, closing(journal.tracker):
-            describe = protocol.Describe(
-                run=state.run if state else secrets.token_hex(8),
-                version=protocol.VERSION,
-                reading=reading_of(settings, state.rules if state else protocol.RULES),
-                sums=state is None and hooks.final_plan().signature == "sums",
-            )
-            link = Link(grid, journal, describe.run)
-            if state is None:
-                session = _begin(hooks, settings, config, link, journal, describe)
-            else:
-                _check_resume(state, settings, config, out)
-                session = Session(
-                    hooks, settings, state, link, journal, describe, _may_stop(config)
-                )
-                _check_erasures(session)
-                if session.finished and _is_closed(session):
-                    link.meet(describe, settings.deadline)  # a site that is here checks its data
-                    write_report(out)
-                    return files.read_json(out / "summary.json")
-                log.info("Going on after round %d.", state.round)
-                if not session.finished:
-                    _gather(session, everyone=True)
-                    _check_budgets(session)
-            return _finish(session)
+        yield
     except OSError as error:
         raise RunError(
             f"Cannot write in {out}: {error.strerror}. The last checkpoint is whole;"
             " mend this, then add --resume."
         ) from error
+
+
+def describe_of(hooks: Hooks, settings: Settings, state: State | None) -> protocol.Describe:
+    plan = state.plan if state else hooks.final_plan()
+    return protocol.Describe(
+        run=state.run if state else secrets.token_hex(8),
+        version=protocol.VERSION,
+        reading=reading_of(settings, state.rules if state else protocol.RULES),
+        sums=state is None and plan.signature == "sums",
+        privacy=privacy_of(settings),
+        strategy=hooks.name,
+        rounds=0 if settings.guarded else settings.most_rounds,
+        plan=plan,
+    )
 
 
 def _may_stop(config: Config) -> bool:
@@ -88,12 +102,11 @@ def _is_closed(session: Session) -> bool:
     return False
 
 
-def _check_erasures(session: Session) -> None:
-    roll = session.link.roll
-    if erased := {name for name, _ in roll.erasures} & roll.revoked & set(session.state.members):
+def check_erasures(roll: Roll, state: State, out: Path) -> None:
+    if erased := {name for name, _ in roll.erasures} & roll.revoked & set(state.members):
         raise UserError(
             f"Site {min(erased)!r} is to be erased, but cannot be taken out of this run's scales"
-            f" and trained weights. Delete {session.journal.out} and start a new run, which"
+            f" and trained weights. Delete {out} and start a new run, which"
             " replaces the other sites' models."
         )
 
@@ -115,7 +128,7 @@ def _begin(
     describe: protocol.Describe,
 ) -> Session:
     plan = hooks.final_plan()
-    founders = _founders(settings, link, describe)
+    founders = founders_of(settings, link, describe)
     if not any(site.n_train and site.classes for site in founders):
         raise UserError(f"The run cannot start: {NO_LABELS}")
     shapes = {site.name: site.modalities for site in founders}
@@ -137,7 +150,7 @@ def _begin(
     return session
 
 
-def _founders(
+def founders_of(
     settings: Settings, link: Link, describe: protocol.Describe
 ) -> list[protocol.Description]:
     latest = time.monotonic()
@@ -153,16 +166,18 @@ def _founders(
         wanted = wanted or peers
         if link.hopeless:
             return True
-        if wanted:
-            return len(link.online()) >= wanted
+        if wanted:  # a site that was refused gets a while to mend that
+            excused = len(link.refused) * (time.monotonic() > latest + GRACE_SECONDS)
+            return len(link.online()) + excused >= wanted
         return bool(link.online()) and time.monotonic() > latest + SETTLE_SECONDS
 
-    _wait_until(complete, settings.wait)
+    wait_until(complete, settings.wait)
     if len(link.online()) < max(1, math.ceil(settings.quorum * wanted)):
         _give_up(link)
         raise RunError(
             f"Only {len(link.online())} of {wanted or 'the'} sites came in {settings.wait:g} s."
             " Start them, or raise 'wait'."
+            + "".join(f"\n  {site!r}: {why}" for site, why in [*link.refused.items()][:5])
         )
     return [link.descriptions[name] for name in sorted(link.online())]
 
@@ -204,17 +219,17 @@ def _gather(session: Session, everyone: bool, excused: Collection[str] = ()) -> 
 
     def present(share: float) -> bool:
         enrolment.admit(session, link.meet(session.describe, settings.deadline))
-        _check_erasures(session)
+        check_erasures(session.link.roll, session.state, session.journal.out)
         here = {*session.enrolled(), *excused}
         enough = len(here) >= max(1, math.ceil(share * len(session.expected() | here)))
         if not enough and share == settings.quorum:
             _give_up(link)
         return enough or bool(link.hopeless)
 
-    if not _wait_until(lambda: present(settings.quorum), settings.wait):
+    if not wait_until(lambda: present(settings.quorum), settings.wait):
         raise _no_quorum(session)
     if everyone and not session.expected() <= {*session.enrolled(), *excused}:
-        _wait_until(lambda: present(1), min(settings.deadline, GRACE_SECONDS))
+        wait_until(lambda: present(1), min(settings.deadline, GRACE_SECONDS))
     for name in sorted(session.expected() - link.online() - set(excused)):
         session.journal.trouble(name, "dropped out", "it is not connected")
 
@@ -226,7 +241,7 @@ def _give_up(link: Link) -> None:
         )
 
 
-def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     end = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > end:
@@ -274,7 +289,7 @@ def _check_resume(state: State, settings: Settings, config: Config, out: Path) -
 def check_unchanged(before: Config, config: Config, out: Path) -> None:
     if changes := [
         f"'{key}' was {was!r} and is now {config.get(key)!r}"
-        for key, was in before.items()
+        for key, was in ({"epsilon": "none", "secure-sum": False} | before).items()
         if key not in _MAY_CHANGE and config.get(key) != was
     ]:
         raise UserError(

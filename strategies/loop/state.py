@@ -11,9 +11,11 @@ from fedsift.protocol import (
     Factor,
     HeadStart,
     Moments,
+    Peer,
     Plan,
     Schema,
     Signature,
+    Total,
 )
 from fedsift.records import Finite, Memory, Record, Weights, misfit, sendable
 
@@ -143,6 +145,30 @@ class Traffic(Record):
     """Bytes of undone rounds and reconnections. Budgets count them; the summary does not."""
 
 
+class OpenSum(Record):
+    """A secure sum under way. Each field is filled by one exchange."""
+
+    peers: list[Peer] = []
+    threshold: int = 0
+    envelopes: dict[str, list[bytes]] = {}
+    masked: bytes = b""
+    survivors: list[str] = []
+    signatures: list[tuple[int, bytes]] = []
+
+
+class Summing(Record):
+    """Where a run with a secure sum or with noise stands. It has no rounds."""
+
+    sites: int
+    totals: list[Total] = []
+    counted: list[list[str]] = []
+    """The sites in each total."""
+    held: dict[str, int] = {}
+    """How many of the totals each site has."""
+    served: list[str] = []
+    current: OpenSum = OpenSum()
+
+
 class State(Record):
     run: str
     config: dict[str, bool | int | float | str]
@@ -161,3 +187,6 @@ class State(Record):
     traffic: dict[str, Traffic] = {}
     journal: dict[str, int] = {}
     """How many bytes of each journal file belong to committed rounds."""
+    ledger: list[tuple[str, str, str, int, int]] = []
+    """Rows that are in no file yet."""
+    summing: Summing | None = None

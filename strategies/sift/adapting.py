@@ -7,9 +7,12 @@ import numpy as np
 from fedsift import chunks
 from fedsift.data.samples import Column, Samples
 from fedsift.frame import floored
+from fedsift.models.fusion import Linear
+from fedsift.models.head import Head
 from fedsift.models.inputs import Inputs
 from fedsift.models.model import Model
-from fedsift.protocol import Pooled
+from fedsift.protocol import Plan, Pooled, Reading, Schema
+from fedsift.seeds import generator
 from strategies.sift.learner import SiftLearner
 from strategies.sift.pooling import Pool
 
@@ -24,6 +27,20 @@ def learner_for(model: Model, inputs: Inputs, unlabelled: Inputs) -> SiftLearner
     learner = SiftLearner("", inputs, unlabelled, model.plan, pooled)
     learner.advice = model.advice
     return learner
+
+
+def blank_model(schema: Schema, plan: Plan, reading: Reading, modalities: list[str]) -> Model:
+    return Model(
+        schema_=schema,
+        plan=plan,
+        reading=reading,
+        round=0,
+        modalities=modalities,
+        scales={},
+        weights={m: Head(plan, schema, m).initial(generator(0))[m] for m in modalities},
+        experts={},
+        fusion=Linear.plain(len(modalities), len(schema.classes), schema.labelling),
+    )
 
 
 def from_sums(plain: Model, pools: Mapping[str, Pool], advice: dict[str, float]) -> Model:

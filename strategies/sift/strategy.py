@@ -2,13 +2,17 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+from flwr.serverapp import Grid
 
 from fedsift import settings
 from fedsift.errors import UserError
+from fedsift.models.encoders import architecture
 from fedsift.models.model import Model
-from fedsift.protocol import Plan, Pooled
+from fedsift.protocol import Kind, Plan, Pooled
 from fedsift.records import Array
 from fedsift.settings import Share, setting
 from strategies.base import Strategy, by_site
@@ -22,6 +26,7 @@ from strategies.sift.adapting import from_sums
 from strategies.sift.groups import find_groups
 from strategies.sift.pooling import Pool, Seat, portions
 from strategies.sift.recipe import SiftRecipe
+from strategies.sift.summed import run as summed
 from strategies.sift.sums import Sums, Totals
 
 _NO_SUMS = (
@@ -52,6 +57,27 @@ class Sift(Strategy):
                 f"The recipe of '{self.name}' must send sums. Derive it from Sift.Recipe."
             )
         return plan.but(signature="classes") if unused else plan
+
+    def only_sums(self, plan: Plan) -> bool:
+        """Whether one exchange of sums is all that this study needs."""
+        kinds: tuple[Kind, ...] = "signal", "table", "image"
+        networks = plan.joint or any(architecture(plan, kind) != "head" for kind in kinds)
+        sums = plan.signature == "sums" and plan.head_start and plan.fusion == "weighted"
+        return (
+            sums
+            and not networks
+            and plan.candidates == 1
+            and self.config()["rounds"] in ("auto", 0)
+        )
+
+    def _check_guards(self, plan: Plan) -> None:
+        if not (self.only_sums(plan) and self.Recipe is SiftRecipe):
+            super()._check_guards(plan)
+
+    def _run(self, grid: Grid, out: Path) -> dict[str, Any]:
+        if not self.settings.guarded:
+            return super()._run(grid, out)
+        return summed.run(self, self.settings, self.config(), grid, out)
 
     def group(self, cohort: Cohort) -> Grouping:
         assert cohort.scale is not None, "class signatures come with moments"

@@ -56,6 +56,12 @@ class Rehearsal(NamedTuple):
         shapes = (3,), (ways,), (ways, 2, grid), (grid,)
         return cls(*(np.zeros(shape) for shape in shapes))
 
+    @classmethod
+    def unpacked(cls, packed: Array) -> Self:
+        blank = cls.blank()
+        pieces = np.split(packed.astype("f8"), np.cumsum([each.size for each in blank]))
+        return cls(*(piece.reshape(like.shape) for piece, like in zip(pieces, blank, strict=False)))
+
     def packed(self) -> Array:
         return np.concatenate([each.ravel() for each in self], dtype="f4")
 
@@ -87,29 +93,34 @@ def rehearse(
 
 
 def after_rehearsal(trials: Sequence[Array]) -> tuple[Advice, bool]:
+    sound = _table(trials, Rehearsal.blank().packed().shape)
+    return advised(sum(map(tallied, sound), tallied(None)))
+
+
+def tallied(trial: Array | None) -> Array:
+    """What adds up over sites: a rehearsal, the squares of each way's gain, and a one."""
+    packed = Rehearsal.blank().packed() if trial is None else trial
+    right = Rehearsal.unpacked(packed).right
+    return np.r_[packed.astype("f8"), (right - right[0]) ** 2, trial is not None]
+
+
+def advised(total: Array) -> tuple[Advice, bool]:
     """The advice, and whether any site can tell if rounds help.
 
     A way wins if it beats the plain one by more than the standard error of its gain over the sites.
     If none does, the least loss decides among those that are level with the plain one.
     """
-    blank = Rehearsal.blank()
-    table = _table(trials, blank.packed().shape)
-    pieces = np.split(table, np.cumsum([each.size for each in blank])[:-1], axis=1)
-    counts, right, blind, losses = (
-        p.reshape(-1, *b.shape) for p, b in zip(pieces, blank, strict=True)
-    )
-    samples, held_out, with_none = counts.sum(axis=0)
+    (samples, held_out, with_none), right, blind, losses = Rehearsal.unpacked(total)
     advice = Advice(never_none=float(with_none < SELDOM * samples))
     if losses.any():
-        gains = right - right[:, :1]
-        margins = gains.sum(axis=0) - len(gains) ** 0.5 * gains.std(axis=0)
-        level = gains.sum(axis=0) >= -LEVEL * samples
-        least_loss = np.where(level, blind.sum(axis=0).min(axis=(1, 2)), np.inf).argmin()
+        gains, squares, sites = right - right[0], total[-1 - len(WAYS) : -1], max(total[-1], 1)
+        margins = gains - np.sqrt((squares - gains**2 / sites).clip(0))
+        least_loss = np.where(gains >= -LEVEL * samples, blind.min(axis=(1, 2)), np.inf).argmin()
         way = int(margins.argmax() if margins.max() > 0 else least_loss)
-        shares, sharpness = divmod(int(blind.sum(axis=0)[way].argmin()), len(SHARPNESSES))
+        shares, sharpness = divmod(int(blind[way].argmin()), len(SHARPNESSES))
         advice = advice._replace(
             way=way,
-            sharpness=float(SHARPNESSES[losses.sum(axis=0).argmin()]),
+            sharpness=float(SHARPNESSES[losses.argmin()]),
             blind=float(SHARPNESSES[sharpness]),
             shares=shares,
         )

@@ -75,6 +75,8 @@ class Member(Record):
     """In which its model was made, if it has one."""
     scores: FinalScores | None = None
     scored_classes: list[str] = []
+    rho: float = 0.0
+    """The privacy that it has spent here."""
     visits: int = 0
     last_visit: str = ""
     traffic: Traffic = Traffic()

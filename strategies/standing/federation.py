@@ -8,7 +8,7 @@ from pathlib import Path
 from fedsift import files, protocol, schema
 from fedsift.data.federation import reading_of
 from fedsift.errors import UserError
-from fedsift.models.encoders import architecture
+from fedsift.policy import privacy_of
 from fedsift.protocol import Description, Moments, Schema, Signature
 from fedsift.seeds import generator
 from fedsift.transport import Roll
@@ -17,6 +17,7 @@ from strategies.loop.hooks import Cohort
 from strategies.loop.run import check_unchanged
 from strategies.maths.grouping import Grouping
 from strategies.sift import Sift, trials
+from strategies.sift.summed.run import CLASSES_NEEDED
 from strategies.standing import frames
 from strategies.standing.archive import Archive, Charter, Contribution, Erasure, Frame, Member
 from strategies.standing.tally import Tally
@@ -34,10 +35,14 @@ def check_fits(strategy: Strategy) -> None:
             " together. A standing federation has none. Use sift with its own fusion, or leave"
             " --standing out."
         )
-    networks = plan.joint or any(
-        architecture(plan, k) != "head" for k in ("signal", "table", "image")
-    )
-    if strategy.config()["rounds"] not in ("auto", 0) or networks or plan.candidates > 1:
+    if strategy.settings.secure_sum:
+        raise UserError(
+            "A secure sum needs its sites online together, and cannot replace or erase one site's"
+            " part. Leave --standing out, or use epsilon alone."
+        )
+    if strategy.settings.epsilon != "none" and not strategy.settings.classes:
+        raise UserError(CLASSES_NEEDED)
+    if not strategy.only_sums(plan):
         raise UserError(
             "A standing federation has no rounds, so it can train no encoder. Set rounds=0 and"
             " encoder=auto, or leave --standing out."
@@ -53,6 +58,7 @@ class Federation:
         self.charter = self.archive.charter() or self._found()
         check_unchanged(self.charter.config, strategy.config(), out)
         self.reading = reading_of(self.settings, self.charter.rules)
+        self.privacy = privacy_of(self.settings)
         self.members = {m.description.name: m.outline() for m in self.archive.members()}
         self.classes: list[str] = []
         self.tallies: dict[str, Tally] = {}
@@ -221,7 +227,8 @@ class Federation:
         sites = [member.description for _, member in sorted(self.members.items())]
         wanted = frames.ideal(sites, self.plan) if sites else {}
         charter.frames = {
-            m: frames.revised(charter.frames.get(m, []), f) for m, f in wanted.items()
+            m: frames.revised(charter.frames.get(m, []), f, bool(self.privacy))
+            for m, f in wanted.items()
         }
         for modality, held in charter.frames.items():
             if self._is_ripe(modality):

@@ -38,13 +38,13 @@ def ideal(sites: Sequence[Description], plan: Plan) -> dict[str, Frame]:
     return found
 
 
-def revised(held: list[Frame], wanted: Frame) -> list[Frame]:
-    """The frame in use and the proposal, given the ideal one."""
+def revised(held: list[Frame], wanted: Frame, costly: bool) -> list[Frame]:
+    """The frame in use and the proposal, given the ideal one. Under noise a new one is `costly`."""
     if not held or held[0].id == wanted.id:
         return [wanted]
     if held[-1].id == wanted.id:
         return [held[0], wanted.but(since=held[-1].since)]
-    if not _is_outdated(held[-1], wanted):
+    if not (_is_unfit if costly else _is_outdated)(held[-1], wanted):
         return held
     overdue = held[0].tainted and len(held) > 1  # a new proposal must not put an erasure off
     return [held[0], wanted.but(since=held[1].since) if overdue else wanted]
@@ -101,6 +101,15 @@ def _is_outdated(frame: Frame, wanted: Frame) -> bool:
         or _has_moved(frame.moments, wanted.moments)
         or _has_moved(frame.wide, wanted.wide)
     )
+
+
+def _is_unfit(frame: Frame, wanted: Frame) -> bool:
+    """Every site would spend its epsilon again, so the new frame must know half as much more."""
+    old, new = (
+        0 if not m else len(m.mean) if m.counts is None else np.count_nonzero(m.counts)
+        for m in (frame.moments, wanted.moments)
+    )
+    return bool(frame.tainted or new > 1.5 * old or schema.mismatch(wanted.shape, frame.shape))
 
 
 def _has_moved(old: Moments | None, new: Moments | None) -> bool:

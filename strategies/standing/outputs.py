@@ -9,18 +9,15 @@ from typing import Any
 import numpy as np
 
 from fedsift import files
-from fedsift.models.fusion import Linear
-from fedsift.models.head import Head
-from fedsift.models.model import Model
 from fedsift.protocol import FinalScores, Schema
 from fedsift.records import Array
 from fedsift.report import write_report
-from fedsift.seeds import generator
 from fedsift.transport import Roll
 from strategies.loop import results
 from strategies.loop.link import left_out
 from strategies.loop.notes import notes
-from strategies.sift.adapting import from_sums
+from strategies.sift.adapting import blank_model, from_sums
+from strategies.sift.summed.summary import spent
 from strategies.standing.archive import Erasure, Member
 from strategies.standing.federation import SMALL, Federation
 
@@ -72,19 +69,7 @@ class Outputs:
         if not any(pool.everyone for pool in pools.values()):
             shutil.rmtree(federation.out / "model", ignore_errors=True)
         else:
-            plain = Model(
-                schema_=schema,
-                plan=federation.plan,
-                reading=federation.reading,
-                round=0,
-                modalities=sorted(pools),
-                scales={},
-                weights={
-                    m: Head(federation.plan, schema, m).initial(generator(0))[m] for m in pools
-                },
-                experts={},
-                fusion=Linear.plain(len(pools), len(schema.classes), schema.labelling),
-            )
+            plain = blank_model(schema, federation.plan, federation.reading, sorted(pools))
             from_sums(plain, pools, advice).save(federation.out / "model")
         self._modelled = made_of
 
@@ -99,8 +84,15 @@ class Outputs:
         for name, member in members.items():
             scored["sites"][name] |= {"visits": member.visits, "last_visit": member.last_visit}
             if self._notes.get(name, ("", []))[0] != member.edition:
-                found = notes(schema, federation.plan, member.description)
+                found = (
+                    () if federation.privacy else notes(schema, federation.plan, member.description)
+                )
                 self._notes[name] = member.edition, list(found)
+        if privacy := federation.privacy:
+            for site in scored["sites"].values():
+                site |= {"n_train": None, "n_test": None}
+            most = max((member.rho for member in members.values()), default=0)
+            scored["privacy"] = spent(privacy, most, (m.description for m in members.values()))
         revising = [m for m, held in federation.charter.frames.items() if len(held) > 1]
         return {
             "strategy": federation.strategy.name,

@@ -90,6 +90,9 @@ class Visit:
             version=protocol.VERSION,
             reading=federation.reading,
             sums=True,
+            privacy=federation.privacy,
+            strategy=federation.strategy.name,
+            plan=federation.plan,
             edition=known.edition if known else "",
         )
         greeting: protocol.Greeting = yield Ask(request, protocol.Greeting, LARGEST_DESCRIPTION)
@@ -102,7 +105,8 @@ class Visit:
                 raise RefusedError(cause)
             federation.describe(site, greeting.edition)
             self.news.append(
-                f"{'has' if known else 'is new, with'} {site.n_train} labelled samples"
+                f"{'has' if known else 'is new, with'} "
+                + ("new data" if federation.privacy else f"{site.n_train} labelled samples")
             )
         elif not known:
             raise RefusedError("it did not describe its data")
@@ -177,7 +181,12 @@ class Visit:
         if not adds_up(schema, site, final):
             raise RefusedError("its final scores do not add up")
         federation.note(
-            self.name, scores=final, scored_classes=schema.classes, finished=whole, epoch=epoch
+            self.name,
+            scores=final,
+            scored_classes=schema.classes,
+            finished=whole,
+            epoch=epoch,
+            rho=final.rho,
         )
         self.news.append(
             "has a new model"

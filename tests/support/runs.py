@@ -14,6 +14,7 @@ from fedsift import files
 from fedsift.cli import main
 from fedsift.data.federation import forget
 from fedsift.embedded import EmbeddedGrid, run_embedded, simulated_nodes
+from fedsift.errors import UserError
 from fedsift.protocol import REQUESTS
 from fedsift.transport import unwrap, wrap
 from strategies.loop.state import State
@@ -61,6 +62,11 @@ def run(data, config=None, *, grid=EmbeddedGrid, owners=(), **settings):
     return Outputs(Path(config["out"]).absolute())
 
 
+def deployed(data):
+    """Owners' settings that make each simulated site a real one, with its store in `stores`."""
+    return [{"data": str(p), "store": f"stores/{p.stem}"} for p in sorted(Path(data).iterdir())]
+
+
 def request_in(message):
     kind = next(kind for kind in REQUESTS if kind.message_type == message.metadata.message_type)
     return kind.unpack(unwrap(message.content))
@@ -75,7 +81,12 @@ def meddling(meddle, only=None):
     def grid(nodes):
         def wrapped(node):
             def handle(message):
-                reply = meddle(request_in(message), lambda: unwrap(node(message).content))
+                def answer():
+                    if (own := node(message)).has_error():
+                        raise UserError(own.error.reason)
+                    return unwrap(own.content)
+
+                reply = meddle(request_in(message), answer)
                 if reply is None:
                     return None
                 return Message(

@@ -66,7 +66,7 @@ class Fleet(EmbeddedGrid):
         return asked
 
     def erase(self, name):
-        sites, revoked, erasures = self.roll
+        sites, revoked, erasures, _ = self.roll
         self.roll = Roll(sites - {name}, revoked | {name}, (*erasures, (name, "today")))
         self.desk.attend()
 
