@@ -58,7 +58,8 @@ class Guarded(Site):
             noise.require_sampler()
             whole = accounting.rho_of(privacy.epsilon, privacy.delta)
             shapes = {name: self._layout(name) for name in samples.columns}
-            able = self._lifetime.allows(whole - sum(self._lifetime.in_run().values()))
+            left = self._lifetime.allows(whole - sum(self._lifetime.in_run().values()))
+            able = left and self._labelled
             named = samples.classes if self._home.peers else []
         else:
             shapes, able, named = self._shapes(), bool(len(samples.train_rows)), samples.classes
@@ -88,6 +89,16 @@ class Guarded(Site):
             return shape.but(channels=columns, width=len(columns))
         return shape.but(length=self._reading.window) if shape.ragged else shape
 
+    def _consented(self, setup: protocol.Sign) -> protocol.Sign:
+        """What a sum's sensitivity rests on is checked, and by nothing that one sample decides."""
+        schema, listed = setup.schema_, self._privacy.classes
+        named = schema.classes == listed or (not listed and self._home.peers)
+        distinct = all(len({*s.channels}) == len(s.channels) for s in schema.modalities.values())
+        several = schema.multi_label or not self._samples.multi_label
+        if self._privacy.epsilon and not (named and distinct and several):
+            raise UserError("The coordinator's classes or columns are not those of the study.")
+        return super()._consented(setup)
+
     # ---- The sums ----
 
     def advertise(self, request: protocol.Advertise) -> protocol.Advert:
@@ -112,7 +123,8 @@ class Guarded(Site):
         if not self._privacy.secure_sum:
             return protocol.Summand(vector=form.pack(vector(set(self._samples.columns), 1)))
         told = Told(sites=request.sites, totals=course.totals)
-        basis = hashlib.sha256(self._setup.pack() + self._privacy.pack() + told.pack()).digest()
+        terms = self._store.load(Terms).reading, self._setup, self._privacy, told
+        basis = hashlib.sha256(b"".join(each.pack() for each in terms)).digest()
         return self._peering(request).add(request.inbox, basis, form, vector)
 
     def confirm(self, request: protocol.Confirm) -> protocol.Confirmation:
@@ -200,6 +212,8 @@ class Guarded(Site):
         home = self._home
         if not self._privacy.secure_sum:
             raise UserError("The coordinator asks for a step of a secure sum in a run without one.")
+        if home.policy.peers and not home.keys:
+            raise UserError("`peers` needs the site's key, which only `fedsift join` has.")
         identity = Identity(home.keys, listed(home.policy.peers.lower())) if home.keys else None
         return Peering(
             self._store, request.run, request.stage, home.name, home.policy.min_sites, identity
@@ -249,9 +263,10 @@ class Guarded(Site):
         return Fit(learner, heads, {h.name: h.initial(generator(0))[h.name] for h in heads}, 0)
 
     def _keep(self, fit: Fit) -> None:
-        (model := fit.model()).save(self._store.model(final=True))
+        (model := fit.finished()).save(self._store.model(final=True))
         self._store.prune()
-        self._closed = self._judge(model.schema_).final_scores(model)
+        scores = self._judge(model.schema_).final_scores(model)
+        self._closed = model, scores
         if self._home.peers:
             samples = self._samples
             rows = {
@@ -260,9 +275,7 @@ class Guarded(Site):
                 "unlabelled": samples.unlabelled_rows,
             }
             counts = {f"n_{kind}": len(each) for kind, each in rows.items()}
-            files.save(
-                self._home.store / "scorecard", Scorecard(counts=counts, scores=self._closed)
-            )
+            files.save(self._home.store / "scorecard", Scorecard(counts=counts, scores=scores))
 
     def _judge(self, schema: protocol.Schema) -> Scorer:
         return Scorer(

@@ -51,7 +51,8 @@ class NoisyVisitor(Visitor, Guarded):
     def _unscaled(self, name: str) -> protocol.Shape:
         """A column of categories must not pass for numbers, or other sites would be refused."""
         shape, own = self._layout(name), self._samples.columns[name].channels
-        names = [c if c in own else tables.channel(c, tables.BUCKETS[0]) for c in shape.channels]
+        worded = {tables.column_of(c) for c in own if tables.category_of(c)}
+        names = [tables.channel(c, tables.BUCKETS[0]) if c in worded else c for c in shape.channels]
         return shape.but(channels=names) if shape.flexible else shape
 
     def contribute(self, request: protocol.Contribute) -> protocol.Signatures:

@@ -5,7 +5,7 @@ any other is refused: two answers could unmask the site, or let one total be tak
 """
 
 import hashlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import TypeVar
 
 from client_app.store import Store
@@ -44,7 +44,7 @@ class Peering:
     def advertise(self, request: protocol.Advertise, modalities: list[str]) -> protocol.Advert:
         def advert() -> protocol.Advert:
             self._store.save(seeds := masking.Seeds.fresh(self._context), self._key("seeds"))
-            bare = seeds.advert(modalities)
+            bare = seeds.advert(modalities, self._fewest)
             return bare.but(signature=self._sign(self._advertised(self._name, bare)))
 
         return self._once("Advertise", request, protocol.Advert, advert)
@@ -72,7 +72,8 @@ class Peering:
             sharers = {at: cohort.peers[at].advert for at in self._shares(envelopes)}
             if len(sharers) < cohort.threshold or self._me(cohort) not in sharers:
                 raise self._too_few(len(sharers))
-            own = vector(self._common(sharers), cohort.threshold)
+            adding = masking.contributors(sharers).items()
+            own = vector({m for m, sites in adding if self._me(cohort) in sites}, cohort.threshold)
             masked = self._seeds().masked(own, self._me(cohort), sharers)
             return protocol.Summand(vector=form.pack(masked))
 
@@ -86,7 +87,8 @@ class Peering:
             sharers = set(self._shares(self._asked(_Inbox).envelopes))
             if not (survivors <= sharers and self._me(cohort) in survivors):
                 raise UserError("The coordinator names sites in the sum that cannot be in it.")
-            if len(survivors) < cohort.threshold or self._common(sharers) - self._common(survivors):
+            exposed = masking.exposed({at: cohort.peers[at].advert for at in sharers}, survivors)
+            if len(survivors) < cohort.threshold or exposed:
                 raise self._too_few(len(survivors))
             return protocol.Confirmation(signature=self._sign(self._agreed(request)))
 
@@ -129,10 +131,6 @@ class Peering:
                 )
         if len(set(seen)) < len(seen):
             raise UserError("The coordinator lists one peer twice.")
-
-    def _common(self, among: Collection[int]) -> set[str]:
-        peers = self._asked(protocol.Share).peers
-        return masking.common((peers[at].advert for at in among), self._fewest)
 
     def _shares(self, envelopes: list[bytes]) -> dict[int, bytes]:
         cohort = self._asked(protocol.Share)

@@ -13,12 +13,14 @@ from client_app.home import Home
 from client_app.site import Site
 from client_app.store import Store
 from fedsift import limits, protocol, schema
+from fedsift.errors import UserError
 from fedsift.records import Array
 from fedsift.report.words import printable, size
 from strategies.sift import factors
 from strategies.sift.summed.course import OPTIONAL
 from strategies.sift.summed.exact import Exact
 from strategies.sift.summed.noisy import Noisy
+from strategies.sift.summed.run import CLASSES_NEEDED
 
 _SHOWN = 8
 _SUMS = {
@@ -33,7 +35,7 @@ _SUMS = {
     "variances": "the spread of each dimension, within classes and between them",
     "diagonal": "the spread of each dimension within classes",
     "products": "how the dimensions vary together",
-    "trust": "each class's weight",
+    "trust": "the sum of its classes' weights",
 }
 
 
@@ -56,6 +58,10 @@ class Preview:
         site = protocol.Description.unpack(blob)
         yield f"\nOn connecting, this would leave ({size(len(blob))}):"
         yield from map(printable, self._described(site))
+        if study.privacy and study.privacy.epsilon and not site.classes:
+            raise UserError(CLASSES_NEEDED)
+        if self._site.unlisted:
+            yield printable(f"Note: {self._site.unlisted}.")
         frame = schema.build([site], plan)
         yield (
             "\nThen this. It is made here in this site's own scales; in a run the federation's are"

@@ -1,20 +1,23 @@
 """What a site tells its owner: what it sent, and what it gained."""
 
 import logging
+from typing import Any
 
 from client_app.home import Home
 from fedsift import files, metrics, protocol
 from fedsift.data.samples import Samples
-from fedsift.report import write_site_report
+from fedsift.models.model import Model
+from fedsift.report import words, write_site_report
 from fedsift.report.site import site_answer
 from fedsift.report.words import printable, size
+from strategies.loop.results import gain_interval
 
 log = logging.getLogger("fedsift")
 
 
 def say_sent(reply: protocol.Reply, length: int, privacy: protocol.Privacy | None) -> None:
-    if words := _guarded_words(reply, privacy) if privacy else _in_words(reply):
-        log.info("Sent %s: %s.", size(length), printable(words))
+    if what := _guarded_words(reply, privacy) if privacy else _in_words(reply):
+        log.info("Sent %s: %s.", size(length), printable(what))
 
 
 def _guarded_words(reply: protocol.Reply, privacy: protocol.Privacy) -> str:
@@ -53,12 +56,7 @@ def _in_words(reply: protocol.Reply) -> str:
 
 
 def save(
-    home: Home,
-    setup: protocol.Setup,
-    samples: Samples,
-    scores: protocol.FinalScores,
-    spent: tuple[int, int],
-    privacy: protocol.Privacy | None,
+    home: Home, model: Model, samples: Samples, scores: protocol.FinalScores, about: dict[str, Any]
 ) -> None:
     trained, tested = len(samples.train_rows), len(samples.test_rows)
     results = {
@@ -70,17 +68,22 @@ def save(
         "accuracy": metrics.ratio(scores.correct, tested),
         "alone_accuracy": metrics.ratio(scores.alone_correct, tested) if trained else None,
         "majority_accuracy": metrics.ratio(scores.majority_correct, tested) if trained else None,
-        "bytes_up": spent[0],
-        "bytes_down": spent[1],
+        "gain_interval": gain_interval([(scores, tested)] * bool(trained)),
+        "design_effect": scores.design_effect,
         "modalities": sorted(samples.columns),
-        "classes": setup.schema_.classes,
+        "classes": model.schema_.classes,
         "own_classes": samples.take(samples.train_rows).classes,
         "confusion": scores.confusion.tolist(),
+        **about,
     }
-    if privacy:
-        unit = "sample" if samples.groups is None else "group"
-        results["privacy"] = privacy.model_dump(exclude={"classes"}) | {"unit": unit}
     files.write_json(home.store / "results.json", results)
-    report = write_site_report(home.store)
+    report, answer = write_site_report(home.store), site_answer(results)
+    hidden = "It was made with no noise and no secure sum."
+    if "privacy" in about:
+        hidden = (
+            f"{words.privacy(about['privacy'])} That is of what left the site; this model is exact."
+        )
+    origin = f"This is the model of the site {home.name}, as of {results['time']}."
+    model.write_card(home.store / "model", [origin, answer, hidden])
     if not home.peers:
-        log.info("%s The report is %s.", site_answer(results), report)
+        log.info("%s The report is %s.", printable(answer), report)

@@ -6,8 +6,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from fedsift import chunks, metrics
+from fedsift import chunks, intervals, metrics
 from fedsift.data.samples import Samples
+from fedsift.data.splits import units_of
 from fedsift.models.alone import Alone
 from fedsift.models.inputs import Inputs
 from fedsift.models.model import Model
@@ -47,7 +48,13 @@ class Scorer:
                 [training], schema.classes, schema.multi_label, model.reading, uniform
             )
             alone = self._hits(yardstick.decisions(self._test))
+        units = units_of(self._test.groups or [""] * len(right))
+        effects = (
+            intervals.design_effect(each, units) for each in (1.0 * right, 1.0 * right - alone)
+        )
         return FinalScores(
+            gained=int((right & ~alone).sum()),
+            design_effect=round(max(effects), 2),
             correct=int(right.sum()),
             alone_correct=int(alone.sum()),
             majority_correct=int(usual.sum()),

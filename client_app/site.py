@@ -2,8 +2,11 @@
 
 import logging
 from dataclasses import replace
+from difflib import get_close_matches
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
+
+import numpy as np
 
 from client_app import consent, results
 from client_app.holdings import Holdings
@@ -18,6 +21,7 @@ from fedsift.errors import UserError
 from fedsift.models import embedders
 from fedsift.models.encoders import build
 from fedsift.models.inputs import Inputs
+from fedsift.models.model import Model
 from fedsift.policy import budget_of
 from fedsift.records import Array, Record, Weights
 from fedsift.references import is_reference
@@ -32,7 +36,9 @@ log = logging.getLogger("fedsift")
 
 class Site:
     ANSWERS: ClassVar[tuple[type[protocol.Request], ...]] = protocol.ROUNDS
-    _closed: protocol.FinalScores | None = None
+    unlisted = ""
+    """What its owner should know, if the study's classes leave samples out."""
+    _closed: tuple[Model, protocol.FinalScores] | None = None
 
     def __init__(self, home: Home, store: Store) -> None:
         self._home, self._store = home, store
@@ -45,10 +51,36 @@ class Site:
         packed = self._release.send(request, received, reply, plan, bool(study.privacy))
         if not self._home.peers:
             results.say_sent(reply, len(packed), study.privacy)
-        if scores := vars(self).pop("_closed", None):
-            spent = self._store.log.spent()
-            results.save(self._home, self._setup, self._samples, scores, spent, study.privacy)
+        if self._closed:
+            (model, scores), self._closed = self._closed, None
+            about = self._about(model) | (
+                {"privacy": self._spent(study.privacy)} if study.privacy else {}
+            )
+            results.save(self._home, model, self._samples, scores, about)
         return packed
+
+    def _about(self, model: Model) -> dict[str, Any]:
+        """For the site's own report."""
+        up, down = self._store.log.spent()
+        common, own = self._setup.schema_.moments, model.schema_.moments
+        odd = (m for m in own if m in common and not np.array_equal(own[m].mean, common[m].mean))
+        notes = [
+            f"{name!r} has values far from all others in {some(channels)}; they count as missing"
+            for name, channels in self._release.wild().items()
+        ] + [
+            f"{name!r} is scaled by this site's own mean and spread; check its units"
+            for name in odd
+            if not self._store.load(Terms).privacy
+        ]
+        return {
+            "bytes_up": up,
+            "bytes_down": down,
+            "notes": [*notes, *filter(None, [self.unlisted])],
+        }
+
+    def _spent(self, privacy: protocol.Privacy) -> dict[str, Any]:
+        unit = "sample" if self._samples.groups is None else "group"
+        return privacy.model_dump(exclude={"classes"}) | {"unit": unit}
 
     def _check(self, request: protocol.Request) -> protocol.Describe | Terms:
         """Of every request, since the owner may have changed their mind in the middle of a run."""
@@ -72,8 +104,8 @@ class Site:
     # ---- Joining ----
 
     def describe(self, request: protocol.Describe) -> protocol.Description:
-        samples = self._read(request)
-        self._inspect(samples, self._permitted(request.reading))
+        self._inspect(whole := self._read(request), self._permitted(request.reading))
+        samples = self._listed(whole, request.privacy)
         if fresh := not self._store.has(Terms):
             self._store.save(Terms.of(consent.study_of(request), samples.fingerprints))
             self._store.prune()
@@ -91,7 +123,22 @@ class Site:
         if terms := self._store.find(Terms):
             same(terms.reading, request.reading, "way of reading the data")
             same(terms, terms.but(privacy=request.privacy), "privacy")
-        return _listed(self._home.read(self._permitted(request.reading)), request.privacy)
+        return self._home.read(self._permitted(request.reading))
+
+    def _listed(self, samples: Samples, privacy: protocol.Privacy | None) -> Samples:
+        """Without the classes that the study does not list. To refuse would give them away."""
+        self._labelled, wanted = bool(len(samples.train_rows)), privacy.classes if privacy else []
+        if not wanted or not (others := set(samples.classes) - set(wanted)):
+            return samples
+        rows = [row for row, labels in enumerate(samples.labels) if others.isdisjoint(labels)]
+        names, count = some(sorted(others)), len(samples) - len(rows)
+        self.unlisted = f"the study lists no class {names}, so {count} samples are left out"
+        lacking = sorted(set(wanted) - set(samples.classes))
+        for own in sorted(others) if self._home.peers else ():
+            if near := get_close_matches(own, lacking, 1):
+                raise UserError(f"Setting 'classes' has '{near[0]}'. Did you mean '{own}'?")
+        log.warning("Note: %s.", self.unlisted)
+        return samples.take(rows, keep_empty=True)
 
     def _inspect(self, samples: Samples, reading: protocol.Reading) -> None:
         checks.refuse(self._home.inspect(samples, reading))
@@ -160,7 +207,7 @@ class Site:
         self._store.save(request.but(deliveries=[], parcels=[]))
         vars(self).pop("_learner", None)  # an enrolment that was undone may have had another group
         holdings = Holdings(self._recipe, self._learner, Generation(), request)
-        model = holdings.personal().model()
+        model = holdings.personal().finished()
         model.save(self._store.model(final=False))
         self._store.after(request, holdings.generation())
         return protocol.Scores(correct=self._scorer.correct(model), trials=self._learner.rehearse())
@@ -189,11 +236,11 @@ class Site:
         return uploads
 
     def close(self, request: protocol.Close) -> protocol.FinalScores:
-        model = self._holdings(request).personal().model()
+        model = self._holdings(request).personal().finished()
         model.save(self._store.model(final=True))
         self._store.prune()
-        self._closed = self._scorer.final_scores(model)
-        return self._closed
+        self._closed = model, self._scorer.final_scores(model)
+        return self._closed[1]
 
     def _holdings(self, step: protocol.Step) -> Holdings:
         generation = self._store.before(step)
@@ -219,7 +266,7 @@ class Site:
     @cached_property
     def _samples(self) -> Samples:
         privacy = self._store.load(Terms).privacy
-        return self._unchanged(_listed(self._home.read(self._reading), privacy))
+        return self._unchanged(self._listed(self._home.read(self._reading), privacy))
 
     def _permitted(self, reading: protocol.Reading) -> protocol.Reading:
         for name in filter(is_reference, reading.embedders.values()):
@@ -309,14 +356,3 @@ def _as_approved(study: protocol.Describe, request: protocol.Request) -> None:
         and not 0 < request.round <= study.rounds
     ):
         raise UserError("The coordinator asks for more rounds than the owner has approved.")
-
-
-def _listed(samples: Samples, privacy: protocol.Privacy | None) -> Samples:
-    """Without samples of a class that the study does not list. To refuse would give them away."""
-    if not (privacy and privacy.classes) or not (
-        others := set(samples.classes) - set(privacy.classes)
-    ):
-        return samples
-    log.warning("The study lists no class %s, so those samples are left out.", some(sorted(others)))
-    rows = [row for row, labels in enumerate(samples.labels) if others.isdisjoint(labels)]
-    return samples.take(rows, keep_empty=True)

@@ -63,6 +63,7 @@ class Visit(Record):
     """A hash of the model that `finished` stands for."""
     logged: int = 0
     """Where this visit starts in the log. Budgets count from there."""
+    count: int = 0
 
 
 class Generation(Record):

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from typing import Any
 
 from client_app import consent
 from client_app.home import Home
@@ -10,6 +11,9 @@ from client_app.store import Store, Terms, Visit
 from fedsift import protocol
 from fedsift.errors import UserError
 from fedsift.models.model import Model
+
+_APART = {"hold", "log_contents", "allow_code", "peers", "min_sites", "secure_sum"}
+"""The owner's settings that change nothing that a visit sends."""
 
 
 class Visitor(Site):
@@ -21,18 +25,22 @@ class Visitor(Site):
         store.log.start = self._visit.logged
 
     def greet(self, request: protocol.Greet) -> protocol.Greeting:
-        samples, enrolled = self._read(request), self._store.is_enrolled()
+        whole, enrolled = self._read(request), self._store.is_enrolled()
+        samples = self._listed(whole, request.privacy)
+        count = self._visit.count
         about = samples.fingerprints, [c.shape() for c in samples.columns.values()]
-        state = hashlib.sha256(repr([about, self._home.policy]).encode()).hexdigest()
+        state = hashlib.sha256(
+            repr([about, self._home.policy.model_dump(exclude=_APART)]).encode()
+        ).hexdigest()
         if state != self._visit.state or not self._store.has(Terms):
-            self._inspect(samples, self._permitted(request.reading))
+            self._inspect(whole, self._permitted(request.reading))
             self._store.save(Terms.of(consent.study_of(request), samples.fingerprints))
             new = state != self._visit.state and self._new_edition(request)
             self._visit = Visit(
                 state=state, edition=secrets.token_hex(8) if new else self._visit.edition
             )
         self._samples, self._store.log.start = samples, self._store.log.end()
-        self._note(logged=self._store.log.start)
+        self._note(logged=self._store.log.start, count=count + 1)
         visit = self._visit
         return protocol.Greeting(
             edition=visit.edition,
@@ -66,6 +74,9 @@ class Visitor(Site):
         scores = self.close(request)
         self._note(finished=request.stamp, model=self._model_hash())
         return scores
+
+    def _about(self, model: Model) -> dict[str, Any]:
+        return super()._about(model) | {"visits": self._visit.count}
 
     def _adopt(self, request: protocol.Setup) -> protocol.Sign:
         if request.plan.signature != "sums":

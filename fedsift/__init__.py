@@ -16,11 +16,12 @@ if TYPE_CHECKING:
 
 __all__ = ["RunError", "UserError", "compare", "load", "run"]
 
-# Flower reads these when it is imported, and every process that we start inherits them.
+# Libraries read these when they are imported, and every process that we start inherits them.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
 os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _Place = str | os.PathLike[str]
 USUAL_COMPARISON = ("sift", "fmcl", "mfedmc", "fedavg", "local")

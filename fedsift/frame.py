@@ -71,14 +71,18 @@ def standardise(values: Array, moments: Moments | None) -> Array:
     they know no value.
     """
     if moments is not None:
-        deviation = np.sqrt(moments.variance)
-        constant = deviation <= 1e-6 * np.abs(moments.mean) + 1e-15
-        values = (values - moments.mean) / np.where(constant, 1, deviation)
+        values = (values - moments.mean) / deviation(moments)
         if moments.counts is not None:
             values = np.where(moments.counts > 0, values, 0)
         if moments.limit:
             values = np.where(np.abs(values) > moments.limit, 0, values)
     return np.nan_to_num(values.astype("f4"), copy=False)
+
+
+def deviation(moments: Moments) -> Array:
+    """To divide by: one for a channel that is constant."""
+    found = np.sqrt(moments.variance)
+    return np.where(found <= 1e-6 * np.abs(moments.mean) + 1e-15, 1, found)
 
 
 def floored(variances: Array) -> Array:
@@ -208,20 +212,20 @@ def curved(columns: Array, width: int) -> Array:
     """
     columns = np.arcsinh(columns)
     straight = _narrowed(columns, width // 2)
-    weights, biases = _steps(columns.shape[1], width - straight.shape[1])
+    weights, biases = steps(columns.shape[1], width - straight.shape[1])
     return np.c_[straight, np.tanh(columns @ weights + biases)].astype("f4")
 
 
 def _narrowed(embeddings: Array, width: int) -> Array:
     given = embeddings.shape[1]
-    return embeddings if given <= width else embeddings @ _projection(given, width)
+    return embeddings if given <= width else embeddings @ projection(given, width)
 
 
 # Saved models depend on these two. RandomState is the only stream that is frozen across versions.
 
 
 @lru_cache(maxsize=16)
-def _steps(columns: int, count: int) -> tuple[Array, Array]:
+def steps(columns: int, count: int) -> tuple[Array, Array]:
     random = np.random.RandomState(0)
     reads = random.rand(count, columns).argsort() < random.randint(1, 4, (count, 1))
     weights = random.randn(count, columns) * reads
@@ -230,7 +234,7 @@ def _steps(columns: int, count: int) -> tuple[Array, Array]:
 
 
 @lru_cache(maxsize=4)
-def _projection(given: int, width: int) -> Array:
+def projection(given: int, width: int) -> Array:
     """Random orthonormal directions. Their signs are fixed, since QR leaves them to the library."""
     directions, triangle = np.linalg.qr(np.random.RandomState(0).randn(given, width))
     return (directions * np.sign(triangle.diagonal())).astype("f4")

@@ -4,10 +4,12 @@ from importlib.util import find_spec
 
 from fedsift.errors import UserError
 
+_SMALL = ("opendp", "onnx", "onnxruntime")
+
 
 def require(module: str, purpose: str) -> None:
     if find_spec(module) is None:
-        alone = " Or only that: `pip install opendp`." * (module == "opendp")
+        alone = f" Or only that: `pip install {module}`." * (module in _SMALL)
         raise UserError(
             f"{purpose} needs {module}, which the light install lacks. Install all of fedsift:"
             f" `pip install .` in its checkout.{alone}"

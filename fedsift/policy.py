@@ -73,8 +73,11 @@ class Policy(Layout, Limits):
     def applied_to(self, reading: Reading) -> Reading:
         """The study's way of reading, with the owner's added to it or in its place."""
         own, asked = self.layout(), dict(reading)
-        for name in _REVEALING:
-            if asked[name] and not own[name] and not self.allow_code:
+        # Under epsilon any could dissolve the groups, and `text` could empty a private table.
+        guarded = [*own] if reading.stable else [*_REVEALING, *["text"] * bool(self.private)]
+        for name in (name for name in guarded if name not in ("multi_label", "frames")):
+            agreed = set(asked[name]) <= set(own[name]) if name in _ADDED else own[name]
+            if asked[name] and not agreed and not self.allow_code:
                 key, value = name.replace("_", "-"), asked[name]
                 pair = f"{key}={value if isinstance(value, str) else ','.join(value)}"
                 raise UserError(f"The study asks to read the data with {pair}. To agree, set that.")

@@ -1,8 +1,9 @@
-"""Using a site's model on new data."""
+"""Using a model on new data."""
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,14 @@ import numpy as np
 from fedsift import schema, tables
 from fedsift.data import checks
 from fedsift.data.forms import read_site
-from fedsift.data.samples import Column, Media, Samples
-from fedsift.data.sheet import Sheet
-from fedsift.data.table import table_with
+from fedsift.data.memory import read_memory
+from fedsift.data.samples import Column, Problem, Samples
 from fedsift.errors import UserError
-from fedsift.models.inputs import Inputs
+from fedsift.models.deciding import Decider
 from fedsift.models.model import Model
 from fedsift.protocol import Reading, Shape
 from fedsift.records import Array
+from fedsift.report.words import some
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,12 @@ class Predictions:
     """(samples, classes), in the order of `Predictor.classes`."""
     notes: list[str]
     """What in the data was not used."""
+    unfamiliar: Array | None = None
+    """Whether each sample is unlike what the model learned from. None if the model cannot tell."""
+    unfamiliar_in: dict[str, Array] = field(default_factory=dict)
+    """The same for each modality."""
+    skipped: list[str] = field(default_factory=list)
+    """Each file or sample that could not be read, and why."""
 
 
 class Predictor:
@@ -38,67 +45,105 @@ class Predictor:
         self.classes = self._model.schema_.classes
         self.modalities = self._model.modalities
 
-    def predict(self, data: str | os.PathLike[str] | Mapping[str, Any]) -> Predictions:
+    def predict(
+        self,
+        data: Any,
+        *,
+        threshold: Mapping[str, float] | None = None,
+        prevalence: Mapping[str, float] | None = None,
+        skip_unreadable: bool = False,
+    ) -> Predictions:
         """Answer for every sample, in order. Any modality may be missing, but not all.
 
-        `data` is a path to one site's data, labels optional; or a mapping from modality to an
-        array or data frame, or to a list of texts or of file paths.
+        `data` is a path to one site's data, labels optional; a data frame; or a dict from modality
+        to arrays, texts, images, paths or files' bytes. With one modality it needs no dict.
         """
-        model = self._model
-        if isinstance(data, Mapping):
-            samples = self._from_memory(data)
+        model, reading = self._model, reading_of(self._model)
+        decider = Decider(model, threshold, prevalence)
+        if isinstance(data, str | os.PathLike):
+            samples = read_site(Path(data), reading, model.shapes)
         else:
-            samples = read_site(Path(data), model.reading, model.shapes)
-        samples = conformed(samples, model)
-        inputs = Inputs(samples, model.schema_, model.reading, model.scales)
-        try:
-            probabilities = model.probabilities(inputs, np.arange(len(samples)))
-        except UserError:
-            checks.refuse(checks.undecodable(samples))  # to say which file it was
+            samples = read_memory(data, reading, model.shapes)
+        return answer(model, samples, decider, skip_unreadable)
+
+
+def reading_of(model: Model) -> Reading:
+    """A model that was trained on arrays still needs recordings cut to their length."""
+    lengths = {shape.length for shape in model.shapes.values() if shape.kind == "signal"}
+    reading = model.reading
+    if len(lengths) != 1 or any(shape.ragged for shape in model.shapes.values()):
+        return reading
+    window = max(lengths.pop(), 2)
+    return reading.but(window=window, stride=max(reading.stride * window // reading.window, 1))
+
+
+def answer(model: Model, samples: Samples, decider: Decider, skip: bool = False) -> Predictions:
+    skipped: list[Problem] = []
+    if skip:
+        samples = _without(samples, [*samples.problems, *checks.empty(samples)], skipped)
+        if not len(samples) and skipped:
+            checks.refuse(samples.problems)
+            return _nothing(model, skipped)
+    samples = conformed(samples, model)
+    inputs = model.inputs(samples)
+    try:
+        probabilities = decider.probabilities(model.probabilities(inputs, np.arange(len(samples))))
+        flags = {name: each.flags(inputs, name) for name, each in model.familiar.items()}
+    except (UserError, OSError):
+        if not (broken := checks.undecodable(samples)):  # to say which file it was
             raise
-        decisions = model.fusion.decide(probabilities)
-        labels = ["|".join(self.classes[i] for i in np.flatnonzero(row)) for row in decisions]
-        return Predictions([*samples.ids], labels, probabilities, [*map(str, samples.problems)])
+        checks.refuse(broken * (not skip))
+        rest = _without(samples, broken, skipped)
+        found = answer(model, rest, decider) if len(rest) else _nothing(model, [])
+        return replace(found, skipped=[*map(str, skipped)])
+    classes = model.schema_.classes
+    return Predictions(
+        samples=[*samples.ids],
+        labels=[
+            "|".join(classes[i] for i in row.nonzero()[0]) for row in decider.decide(probabilities)
+        ],
+        probabilities=probabilities,
+        notes=[*map(str, samples.problems)],
+        unfamiliar=np.any([*flags.values()], axis=0) if flags else None,
+        unfamiliar_in=flags,
+        skipped=[*map(str, skipped)],
+    )
 
-    def _from_memory(self, data: Mapping[str, Any]) -> Samples:
-        columns, problems, reading = {}, [], self._model.reading
-        for name in set(data) & set(self.modalities):
-            kind, values = self._model.schema_.modalities[name].kind, data[name]
-            if kind == "table" and _needs_reading(values, self._model.shapes[name], reading):
-                sheet = Sheet(Path(name), reading, text=values.to_csv(index_label="(row)"))
-                if table := table_with(sheet, self._model.shapes[name].channels):
-                    columns[name] = table
-                problems += sheet.problems
-            elif kind in ("signal", "table"):
-                names = [str(title).casefold() for title in getattr(values, "columns", ())]
-                if np.ndim(values) not in (2, 3):
-                    raise UserError(f"'{name}' must be (n, time, channels) or (n, features).")
-                columns[name] = Column.of_array(np.asarray(values), names)
-            elif isinstance(values, str):
-                raise UserError(f"'{name}' must be a list with one entry per sample.")
-            elif kind == "text":
-                columns[name] = Column.of_items(kind, [value or None for value in values])
-            else:
-                columns[name] = Column.of_items(
-                    kind, [Media.of(Path(v), reading) if v else None for v in values]
-                )
-        count, *others = {len(column.values) for column in columns.values()} or {0}
-        if others:
-            raise UserError("Every modality needs one entry per sample; use None or NaN for a gap.")
-        samples = Samples(
-            "data", [str(row) for row in range(count)], [()] * count, columns, problems=problems
+
+def _without(samples: Samples, problems: list[Problem], skipped: list[Problem]) -> Samples:
+    """The samples that no fault of their own spoils. Those faults are added to `skipped`."""
+    spoiled: set[int] = set()
+    for problem in (each for each in problems if each.fatal and each.rows is not None):
+        skipped += [problem] * (not problem.rows or not spoiled.issuperset(problem.rows))
+        spoiled.update(problem.rows or ())
+    if spoiled:
+        samples = samples.take(np.setdiff1d(np.arange(len(samples)), [*spoiled]), keep_empty=True)
+    return replace(samples, problems=[each for each in samples.problems if each.rows is None])
+
+
+def _nothing(model: Model, skipped: list[Problem]) -> Predictions:
+    none = np.zeros((0, len(model.schema_.classes)), "f4")
+    flags = {name: np.zeros(0, bool) for name in model.familiar}
+    return Predictions(
+        [], [], none, [], next(iter(flags.values()), None), flags, [*map(str, skipped)]
+    )
+
+
+def read_labelled(data: Path, model: Model) -> Samples:
+    """For fitting or scoring, which need every file and every class to be sound."""
+    classes, multi_label = model.schema_.classes, model.schema_.multi_label
+    reading = reading_of(model).but(multi_label=multi_label)
+    samples = conformed(read_site(data, reading, model.shapes), model)
+    for label in sorted(set(samples.classes) - set(classes)):
+        hint = "".join(f" Did you mean '{each}'?" for each in get_close_matches(label, classes, 1))
+        raise UserError(
+            f"{data} has the class '{label}', and the model has only {some(classes)}. Spell it as"
+            f" one of those, or remove its samples.{hint}"
         )
-        for name in sorted(set(data) - set(columns)):
-            samples = samples.noting(f"the model does not use '{name}'.")
-        return samples
-
-
-def _needs_reading(values: Any, shape: Shape, reading: Reading) -> bool:
-    """Whether it is a data frame whose words, categories or codes are read as a file's are."""
-    if not (hasattr(values, "to_csv") and hasattr(values, "columns") and shape.flexible):
-        return False
-    worded = any(dtype.kind not in "fiub" for dtype in values.dtypes)
-    return worded or any(map(tables.category_of, shape.channels)) or bool(reading.missing)
+    if samples.multi_label and not multi_label:
+        raise UserError(f"{data} has several labels per sample, and the model has one.")
+    checks.refuse(checks.undecodable(samples))
+    return samples
 
 
 def conformed(samples: Samples, model: Model) -> Samples:

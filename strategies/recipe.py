@@ -53,7 +53,7 @@ class Recipe:
     def learner(self, site: str, inputs: Inputs, unlabelled: Inputs, enrolment: Enrol) -> Learner:
         weighted = self.plan.fusion == "weighted" and len(inputs.samples)
         kind = WeightedLearner if weighted else Learner
-        return kind(site, inputs, self.plan, enrolment.head_starts)
+        return kind(site, inputs, unlabelled, self.plan, enrolment.head_starts)
 
 
 def is_installed(reference: str) -> bool:

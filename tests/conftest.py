@@ -1,5 +1,6 @@
 import logging
 import os
+from fnmatch import fnmatch
 
 # Results are equal across processes at one thread count, and Ray gives each actor one thread.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -9,6 +10,7 @@ from hypothesis import settings
 
 import fedsift  # noqa: F401 (switches telemetry off before Flower is imported)
 from fedsift.data.federation import forget
+from fedsift.models import bank, embedders
 from tests.support.data import write_signals
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -27,3 +29,29 @@ def scratch(tmp_path, monkeypatch):
 @pytest.fixture
 def signals(tmp_path):
     return write_signals(tmp_path / "signals")
+
+
+@pytest.fixture
+def narrow(monkeypatch):
+    """Embeddings a quarter as wide, for tests of the protocol, which spend their time on those."""
+    monkeypatch.setattr(bank, "KERNELS", bank.KERNELS // 4)
+    monkeypatch.setattr(bank, "WIDTH", bank.WIDTH // 4)
+    monkeypatch.setattr(bank.Bank, "width", bank.WIDTH)
+    monkeypatch.setattr(bank.Bank, "identity", "narrow")
+    monkeypatch.setattr(embedders, "_bank", bank.Bank)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="Run the slow tests too.")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_quick(item):
+        slow = item.get_closest_marker("slow")
+        return not slow or any(
+            fnmatch(item.callspec.id, case) for case in slow.kwargs.get("but", ())
+        )
+
+    if not config.getoption("all"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
+        items[:] = filter(is_quick, items)

@@ -17,6 +17,7 @@ def least(signals, way, **settings):
     return int(re.search(r"would do is (\d+)", str(raised.value))[1])
 
 
+@pytest.mark.slow(but=["*-sift"])
 @pytest.mark.parametrize("strategy", ["sift", "fedavg", "mfedmc", "ifca"])
 @pytest.mark.parametrize("way", ["up", "down"])
 def test_the_least_budget_does_and_no_budget_is_exceeded(signals, strategy, way):

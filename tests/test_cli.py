@@ -43,6 +43,7 @@ def test_the_summary_keeps_the_contract(signals):
         "alone_accuracy",
         "bytes_up",
         "bytes_down",
+        "gain_interval",
     ]
     assert summary["bytes_up"] == sum(each["bytes_up"] for each in summary["sites"].values())
 
@@ -104,7 +105,11 @@ def test_init_writes_every_setting_and_the_study_runs(capsys, signals):
     )
     assert (config["sites"], config["fmcl"]["k"], config["data"]) == (4, 2, str(signals))
     assert cli(capsys, "run", "study", "--rounds", 2, "--strategy", "custom:Custom")[0] == 0
-    assert Outputs(Path("study/out")).summary == run(signals).summary | {"strategy": "custom"}
+    expected, longer = run(signals).summary | {"strategy": "custom"}, len("custom") - len("sift")
+    for site in expected["sites"].values():  # each is told the strategy's name
+        site["bytes_down"] += longer
+        expected["bytes_down"] += longer
+    assert Outputs(Path("study/out")).summary == expected
     assert "exists already" in cli(capsys, "init", "study", "--data", "signals")[2]
     Path("study/strategies.py").touch()
     assert "would hide" in cli(capsys, "run", "study")[2]

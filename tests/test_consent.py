@@ -12,6 +12,8 @@ from tests.support.runs import cli, deployed, run
 from tests.support.sheets import ward, wards
 from tests.support.visits import Fleet
 
+pytestmark = pytest.mark.usefixtures("narrow")
+
 
 def test_a_held_study_gets_nothing_until_it_is_approved(signals, capsys):
     owners = deployed(signals)

@@ -15,6 +15,8 @@ from fedsift.models import cache
 from fedsift.models.model import Model
 from tests.support.runs import cli, deployed, meddling, run
 
+pytestmark = pytest.mark.usefixtures("narrow")
+
 
 def halve(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
@@ -56,6 +58,7 @@ def test_closing_again_keeps_the_scores_of_the_first_close(signals):
     assert again.summary["confusion"] == run(signals).summary["confusion"]
 
 
+@pytest.mark.slow(but=["*-halve"])
 @pytest.mark.parametrize("spoil", [halve, Path.unlink, lambda p: p.write_bytes(b"\xff\0[]\n7\n")])
 @pytest.mark.parametrize("name", ["history.jsonl", "groups.json", "ledger.csv"])
 def test_a_run_is_reported_and_resumed_without_its_side_files(capsys, signals, name, spoil):
@@ -118,7 +121,7 @@ def test_a_model_that_is_being_replaced_is_always_read_whole(signals):
     while writer.is_alive():
         seen.add(Model.open(folder).pack())
     assert seen == {each.pack() for each in models}
-    assert fedsift.load(folder).classes and len(list(folder.iterdir())) == 2
+    assert fedsift.load(folder).classes and len(list(folder.glob("*.safetensors"))) == 1
 
 
 def test_a_roster_of_format_1_can_have_a_site_erased(capsys):

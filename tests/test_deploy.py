@@ -128,6 +128,7 @@ def test_sites_that_never_meet_learn_together_through_a_proxy_and_one_is_erased(
     )
 
 
+@pytest.mark.slow
 def test_a_secure_sum_with_noise_survives_the_death_of_a_site(federation, capsys):
     """One site made its own key, and one holds the study until its owner approves it."""
     us = federation("s1", "s2", "s3")
@@ -155,6 +156,7 @@ def test_a_secure_sum_with_noise_survives_the_death_of_a_site(federation, capsys
     assert "under noise and a mask" in sites[0].log.read_text()
 
 
+@pytest.mark.slow
 def test_join_runs_no_code_of_the_coordinators_unless_the_owner_allows_it(federation, capsys):
     us = federation("s0")
     Path("study").mkdir()

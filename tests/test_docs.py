@@ -25,7 +25,9 @@ def table(sections):
         for key, about in options.keys().items():
             words = words_in(about.annotation)
             choices = f" One of {', '.join(f'`{w}`' for w in words)}." if len(words) > 1 else ""
-            default = float(f"{about.default:.3g}") if type(about.default) is float else about.default
+            default = (
+                float(f"{about.default:.3g}") if type(about.default) is float else about.default
+            )
             meaning = about.description.replace("|", "\\|").replace("*", "\\*")
             rows.append(f"| `{prefix}{key}` | `{toml_value(default)}` | {meaning}{choices} |")
     return "\n".join(rows)

@@ -155,9 +155,9 @@ def test_in_eight_bits_a_text_does_not_depend_on_its_neighbours():
 
 def test_whisper_works_on_a_sound_and_not_on_its_padding(tmp_path):
     short, padded = (Pretrained("audio", whisper(tmp_path), False, old) for old in (False, True))
-    padded._loaded.module.load_state_dict(short._loaded.module.state_dict())
+    padded.loaded.module.load_state_dict(short.loaded.module.state_dict())
     frames = []
-    short._loaded.module.conv1.register_forward_hook(lambda _, x, __: frames.append(x[0].shape[-1]))
+    short.loaded.module.conv1.register_forward_hook(lambda _, x, __: frames.append(x[0].shape[-1]))
     for seconds in (0.2, 1):
         soundfile.write("tone.wav", np.sin(np.arange(16_000 * seconds) * 0.3), 16_000)
         found = short.embed([Media(tmp_path / "tone.wav")])

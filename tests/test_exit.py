@@ -27,6 +27,7 @@ from server_app.catalogue import BUILT_IN
 from tests.support.data import CLASSES, waves, write_site
 from tests.support.runs import meddling, run
 
+pytestmark = pytest.mark.usefixtures("narrow")
 RUN = "0" * 16
 DESCRIBE = protocol.Describe(
     sums=True, run=RUN, version=protocol.VERSION, reading=reading_of(Settings())
@@ -238,6 +239,7 @@ def replies(data, **settings):
     return sent
 
 
+@pytest.mark.slow(but=["common0-sift", "common1-scaffold", "common?-mmfed"])
 @pytest.mark.parametrize("strategy", ["sift", "fedavg", "fmcl", "pacfl", "mmfed", "scaffold"])
 @pytest.mark.parametrize("common", [{}, {row: 20.0 + row for row in range(0, 40, 2)}])
 def test_a_value_that_too_few_samples_hold_influences_nothing_that_leaves(

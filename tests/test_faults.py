@@ -16,6 +16,7 @@ from server_app.catalogue import BUILT_IN
 from tests.support.data import write_images, write_signals, write_site
 from tests.support.runs import TINY, meddling, request_in, run
 
+pytestmark = pytest.mark.usefixtures("narrow")
 BATCH_NORM = "tests.support.models:batch_norm"
 
 
@@ -133,6 +134,7 @@ def test_class_folders_are_matched_by_name(tmp_path):
     assert done.summary["accuracy"] == 1
 
 
+@pytest.mark.slow(but=["sift"])
 @pytest.mark.parametrize("strategy", ["sift", "fmcl", "mfedmc"])
 def test_node_ids_and_the_order_of_replies_change_nothing(signals, strategy):
     class Shuffled(EmbeddedGrid):
@@ -154,6 +156,7 @@ def test_a_repeated_message_changes_nothing(signals):
     np.testing.assert_equal(*(Model.open(r.out / "sites/s1/model").weights for r in (once, twice)))
 
 
+@pytest.mark.slow(but=["sift", "fedavg", "fmcl", "mfedmc"])
 @pytest.mark.parametrize("strategy", BUILT_IN)
 def test_test_samples_steer_nothing(tmp_path, strategy):
     split = np.array(["train"] * 36 + ["test"] * 9)

@@ -34,7 +34,9 @@ def test_a_wrong_node_count_names_the_flag_to_use(signals):
         run(signals, owners=[{"num-partitions": 10}])
 
 
-def test_stock_supernodes_give_the_result_of_one_process(tmp_path):
+@pytest.mark.slow(but=["sift-0"])
+@pytest.mark.parametrize(("strategy", "rounds"), [("sift", 0), ("fmcl", 1), ("mfedmc", 1)])
+def test_stock_supernodes_give_the_result_of_one_process(tmp_path, strategy, rounds):
     data = write_signals(tmp_path / "data", 2)
     with Processes(tmp_path) as processes:
         fleet = processes.superlink()
@@ -50,14 +52,14 @@ def test_stock_supernodes_give_the_result_of_one_process(tmp_path):
                 "--node-config",
                 config,
             )
-        for strategy in ("fmcl", "mfedmc"):
-            settings = {"strategy": strategy, "rounds": 1, "sites": 2}
-            # The study's `data` is still the demo's: a deployed site reads only its own.
-            processes.flwr_run(ROOT, settings | NOT_THE_DEMO | {"out": str(tmp_path / strategy)})
-            assert Outputs(tmp_path / strategy).summary == run(data, settings).summary
+        settings = {"strategy": strategy, "rounds": rounds, "sites": 2}
+        # The study's `data` is still the demo's: a deployed site reads only its own.
+        processes.flwr_run(ROOT, settings | NOT_THE_DEMO | {"out": str(tmp_path / "out")})
+    assert Outputs(tmp_path / "out").summary == run(data, settings).summary
     assert (tmp_path / "s1" / "model" / "model.json").exists()
 
 
+@pytest.mark.slow
 def test_ray_runs_a_studys_own_strategy_and_its_own_server_app(capsys, tmp_path, signals):
     shutil.copytree(ROOT / "docs/examples", "study")
     assert cli(capsys, "init", "study", "--data", signals, "--strategy", "needy:Needy")[0] == 0

@@ -42,6 +42,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow(but=["mg/dL-*", "one sentinel-*"])
 @pytest.mark.parametrize("strategy", ["sift", "fedavg"])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_one_site_cannot_wreck_the_others_and_is_named(tmp_path, capsys, strategy, fault):

@@ -206,3 +206,11 @@ def test_a_sheet_beside_images_is_doubted_until_its_label_is_named():
     save("site/metadata.csv", {"image_id": [f"IMG_{i}" for i in range(6)], "dx": [*"aaabbb"]})
     assert [p.doubt for p in read("site").problems if "label-column" in p.cause] == [True]
     assert sites("site", label_column="dx")["site"].classes == ["a", "b"]
+
+
+def test_under_epsilon_one_test_image_does_not_decide_on_the_validation_images():
+    pictures(f"a/{side}/{label}/0.png" for side in ("train", "val", "test") for label in "xy")
+    for epsilon, held in (("none", 2), (1, 4)):
+        assert (
+            len(open_federation(Settings(data="a", epsilon=epsilon)).samples("a").test_rows) == held
+        )

@@ -11,7 +11,7 @@ from scipy import stats
 import fedsift
 from client_app.peering import Peering
 from client_app.store import Store
-from fedsift import protocol
+from fedsift import limits, protocol
 from fedsift.deploy.credentials import Roster, provision
 from fedsift.errors import RunError, UserError
 from fedsift.privacy.identity import Identity, fingerprint
@@ -278,3 +278,23 @@ def test_a_guarded_run_cannot_be_turned_into_a_plain_one(signals):
     sign = protocol.Sign(run=state.run, schema_=state.schema_, plan=state.plan, room=10**6)
     with pytest.raises(UserError, match="terms rule out"):
         _answer(protocol.Sign, sign.pack(), Context(0, 0, owners[0], RecordDict(), {}))
+
+
+def test_sites_that_hold_a_modality_back_do_not_count_towards_its_peers(signals):
+    for index in range(3):
+        write_site(signals / f"s{index}.npz", index, lab=np.eye(45, 2))
+    done = run(signals, rounds=0, secure_sum=True, owners=[{"min-sites": 4}] * 2)
+    found = course_of(done).found.values()
+    assert not any(each.any() for own in found for (m, _), each in own.items() if m == "lab")
+
+
+def test_limits_and_the_owners_settings_hold_in_a_sum(signals, monkeypatch):
+    settings = {"rounds": 0, "secure_sum": True, "deadline": 0.01, "wait": 0.01}
+    done = run(signals, owners=[{"budget-up": "20kB"}], **settings)
+    assert done.summary["sites"]["s0"]["bytes_up"] <= 20_000
+    assert done.summary["privacy"]["contributors"] == 3
+    with pytest.raises(UserError, match="`peers` needs the site's key"):
+        run(signals, owners=[{"peers": "0" * 32}], **settings)
+    monkeypatch.setattr(limits, "SUMMED_SITES", 3)
+    with pytest.raises(UserError, match="takes up to 3 sites"):
+        run(signals, **settings)

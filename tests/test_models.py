@@ -110,6 +110,7 @@ def test_encoders_for_signals_learn(signals, encoder):
     assert run(signals, strategy="fedavg", encoder=encoder, rounds=4).summary["accuracy"] > 0.9
 
 
+@pytest.mark.slow(but=["test_resnet"])
 @pytest.mark.parametrize("encoder", ["resnet9", "test_resnet"])
 def test_encoders_that_read_pixels_learn(tmp_path, encoder):
     data = write_images(tmp_path / "data", {"a": [0, 1], "b": [0, 1]})
@@ -179,6 +180,7 @@ def test_several_labels_per_sample(tmp_path, strategy):
     assert found.labels == ["0|2"]
 
 
+@pytest.mark.slow(but=["sift", "mfedmc"])
 @pytest.mark.parametrize("strategy", ["sift", "mfedmc", "fmcl", "harmony", "ifca", "local"])
 def test_a_model_folder_gives_the_summarys_accuracy(tmp_path, strategy):
     split = np.array(["train"] * 30 + ["test"] * 60)
@@ -187,7 +189,7 @@ def test_a_model_folder_gives_the_summarys_accuracy(tmp_path, strategy):
     write_site(data / "s1.npz", 1, n=90, split=split, acc=noisy, gyro=noisy[..., :2] + 1)
     done = run(data, strategy=strategy)
     folder = shutil.move(done.out / "sites/s1/model", tmp_path / "elsewhere")
-    assert sorted(path.suffix for path in folder.iterdir()) == [".json", ".safetensors"]
+    assert sorted(path.suffix for path in folder.iterdir()) == [".json", ".md", ".safetensors"]
     found = fedsift.load(folder).predict(data / "s1.npz")
     right = np.array(found.labels) == np.load(data / "s1.npz")["label"]
     assert right[30:].mean() == done.summary["sites"]["s1"]["accuracy"] < 1
@@ -199,7 +201,7 @@ def test_a_model_answers_with_a_modality_missing(signals, strategy):
     model = fedsift.load(run(signals, strategy=strategy, rounds=6).out / "sites/s0/model")
     fresh = waves(np.random.default_rng(99), [0, 1, 2] * 10)
     assert np.mean(np.array(model.predict({"acc": fresh}).labels) == CLASSES * 10) > 0.8
-    with pytest.raises(UserError, match="2 against 3 channels"):
+    with pytest.raises(UserError, match=r"\(30, 32, 2\). Give \(time, 3\)"):
         model.predict({"acc": fresh[..., :2]})
     with pytest.raises(UserError, match="any of: acc, gyro"):
         model.predict({"other": fresh})

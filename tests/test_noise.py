@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 
 import fedsift
 from fedsift import files, protocol
-from fedsift.data.federation import prepare
+from fedsift.data.federation import prepare, reading_of
 from fedsift.data.forms import read_site
 from fedsift.errors import RunError, UserError
+from fedsift.policy import Policy
 from fedsift.privacy import accounting
+from fedsift.settings import Settings
 from tests.support.data import CLASSES, write_images, write_signals, write_site
 from tests.support.runs import TINY, cli, deployed, meddling, run
 from tests.support.secure import course_of, listening
@@ -85,6 +87,7 @@ def neighbours(request, tmp_path_factory):
     return done, lambda more: write(root / ("one" if more is None else "other"), 0, more)
 
 
+@pytest.mark.slow(but=["groups", "words"])
 @given(seed=st.integers(0, 10**6))
 @settings(max_examples=12)
 def test_no_unit_moves_a_sum_by_more_than_its_sensitivity(neighbours, seed):
@@ -100,7 +103,7 @@ def test_no_unit_moves_a_sum_by_more_than_its_sensitivity(neighbours, seed):
         parts = (s.take(s.test_rows if last else s.train_rows, keep_empty=True) for s in both)
         one, other = (form.encode((course.results if last else course.summand)(p)) for p in parts)
         distance = np.linalg.norm((one - other).view("i8")) / course.sensitivity(course.stage)
-        assert distance <= 1 + 1e-4  # float32 embeddings depend this little on their batch
+        assert distance <= 1
         moved = max(moved, distance)
     assert moved > 0.3
 
@@ -241,7 +244,8 @@ def test_visits_spend_only_on_new_data_and_stop_at_the_owners_limit():
     def spent():
         return files.read_json(fleet.store("s0") / "privacy.json")["epsilon"]
 
-    fleet.visit("s0", "s1", "s0", "s0", epsilon=8)
+    fleet.visit("s0", "s1", "s0", epsilon=8)
+    fleet.visit("s0", epsilon=8, log_contents=True)
     write_site(Path("all.npz"), 9, gyro=None)
     assert np.mean(fleet.model("s0").predict("all.npz").labels == np.resize(CLASSES, 45)) > 0.9
     assert 4.5 < spent() == fleet.summary["privacy"]["epsilon"] <= 5
@@ -255,3 +259,65 @@ def test_visits_spend_only_on_new_data_and_stop_at_the_owners_limit():
     assert "requires secure-sum" in fleet.visit("s0", secure_sum=True)[-1].text
     with pytest.raises(UserError, match="online together"):
         Fleet("data", out="other", secure_sum=True)
+
+
+@pytest.mark.parametrize(
+    ("cells", "added"),
+    [
+        ({"dip": ["-", "trace"] * 50}, {"dip": "+"}),
+        ({"dip": ["0", "1", "trace", "some", "much"] * 20}, {"dip": "yes"}),
+        ({"split": ["train", "val"] * 50}, {"split": "test"}),
+    ],
+)
+def test_one_row_does_not_change_how_the_others_are_read(cells, added):
+    table = ward(0, 100, **cells)
+    reading = reading_of(Settings(epsilon=1, categories="dip"))
+    few, more = (
+        read_site(save(f"{len(each)}/samples.csv", each).parent, reading)
+        for each in (table, pd.concat([table, table[:1].assign(**added)]))
+    )
+    wider = more.columns["table"]
+    np.testing.assert_equal(few.columns["table"].aligned(wider.shape()).values, wider.values[:100])
+    assert few.test.tolist() == more.test[:100].tolist()
+
+
+@pytest.mark.parametrize(
+    "asked", [{"ignore": "patient"}, {"group_column": "visit"}, {"text": "visit"}]
+)
+def test_a_study_cannot_dissolve_the_owners_groups_or_empty_a_private_table(asked):
+    policy = Policy.parse({"group-column": "patient", "private": "table"})
+    reading = reading_of(Settings(**asked, **{} if "text" in asked else {"epsilon": 1}))
+    with pytest.raises(UserError, match="To agree, set that"):
+        policy.applied_to(reading)
+
+
+def test_a_site_with_no_listed_class_answers_as_any_other_and_tells_its_owner():
+    data, heard = Path(wards(a=ward(0))), []
+    settings = {"rounds": 0, "epsilon": 1, "sites": 1, "owners": deployed(data)}
+    run(data, classes="gangrene,other", grid=listening(heard), **settings)
+    assert [type(reply).__name__ for _, reply in heard[1:]] == [
+        *["Summand"] * 5,
+        "Ready",
+        "Summand",
+    ]
+    assert "60 samples are left out" in Path("stores/a/report.html").read_text()
+    with pytest.raises(UserError, match="Did you mean 'septic'"):
+        run(data, rounds=0, epsilon=1, classes="sceptic,stable")
+
+
+def test_a_site_refuses_a_schema_that_is_not_the_studys(signals, monkeypatch):
+    real = protocol.Add.pack
+    monkeypatch.setattr(
+        protocol.Add, "pack", lambda r: real(r.but(schema_=r.schema_.but(classes=[*CLASSES, "z"])))
+    )
+    with pytest.raises(UserError, match="not those of the study"):
+        run(signals, rounds=0, epsilon=1, classes=LISTED)
+
+
+def test_under_epsilon_a_private_modality_and_an_unlabelled_site_add_nothing(signals):
+    write_site(signals / "s4.npz", 4, label=None)
+    done = run(signals, rounds=0, epsilon=1000, owners=[{"private": "gyro"}] * 4)
+    scales = course_of(done).found["scales"]
+    assert scales["gyro", "values"].max() < 2 < scales["acc", "values"].max()
+    assert done.summary["privacy"]["contributors"] == 4 and (done.out / "sites/s4/model").exists()
+    assert not (done.out / "sites/s4/privacy.json").exists()

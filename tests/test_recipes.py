@@ -98,6 +98,7 @@ def test_fedadam_takes_adams_steps():
     assert part.weights(0)["running_mean"] == 6
 
 
+@pytest.mark.slow(but=["scaffold"])
 @pytest.mark.parametrize("name", ["scaffold", "ditto", "fedbn", "fedadam", "mfedmc"])
 def test_both_halves_go_on_after_a_restart_and_a_repeated_message(signals, name):
     run(signals, strategy=name, out="out", rounds=2)

@@ -15,8 +15,9 @@ class Crash(BaseException):
     pass
 
 
+@pytest.mark.slow(but=["sift"])
 @pytest.mark.parametrize("strategy", ["sift", "mfedmc", "harmony", "local"])
-def test_a_crash_at_a_write_changes_nothing(signals, strategy, monkeypatch):
+def test_a_crash_at_a_write_changes_nothing(signals, strategy, monkeypatch, narrow):
     writes, fatal, sync = [], None, os.fsync
 
     def counted(descriptor):
@@ -37,6 +38,7 @@ def test_a_crash_at_a_write_changes_nothing(signals, strategy, monkeypatch):
         assert resumed.ledger() == unbroken.ledger()
 
 
+@pytest.mark.slow
 def test_sigkill_and_resume(signals, tmp_path):
     command = ["fedsift", "run", "--data", signals, "--rounds", 40, "--out", "out", "--resume"]
     with Processes(tmp_path) as processes:

@@ -224,7 +224,7 @@ def test_an_erasure_leaves_the_federation_as_if_the_site_had_never_come(hospital
     never.visit(*"ababa")
     for ours, theirs in [(fleet.out, never.out), (stores[0], never.store("a"))]:
         assert (ours / "model/model.json").read_text() == (theirs / "model/model.json").read_text()
-        assert len(list((ours / "model").iterdir())) == 2
+        assert len(list((ours / "model").iterdir())) == 3
 
 
 def test_a_site_that_stays_away_cannot_put_an_erasure_off_for_ever(hospitals, monkeypatch):

@@ -58,6 +58,7 @@ TEACHING = {
 """Settings under which these take in what other sites know. By default they keep more apart."""
 
 
+@pytest.mark.slow(but=["sift", "fedavg"])
 @pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"local"}))
 def test_every_strategy_learns_from_other_sites_and_not_when_sharing_is_off(name, tmp_path):
     assert never_labelled(tmp_path, name) > 0.8
@@ -203,6 +204,7 @@ def test_the_codec_shrinks_both_directions(signals, name):
     assert small.summary["accuracy"] >= plain.summary["accuracy"] - 0.06
 
 
+@pytest.mark.slow(but=["head"])
 @pytest.mark.parametrize("encoder", ["cnn", "head"])
 def test_fedprox_stays_nearer_the_shared_weights(signals, encoder):
     def weights(rounds, **config):

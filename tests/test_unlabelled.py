@@ -114,6 +114,7 @@ def test_an_unlabelled_site_is_placed_in_its_group_and_gets_a_model(tmp_path):
     assert not done.state.members["x"].signatures and not done.troubles
 
 
+@pytest.mark.slow(but=["fedavg", "local"])
 @pytest.mark.parametrize(
     "strategy", ["fedavg", "mfedmc", "pacfl", "harmony", "ifca", "ditto", "local"]
 )

@@ -1,19 +1,17 @@
 """`fedsift adapt`: fitting a model to one site's data, with no network."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from fedsift import frame, metrics
 from fedsift.data import checks, outliers
-from fedsift.data.forms import read_site
 from fedsift.data.samples import Samples
-from fedsift.errors import UserError, nearest
+from fedsift.errors import UserError
 from fedsift.models.encoders import encoders
 from fedsift.models.inputs import Inputs
 from fedsift.models.model import Model
-from fedsift.predictor import conformed
+from fedsift.predictor import read_labelled
 from fedsift.report.words import percent
 from strategies.sift.adapting import learner_for
 from strategies.site.learner import Fit, Learner
@@ -32,7 +30,7 @@ def adapt(source: Path, data: Path, out: Path, prior: str | None) -> list[str]:
     if prior not in (None, "local", "uniform"):
         raise UserError(f"--prior cannot be '{prior}'. Write local or uniform.")
     model = model.but(plan=model.plan.but(prior=prior or model.plan.prior))
-    samples = _read(data, model)
+    samples = read_labelled(data, model)
     test = np.zeros(len(samples), bool) if samples.test is None else samples.test
     rest = outliers.without_wild(samples.take(np.flatnonzero(~test), keep_empty=True))
     if not len(rest):
@@ -68,37 +66,22 @@ def adapt(source: Path, data: Path, out: Path, prior: str | None) -> list[str]:
         )
     else:
         kind = WeightedLearner if model.plan.fusion == "weighted" else Learner
-        learner = kind("", inputs, model.plan, {})
+        learner = kind("", inputs, unlabelled, model.plan, {})
         lines.append(
             "Note: this model has no sums, so only its fusion is fitted, on labelled samples."
         )
     used = encoders(model.plan, schema, rest.columns, model.round)
-    fitted = Fit(learner, used, model.weights, model.round).model()
-    fitted.but(pooled=model.pooled).save(out)
-
-    lines.append(f"Fitted to {labelled} labelled and {others} unlabelled samples: {out}")
+    fitted = Fit(learner, used, model.weights, model.round).finished()
+    remarks = [f"Fitted to {labelled} labelled and {others} unlabelled samples"]
     if len(scored := samples.take(np.flatnonzero(test & samples.labelled), keep_empty=True)):
         before, after = (percent(_accuracy(each, scored)) for each in (model, fitted))
-        lines.append(f"Accuracy on {len(scored)} test samples: {before} before, {after} after.")
-    return lines
-
-
-def _read(data: Path, model: Model) -> Samples:
-    schema = model.schema_
-    reading = model.reading.but(multi_label=schema.multi_label)
-    samples = conformed(read_site(data, reading, model.shapes), model)
-    for label in sorted(set(samples.classes) - set(schema.classes)):
-        raise UserError(
-            f"{data} has the class '{label}', which the model lacks. Did you mean"
-            f" '{nearest(label, schema.classes)}'? Otherwise remove those samples."
-        )
-    if samples.multi_label and not schema.multi_label:
-        raise UserError(f"{data} has several labels per sample, and the model has one.")
-    checks.refuse(checks.undecodable(samples))
-    return replace(samples, problems=[note for note in samples.problems if not note.fatal])
+        remarks.append(f"Accuracy on {len(scored)} test samples: {before} before, {after} after.")
+    origin, *scores = remarks
+    fitted.but(pooled=model.pooled).save(out, [f"{origin} by fedsift adapt.", *scores])
+    return [*lines, f"{origin}: {out}", *scores]
 
 
 def _accuracy(model: Model, samples: Samples) -> float:
-    inputs = Inputs(samples, model.schema_, model.reading, model.scales)
+    inputs = model.inputs(samples)
     decisions = model.fusion.decide(model.probabilities(inputs, np.arange(len(samples))))
     return float(metrics.hits(samples.targets(model.schema_.classes), decisions).mean())

@@ -1,5 +1,6 @@
 """`fedsift run` and `fedsift report`."""
 
+import textwrap
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,7 +9,8 @@ import typer
 from fedsift.cli import options
 from fedsift.errors import UserError
 from fedsift.report import write_report
-from fedsift.report.words import percent, privacy, short, size, table
+from fedsift.report.outputs import read_run
+from fedsift.report.words import percent, printable, privacy, short, size, table
 
 
 def run(
@@ -62,5 +64,6 @@ def print_summary(summary: dict[str, Any], out: Path) -> None:
         ("Report", str(short(out) / "report.html")),
     ]
     print("\n" + table(rows))
+    print("\n" + textwrap.fill(printable(read_run(out).headline()), 100))
     if about := summary.get("privacy"):
         print(privacy(about))

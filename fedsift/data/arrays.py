@@ -10,16 +10,8 @@ from numpy.lib import format as npy
 from fedsift import limits
 from fedsift.data import roles
 from fedsift.data.cells import Words
-from fedsift.data.samples import (
-    Column,
-    Labels,
-    Numbered,
-    Problem,
-    Samples,
-    is_ignored,
-    missing_numbers,
-    parse_labels,
-)
+from fedsift.data.names import is_ignored, missing_numbers, parse_labels
+from fedsift.data.samples import Column, Labels, Numbered, Problem, Samples
 from fedsift.errors import UserError
 from fedsift.protocol import Reading
 from fedsift.records import Array
@@ -64,7 +56,7 @@ def read_npz(path: Path, reading: Reading) -> Samples:
         places=places,
         labels=labels,
         columns={name: Column.of_array(arrays[name]) for name in sorted(arrays)},
-        test=roles.held_out(sides) if sides else None,
+        test=roles.held_out(sides, reading) if sides else None,
         groups=_texts(meta["group"]).tolist() if "group" in meta else None,
         multi_label=multi_label,
         problems=problems,

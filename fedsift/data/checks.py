@@ -30,14 +30,19 @@ def readable(samples: Samples) -> list[Problem]:
     found = [*samples.problems, *_limits(samples)]
     if any(problem.fatal for problem in found):
         return found
-    present = np.any([column.present for column in samples.columns.values()], axis=0)
-    cause = "the sample has no modality at all. Fill it in or remove it."
-    found += [Problem(samples.where(row), cause) for row in np.flatnonzero(~present)[:MOST]]
+    found += empty(samples)
     for name, column in samples.columns.items():
         if column.kind in ("signal", "table"):
             cause = f"'{name}' holds infinity or a number above 1e14."
             found += [Problem(samples.where(row), cause) for row in _too_large(column)[:MOST]]
     return found
+
+
+def empty(samples: Samples) -> list[Problem]:
+    present = np.any([column.present for column in samples.columns.values()], axis=0)
+    cause = "the sample has no modality at all. Fill it in or remove it."
+    rows = np.flatnonzero(~present)[:MOST].tolist() if samples.columns else []
+    return [Problem(samples.where(row), cause, rows=(row,)) for row in rows]
 
 
 def _too_large(column: Column) -> list[int]:
@@ -171,6 +176,8 @@ def _decode(samples: Samples, column: Column, masks: bool) -> tuple[list[bytes],
             digests[row] = hashlib.sha256(content).digest()
         except UserError as error:
             faults[row] = str(error)
+        except OSError as error:
+            faults[row] = f"it cannot be opened: {error.strerror}."
     if masks and column.kind == "image":
         stems = {column.values[row].path.stem for row in rows}
         among_pictures = len(two_tone) <= 0.75 * len(rows)
@@ -185,12 +192,15 @@ def _decode(samples: Samples, column: Column, masks: bool) -> tuple[list[bytes],
                     " ignore=*mask*."
                 )
     return digests, [
-        Problem(_file_place(samples, column, row), faults[row]) for row in sorted(faults)
+        Problem(_file_place(samples, column, row), faults[row], rows=(row,))
+        for row in sorted(faults)
     ]
 
 
 def _file_place(samples: Samples, column: Column, row: int) -> str:
-    return samples.where(row) + (f" ({column.values[row].path.name})" if samples.places else "")
+    media, place = column.values[row], samples.where(row)
+    named = media.content is None and (samples.places or not place.endswith(media.path.name))
+    return place + f" ({media.path.name})" * bool(named)
 
 
 def _duplicates(samples: Samples, copies: Array, rows: Array) -> list[Problem]:

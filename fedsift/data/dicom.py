@@ -59,7 +59,7 @@ def read_dicom(media: Media) -> Array:
     syntax = ""
     try:
         with warnings.catch_warnings(action="ignore"):  # of fields that break the standard
-            data = pydicom.dcmread(media.path, force=True, defer_size=2**16)
+            data = pydicom.dcmread(media.source, force=True, defer_size=2**16)
             if not any(name in data for name in _PIXELS) or "Rows" not in data:
                 raise UserError("it is a DICOM file without an image. Name such files in 'ignore'.")
             if "TransferSyntaxUID" not in data.file_meta:

@@ -8,7 +8,8 @@ from pathlib import Path
 from fedsift import limits, schema
 from fedsift.data import checks, publishers, review
 from fedsift.data.forms import is_site, read_site
-from fedsift.data.samples import Problem, Samples, entries, is_named, normal
+from fedsift.data.names import entries, is_named, normal
+from fedsift.data.samples import Problem, Samples
 from fedsift.data.splits import dirichlet_sites, hold_out, thin
 from fedsift.data.watch import read_watch
 from fedsift.errors import UserError, nearest

@@ -9,8 +9,9 @@ from fedsift.data.cells import Words
 from fedsift.data.dicom import patients
 from fedsift.data.grid import SUFFIXES
 from fedsift.data.media import kind_of
+from fedsift.data.names import entries, normal, walk
 from fedsift.data.roles import side_of
-from fedsift.data.samples import Column, Media, Problem, Samples, entries, normal, walk
+from fedsift.data.samples import Column, Media, Problem, Samples
 from fedsift.errors import UserError
 from fedsift.protocol import Reading
 
@@ -60,13 +61,14 @@ def read_class_folders(root: Path, reading: Reading) -> Samples:
         problems.append(Problem(str(root), cause))
     scored = sides.take(Words.of(labels).present.nonzero()[0])
     side = next((side for side in ("test", "val") if side in scored.texts), None)
+    held = ("test", "val") if reading.stable else (side,)  # as in `roles.held_out`
     groups = named("group")
     return Samples(
         source=str(base),
         ids=["/".join(part) for part in parts],
         labels=[(label,) if label else () for label in labels],
         columns={"image": column},
-        test=sides.where(side.__eq__) if side else None,
+        test=sides.where(held.__contains__) if side else None,
         groups=patients([column]) or (groups if any(groups) else None),
         problems=problems,
     )

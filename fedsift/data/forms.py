@@ -10,8 +10,10 @@ from fedsift.data.folders import are_patients, are_splits, read_class_folders
 from fedsift.data.grid import SUFFIXES
 from fedsift.data.listing import read_listing
 from fedsift.data.media import kind_of
+from fedsift.data.names import entries, walk
 from fedsift.data.recordings import read_recordings
-from fedsift.data.samples import Problem, Samples, entries, walk
+from fedsift.data.samples import Problem, Samples
+from fedsift.data.sheet import Sheet
 from fedsift.errors import UserError
 from fedsift.protocol import Reading, Shape
 
@@ -75,12 +77,12 @@ def read_site(path: Path, reading: Reading, known: Mapping[str, Shape] | None = 
         return read_npz(path, reading)
     no_signals = known and all(shape.kind != "signal" for shape in known.values())
     if listing := _listing(found) or (no_signals and path.is_file() and _is_sheet(path) and path):
-        return read_listing(listing, reading, known)
+        return read_listing(Sheet(listing, reading, dtype="f4"), known)
     files = found if path.is_file() else walk(path, reading.ignore)
     if _mostly_images(files):
         beside = [file for file in found if _is_sheet(file)]
         if reading.label_column and len(beside) == 1:
-            return read_listing(beside[0], reading, known)
+            return read_listing(Sheet(beside[0], reading, dtype="f4"), known)
         return read_class_folders(path, reading)
     sheets = [file for file in files if _is_sheet(file)]
     if recordings := [file for file in sheets if file.suffix.lower() != ".xlsx"] or sheets:

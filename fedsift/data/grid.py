@@ -12,25 +12,34 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 import pandas as pd
 
 from fedsift import chunks, limits
 from fedsift.data.cells import NO_NUMBER, Words
-from fedsift.data.samples import normal
+from fedsift.data.names import normal
 from fedsift.errors import UserError
 from fedsift.records import Array
 
 SUFFIXES = (".csv", ".tsv", ".xlsx")
-_SEPARATORS = ",;\t|"
+SEPARATORS = ",;\t|"
 _GAPS = sorted(
     {spell(text) for text in NO_NUMBER for spell in (str, str.upper, str.title)} | {"NaN"}
 )
 
 Row = tuple[int, list[str]]
 """Its number, as a spreadsheet shows it, and its stripped cells."""
+
+
+class Text(NamedTuple):
+    """What stands for a file's content."""
+
+    content: str
+    separators: str = ","
+    passed: int = 0
+    """Rows of a stream that came between its header and these."""
 
 
 @dataclass(frozen=True)
@@ -117,17 +126,17 @@ class _Headed(io.TextIOBase):
         return header or self._file.read(size or -1).replace("\0", " ")  # fixed-width padding
 
 
-def open_grid(path: Path, labels: Collection[str], text: str | None = None) -> Grid:
+def open_grid(path: Path, labels: Collection[str], text: Text | None = None) -> Grid:
     """`labels` are the names that the label's column may have. `text` stands for the file's."""
     if text is None and path.suffix.lower() == ".xlsx":
-        text = _worksheet(path, labels)
+        text = Text(_worksheet(path, labels))
     if text is None and path.stat().st_size > limits.SHEET_BYTES:
         raise UserError(f"{path} is over the limit of 1 GiB for a CSV file. Split it.")
     opener: Callable[[], TextIO] = partial(path.open, encoding="utf-8-sig")
     if text is not None:
-        opener = partial(io.StringIO, text, None)
+        opener = partial(io.StringIO, text.content, None)
     try:
-        grid = _find_header(path, opener, labels, _SEPARATORS if text is None else ",")
+        grid = _find_header(path, opener, labels, text.separators if text else SEPARATORS)
     except UnicodeDecodeError:
         raise _not_text(path) from None
     if not grid.head:

@@ -19,7 +19,8 @@ _TAGS = ExifTags.Base
 
 def read_image(media: Media) -> Image.Image:
     """A deeper image is stretched from its darkest to its brightest value."""
-    image = Image.fromarray(read_dicom(media)) if is_dicom(media.path) else _decoded(media)
+    dicom = is_dicom(media.path) if media.content is None else media.content[128:132] == b"DICM"
+    image = Image.fromarray(read_dicom(media)) if dicom else _decoded(media)
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image, "f4")
         if media.legacy:
@@ -39,7 +40,7 @@ def read_pixels(media: Media, side: int) -> Array:
 def _decoded(media: Media) -> Image.Image:
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            file = Image.open(media.path)
+            file = Image.open(media.source)
         with file:
             if not media.legacy:
                 frames = _frames(file)
@@ -79,10 +80,11 @@ def _deep_colour(file: Any, media: Media) -> Image.Image:
     require("imagecodecs", "16-bit colour")
     import imagecodecs
 
+    content = media.content or media.path.read_bytes()
     if file.format == "PNG":
-        values = imagecodecs.png_decode(media.path.read_bytes())
+        values = imagecodecs.png_decode(content)
     else:
-        values = imagecodecs.tiff_decode(media.path.read_bytes(), index=file.tell())
+        values = imagecodecs.tiff_decode(content, index=file.tell())
         if file.tag_v2.get(_TAGS.PlanarConfiguration) == 2:
             values = np.moveaxis(values, 0, -1)
     colours = 3 if values.shape[2] >= 3 else 1

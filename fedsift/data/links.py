@@ -10,7 +10,8 @@ import numpy as np
 
 from fedsift.data.cells import MISSING
 from fedsift.data.media import KINDS, kind_of
-from fedsift.data.samples import Column, Media, is_ignored, normal
+from fedsift.data.names import is_ignored, normal
+from fedsift.data.samples import Column, Media
 from fedsift.data.sheet import Sheet
 from fedsift.data.signals import signal_column
 from fedsift.errors import UserError
@@ -64,10 +65,11 @@ class Links:
     def column(self, name: str, kind: Kind, rate: float) -> Column:
         sheet, words = self._sheet, self._sheet.words(name)
         firsts = np.unique(words.codes, return_index=True)[1].tolist()
+        rows = np.split(np.argsort(words.codes), np.cumsum(words.counts)[:-1])
         paths: list[Path | None] = [None] * len(firsts)
 
         def complain(code: int, error: UserError) -> None:
-            sheet.complain(firsts[code], f"'{words.texts[code]}': {error}")
+            sheet.complain(firsts[code], f"'{words.texts[code]}': {error}", rows[code])
 
         for code, cell in enumerate(words.texts):
             try:

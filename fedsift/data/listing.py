@@ -1,26 +1,26 @@
 """`samples.csv`: a row per sample, whose columns hold file paths, text, numbers or categories."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from fedsift import limits, tables
 from fedsift.data.dicom import patients
 from fedsift.data.links import Links
+from fedsift.data.names import is_named, normal
 from fedsift.data.roles import held_out, read_roles
-from fedsift.data.samples import Column, Numbered, Samples, is_named, normal
+from fedsift.data.samples import Column, Numbered, Samples
 from fedsift.data.sheet import Sheet
 from fedsift.data.table import read_table, table_with, what_it_holds
 from fedsift.errors import UserError
-from fedsift.protocol import Reading, Shape
+from fedsift.protocol import Shape
 
 _NAMING = ("id", "sample")
 
 
-def read_listing(path: Path, reading: Reading, known: Mapping[str, Shape] | None) -> Samples:
+def read_listing(sheet: Sheet, known: Mapping[str, Shape] | None) -> Samples:
     """`known` are a model's modalities. With them, nothing is guessed."""
-    sheet = Sheet(path, reading, dtype="f4")
+    path, reading = sheet.path, sheet.reading
     if len(sheet) > limits.SAMPLES:
         raise UserError(f"{path} has {len(sheet)} samples; the limit is {limits.SAMPLES}.")
     roles = read_roles(sheet)
@@ -36,7 +36,7 @@ def read_listing(path: Path, reading: Reading, known: Mapping[str, Shape] | None
         places=Numbered([f"{path}, row "], sheet.lines),
         labels=roles.labels(rows),
         columns=dict(sorted(columns.items())),
-        test=held_out(roles.side) if roles.side else None,
+        test=held_out(roles.side, reading) if roles.side else None,
         groups=roles.group.tolist() if roles.group else patients(columns.values()),
         multi_label=reading.multi_label and roles.label is not None,
         problems=sheet.problems,
@@ -88,8 +88,16 @@ def _text(sheet: Sheet, name: str) -> Column:
 
 
 def _ids(sheet: Sheet, columns: Mapping[str, Column]) -> Sequence[str]:
+    """A sample with an empty id is named by its row, in words, so that it passes for no other."""
     files = [name for name, column in columns.items() if column.kind not in ("text", "table")]
-    for name in (*_NAMING, *sorted(files)):
-        if name in sheet.names and all((words := sheet.words(name)).texts):
-            return words.spread([text.replace("\\", "/") for text in words.texts])
+    named = [name for name in (*_NAMING, *sorted(files)) if name in sheet.names]
+    whole = [name for name in named if all(sheet.words(name).texts)]
+    for name in whole or [name for name in named if name in _NAMING and sheet.words(name).filled]:
+        words = sheet.words(name)
+        ids = words.spread([text.replace("\\", "/") for text in words.texts])
+        return (
+            ids
+            if whole
+            else [each or f"(row {n})" for each, n in zip(ids, sheet.lines, strict=True)]
+        )
     return Numbered([""], np.arange(len(sheet)))

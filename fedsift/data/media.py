@@ -36,7 +36,7 @@ def read_audio(media: Media, rate: int) -> Array:
     from scipy.signal import resample_poly
 
     try:
-        with soundfile.SoundFile(media.path) as file:
+        with soundfile.SoundFile(media.source) as file:
             found = file.samplerate
             sound = file.read(AUDIO_SECONDS * found, "float32", always_2d=True).mean(axis=1)
     except soundfile.SoundFileError:

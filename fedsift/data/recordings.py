@@ -1,6 +1,7 @@
 """Continuous recordings, cut into windows that span no change of label and no pause."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from fedsift import chunks, limits
 from fedsift.data.cells import Words
 from fedsift.data.roles import held_out
 from fedsift.data.samples import Column, Numbered, Problem, Samples, fill_gaps
+from fedsift.data.sheet import Sheet
 from fedsift.data.signals import resampled, rows_per_step, usual_rate
 from fedsift.data.streams import Stream, in_one_unit, join, read_stream
 from fedsift.errors import UserError
@@ -38,15 +40,57 @@ class _Cuts(NamedTuple):
 def read_recordings(
     source: Path, files: list[Path], reading: Reading, known: Mapping[str, Shape] | None
 ) -> Samples:
-    base = source.parent if source.is_file() else source
-    streams = [read_stream(file, file.relative_to(base), reading) for file in files]
+    """For a model, a file that cannot be read is a problem that spoils no other."""
+    base, streams, broken = source.parent if source.is_file() else source, [], []
+    for file in files:
+        try:
+            stream = read_stream(Sheet(file, reading), file.relative_to(base))
+            faults = [problem for problem in stream.problems if problem.fatal and known]
+        except (UserError, OSError) as error:
+            if not known or len(files) == 1:
+                raise
+            faults = [Problem("", str(error))]
+        broken += [replace(problem, rows=()) for problem in faults]
+        streams += [] if faults else [stream]
+    if not streams:
+        return Samples(str(source), [], [], {}, problems=broken)
+    samples = cut_into_windows(source, streams, reading, known)
+    if not len(samples) and not any(problem.fatal for problem in samples.problems):
+        raise UserError(
+            f"{source}: no stretch with one label is {reading.window} rows long. Set a smaller"
+            " 'window'; or, if each row is a sample, name the file samples.csv."
+        )
+    return replace(samples, problems=samples.problems + broken)
+
+
+def next_window(
+    stream: Stream, reading: Reading, known: Mapping[str, Shape]
+) -> tuple[int, int, float]:
+    """The first row, the length and the rate of the window that the stream is too short for."""
+    start, end, own = _stretches(stream)[-1]
+    rows = rows_per_step(own, _wanted_rate(stream.channels, known) or reading.rate)
+    length, stride = max(2, round(reading.window * rows)), max(reading.stride * rows, 1)
+    return (
+        start + round(len(np.arange(0, end - start - length + 0.5, stride)) * stride),
+        length,
+        own,
+    )
+
+
+def _wanted_rate(modalities: Collection[str], known: Mapping[str, Shape] | None) -> float:
+    return max((shape.rate for m, shape in (known or {}).items() if m in modalities), default=0)
+
+
+def cut_into_windows(
+    source: Path, streams: list[Stream], reading: Reading, known: Mapping[str, Shape] | None
+) -> Samples:
     units = in_one_unit(streams, {name: shape.unit for name, shape in (known or {}).items()})
     streams = streams if reading.legacy else join(streams)
     channels = _channels(streams)
     stretches = [_stretches(stream) for stream in streams]
     every = [stretch for each in stretches for stretch in each]
     usual = usual_rate([s.rate for s in every], [s.end - s.start for s in every])
-    wanted = max((shape.rate for m, shape in (known or {}).items() if m in channels), default=0)
+    wanted = _wanted_rate(channels, known)
     rate = wanted or reading.rate or usual
     cuts = [_cut(*pair, rate, reading) for pair in zip(streams, stretches, strict=True)]
     problems = [problem for stream in streams for problem in stream.problems]
@@ -63,11 +107,6 @@ def read_recordings(
     counts = [len(each.starts) for each in cuts]
     if 4 * sum(counts) * reading.window * sum(map(len, channels.values())) > limits.ARRAY_BYTES:
         raise UserError(f"{source}: its windows are over the limit of 4 GiB. Raise 'stride'.")
-    if not sum(counts) and not any(problem.fatal for problem in problems):
-        raise UserError(
-            f"{source}: no stretch with one label is {reading.window} rows long. Set a smaller"
-            " 'window'; or, if each row is a sample, name the file samples.csv."
-        )
     used = [(s, c.starts) for s, c in zip(streams, cuts, strict=True) if len(c.starts)]
     sides = [s.roles.side.take(rows) for s, rows in used if s.roles.side]
     if 0 < len(sides) < len(used):
@@ -102,7 +141,7 @@ def read_recordings(
         ),
         labels=[labels for stream, rows in used for labels in stream.roles.labels(rows)],
         columns={name: column for name, column in columns.items() if column.present.any()},
-        test=held_out(Words.joined(sides)) if len(sides) == len(used) else None,
+        test=held_out(Words.joined(sides), reading) if len(sides) == len(used) else None,
         groups=groups if any(groups) else None,
         spans=np.c_[begun, begun + lengths],
         multi_label=reading.multi_label and any(stream.roles.label for stream in streams),
@@ -139,6 +178,7 @@ def _stretches(stream: Stream) -> list[_Stretch]:
         return [_Stretch(start, end, 0.0) for start, end in pairwise(edges)]
     runs = list(pairwise([0, *clock.pauses.tolist(), count]))
     usual = usual_rate([clock.rate(*run) for run in runs], [end - start for start, end in runs])
+    usual = usual or stream.rate
     return [
         _Stretch(start, end, (clock.rate(start, end) if end - start >= _ENOUGH else 0) or usual)
         for start, end in pairwise(edges)
@@ -161,7 +201,7 @@ def _cut(stream: Stream, stretches: list[_Stretch], rate: float, reading: Readin
         starts.append(start + steps.round().astype(int))
         lengths.append(np.full(len(steps), length))
         other = own if rows != 1 else other
-    if short:
+    if short and not stream.open_ended:
         stream.note(f"{short} rows lie in stretches shorter than a window and are left out.")
     if other:
         stream.note(f"it is resampled from {other:.3g} Hz to {rate:g} Hz.")

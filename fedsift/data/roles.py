@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsift.data.cells import Words
-from fedsift.data.samples import Labels, Problem, normal, parse_labels
+from fedsift.data.names import normal, parse_labels
+from fedsift.data.samples import Labels, Problem
 from fedsift.data.sheet import Sheet
 from fedsift.protocol import Reading
 from fedsift.records import Array
@@ -37,29 +38,27 @@ class Roles:
         return [parsed[code] for code in self.label.codes[rows].tolist()]
 
 
-def role_names(names: Collection[str], reading: Reading) -> dict[str, str]:
-    """For each role, the first of its names that is here."""
-    asked = {
+def _asked(reading: Reading) -> dict[str, list[str]]:
+    return {
         "label": reading.label_column,
         "group": reading.group_column,
         "split": reading.split_column,
     }
+
+
+def role_names(names: Collection[str], reading: Reading) -> dict[str, str]:
+    """For each role, the first of its names that is here."""
     found = {
         role: next((name for name in map(str.casefold, [*wanted, role]) if name in names), "")
-        for role, wanted in asked.items()
+        for role, wanted in _asked(reading).items()
     }
     return {role: name for role, name in found.items() if name}
 
 
 def absent_roles(source: str, found: Collection[str], reading: Reading) -> list[Problem]:
-    asked = {
-        "label": reading.label_column,
-        "group": reading.group_column,
-        "split": reading.split_column,
-    }
     return [
         Problem.doubting(source, f"it has no column '{names[0]}', which '{role}-column' names.")
-        for role, names in asked.items()
+        for role, names in _asked(reading).items()
         if names and role not in found
     ]
 
@@ -125,6 +124,11 @@ def side_of(text: str) -> str:
     return next(matches, "") if len(spelled) < 30 else ""
 
 
-def held_out(sides: Words) -> Array:
-    """The test samples; where there are none, the validation samples. Others are trained on."""
+def held_out(sides: Words, reading: Reading) -> Array:
+    """The test samples; where there are none, the validation samples. Others are trained on.
+
+    Under epsilon both are held out, or one test sample would decide on all validation samples.
+    """
+    if reading.stable:
+        return sides.where(("test", "val").__contains__)
     return sides.where(("test" if "test" in sides.texts else "val").__eq__)

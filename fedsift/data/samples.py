@@ -1,11 +1,9 @@
 """One site's samples in memory. Images and audio stay on disk and are held as references."""
 
 import hashlib
-import re
-import unicodedata
+import io
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -28,6 +26,8 @@ class Problem:
     cause: str
     fatal: bool = True
     doubt: bool = False
+    rows: tuple[int, ...] | None = None
+    """If the other samples are sound: those that it spoils. None are, if it has kept them out."""
 
     @classmethod
     def doubting(cls, where: str, cause: str) -> "Problem":
@@ -46,10 +46,20 @@ class Media:
     frame: str = ""
     """Which of several to use."""
     legacy: bool = False
+    content: bytes | None = field(default=None, repr=False)
+    """Of a file that is held in memory. Then `path` is only its name."""
 
     @classmethod
-    def of(cls, path: Path, reading: Reading) -> "Media":
-        return cls(path, None, reading.frames, reading.legacy)
+    def of(cls, path: Path, reading: Reading, content: bytes | None = None) -> "Media":
+        return cls(path, None, reading.frames, reading.legacy, content)
+
+    def open(self) -> io.BufferedIOBase:
+        return self.path.open("rb") if self.content is None else io.BytesIO(self.content)
+
+    @property
+    def source(self) -> Any:
+        """For a decoder, which takes a path or a file."""
+        return self.path if self.content is None else self.open()
 
 
 @dataclass(frozen=True, eq=False)
@@ -329,60 +339,6 @@ def rows_by(numbers: Array) -> list[Array]:
     return np.split(np.argsort(codes, kind="stable"), ends) if len(codes) else []
 
 
-def missing_codes(column: str, reading: Reading) -> set[str]:
-    """What the `missing` setting declares for this column."""
-    pairs = (entry.rpartition(":") for entry in reading.missing)
-    return {
-        code.strip().casefold()
-        for name, _, code in pairs
-        if is_named(column, [name.strip() or "*"])
-    }
-
-
-def missing_numbers(column: str, reading: Reading) -> list[float]:
-    codes = missing_codes(column, reading)
-    return [float(code) for code in codes if re.fullmatch(r"[-+]?\d*\.?\d+(e[-+]?\d+)?", code)]
-
-
-def parse_labels(text: str, multi_label: bool) -> Labels:
-    """Labels as typed. Padding goes, and so does the '.0' that a spreadsheet gives an integer."""
-    parts = re.split(r"[|;]", text) if multi_label else [text]
-    cleaned = (re.sub(r"^(-?\d+)[.,]0+$", r"\1", normal(part.strip())) for part in parts)
-    return tuple(sorted({label for label in cleaned if label}))
-
-
-def normal(text: str) -> str:
-    """One spelling for accented letters, which macOS and Windows store differently, and spaces."""
-    return unicodedata.normalize("NFC", text).replace("\u00a0", " ")
-
-
-def is_ignored(name: str, patterns: Sequence[str]) -> bool:
-    """Whether the user asked to leave this out, or an operating system put it there."""
-    name = name.casefold()
-    litter = name.startswith((".", "~$")) or name in (
-        "thumbs.db",
-        "desktop.ini",
-        "__macosx",
-        "dicomdir",
-    )
-    return litter or is_named(name, patterns)
-
-
-def is_named(name: str, patterns: Sequence[str]) -> bool:
-    """By a pattern, or letter for letter, since a header may hold brackets."""
-    name, folded = name.casefold(), [pattern.casefold() for pattern in patterns]
-    return name in folded or any(fnmatchcase(name, pattern) for pattern in folded)
-
-
-def entries(folder: Path, ignore: Sequence[str] = ()) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not is_ignored(path.name, ignore))
-
-
-def walk(folder: Path, ignore: Sequence[str]) -> list[Path]:
-    found = entries(folder, ignore)
-    return [file for path in found for file in (walk(path, ignore) if path.is_dir() else [path])]
-
-
 def fill_gaps(signal: Array) -> Array:
     """Interpolate over NaN along time. A channel that has no value at all stays NaN."""
     gaps = np.isnan(signal)
@@ -408,6 +364,6 @@ def resample(signal: Array, length: int) -> Array:
 
 def _digest(value: Any) -> bytes:
     if isinstance(value, Media):
-        with value.path.open("rb") as file:
+        with value.open() as file:
             value = f"{hashlib.file_digest(file, 'sha256').hexdigest()} {value.box}{value.frame}"
     return hashlib.sha256(value.encode() if isinstance(value, str) else value.tobytes()).digest()

@@ -9,15 +9,9 @@ import numpy as np
 from fedsift import limits
 from fedsift.data import cells
 from fedsift.data.cells import NO_NUMBER, Words, is_number
-from fedsift.data.grid import Row, open_grid
-from fedsift.data.samples import (
-    Problem,
-    is_ignored,
-    is_named,
-    missing_codes,
-    missing_numbers,
-    normal,
-)
+from fedsift.data.grid import Row, Text, open_grid
+from fedsift.data.names import is_ignored, is_named, missing_codes, missing_numbers, normal
+from fedsift.data.samples import Problem
 from fedsift.errors import UserError
 from fedsift.protocol import Reading
 from fedsift.records import Array
@@ -39,16 +33,19 @@ class Sheet:
         *,
         header: bool = True,
         dtype: str = "f8",
-        text: str | None = None,
+        text: Text | None = None,
     ) -> None:
         self.path, self.reading = path, reading
         self.problems: list[Problem] = []
+        self.faulty: set[int] = set()
+        """The rows that were complained of."""
+        self._passed = text.passed if text else 0
         self.units: dict[str, str] = {}
         self._parsings: dict[str, Array] = {}
         labels = [name.casefold() for name in (*reading.label_column, "label")]
         self._grid = open_grid(path, labels, text)
         (top, titles), *rows = self._grid.head
-        self.title = self._grid.title
+        self.title, self.header_row = self._grid.title, top
         self._titles, self._tail = titles, self._trailing(rows)
         indexed = not titles[0] and [row[0] for _, row in rows[:2]] == ["0", "1"]
         if header or indexed or not all(is_number(c.rstrip(self._tail)) for c in titles if c):
@@ -72,9 +69,14 @@ class Sheet:
     def where(self, row: int) -> str:
         return f"{self.path}, row {self.lines[row]}"
 
-    def complain(self, row: int, cause: str) -> None:
+    def complain(self, row: int, cause: str, only: Array | None = None) -> None:
+        """It spoils `only` these rows, if it is certain that the others are sound."""
+        self.faulty.add(row)
         if len(self.problems) < MOST_COMPLAINTS:
-            self.problems.append(Problem(self.where(row), cause))
+            rows = None if only is None else tuple(only.tolist())
+            self.problems.append(Problem(self.where(row), cause, rows=rows))
+        elif self.problems[-1].rows is not None:
+            self.problems.append(Problem(self.where(row), "more rows have faults from here on."))
 
     def note(self, cause: str, doubt: bool = False) -> None:
         self.problems.append(Problem(str(self.path), cause, fatal=False, doubt=doubt))
@@ -221,7 +223,7 @@ class Sheet:
             self._kept = self._kept[:-1]
         if not len(self._kept):
             raise UserError(f"{self.path} has no filled row in the columns that are read.")
-        self.lines = self._kept + self._first
+        self.lines = self._kept + self._first + self._passed
         whole = len(self._kept) == len(filled)
         self._words = {at: w if whole else w.take(self._kept) for at, w in texts.items()}
         self._numbers = {at: v if whole else v[self._kept] for at, v in numbers.items()}

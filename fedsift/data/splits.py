@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedsift.data.samples import Samples, is_named, numbered, rows_by, together
+from fedsift.data.names import is_named
+from fedsift.data.samples import Samples, numbered, rows_by, together
 from fedsift.errors import UserError
 from fedsift.records import Array
 from fedsift.settings import Settings, listed

@@ -14,7 +14,6 @@ from fedsift.data.roles import Roles, read_roles
 from fedsift.data.samples import Problem
 from fedsift.data.sheet import Sheet
 from fedsift.errors import UserError
-from fedsift.protocol import Reading
 from fedsift.records import Array
 
 
@@ -33,14 +32,16 @@ class Stream:
     """Of the modalities whose headers state one."""
     joined: set[str] = field(default_factory=set)
     """Modalities from other files. They are NaN wherever those were not recording."""
+    open_ended: bool = False
+    rate: float = 0.0
+    """More rows will come; and the rate of earlier ones, in case these are too few to tell."""
 
     def note(self, cause: str, doubt: bool = False) -> None:
         self.problems.append(Problem(str(self.path), cause, fatal=False, doubt=doubt))
 
 
-def read_stream(path: Path, name: PurePath, reading: Reading) -> Stream:
-    sheet = Sheet(path, reading)
-    roles = read_roles(sheet)
+def read_stream(sheet: Sheet, name: PurePath) -> Stream:
+    path, reading, roles = sheet.path, sheet.reading, read_roles(sheet)
     names = sorted(set(sheet.names) - roles.columns)
     measured = [n for n in names if re.fullmatch(r"-?\d+\.\d+(e.\d+)?", n)]
     if measured and not (roles.label or reading.legacy):

@@ -10,7 +10,8 @@ import numpy as np
 from fedsift import limits, tables
 from fedsift.data.cells import BOUND, MISSING, NO_NUMBER, Words, is_number
 from fedsift.data.clocks import is_time
-from fedsift.data.samples import Column, is_named, missing_codes
+from fedsift.data.names import is_named, missing_codes
+from fedsift.data.samples import Column
 from fedsift.data.sheet import Sheet
 from fedsift.errors import UserError
 from fedsift.records import Array
@@ -106,7 +107,9 @@ def _is_prose(name: str, words: Words) -> bool:
 def categories_in(sheet: Sheet, name: str, known: Sequence[str] = ()) -> Words:
     """The cells in one spelling, and empty where they are missing. Beside +, - is a result."""
     signs = any(map(re.compile(r"\d?\++|±").fullmatch, [*known, *sheet.words(name).texts[:100]]))
-    skip = MISSING - ({"-"} if signs else set()) | missing_codes(name, sheet.reading)
+    skip = MISSING - ({"-"} if signs or sheet.reading.stable else set()) | missing_codes(
+        name, sheet.reading
+    )
     sexes = _SEXES if re.fullmatch(r"(.*[\W_])?(sex|gender)", name) else {}
 
     def spelled(text: str) -> str:
@@ -163,11 +166,12 @@ def _answers(sheet: Sheet, name: str) -> bool:
 
 def _channels(sheet: Sheet, name: str) -> list[str]:
     words = categories_in(sheet, name)
-    answers = {"yes", "no", "0", "1"} if {"yes", "no"} & set(words.texts) else set()
+    answered = {"yes", "no"} & set(words.texts) or sheet.reading.stable
+    answers = {"yes", "no", "0", "1"} if answered else set()
     counts = dict(zip(words.texts, words.counts.tolist(), strict=True))
     found = sorted(set(words.filled) - answers, key=lambda text: (-counts[text], text))
     if sheet.reading.stable:  # which are commonest would depend on every sample
-        return [name] * bool(answers) + sorted({_named(sheet, name, each) for each in found})
+        return [name, *sorted({_named(sheet, name, each) for each in found})]
     if len(found) > MOST_CATEGORIES:
         sheet.note(
             f"of {len(found)} categories in '{name}', the commonest {MOST_CATEGORIES} are used."

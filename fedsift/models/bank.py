@@ -12,7 +12,7 @@ KERNELS = 32
 TAPS = 7
 DILATIONS = (1, 2, 4, 8)
 WIDTH = 2 * KERNELS * len(DILATIONS)
-_FLOOR = 0.01
+FLOOR = 0.01
 """Responses that vary by less than this share of a channel's deviation are sensor noise."""
 
 
@@ -29,8 +29,8 @@ class Bank:
         most = max(3, channels // 8)
         reads = random.rand(*shape).argsort() < random.randint(1, most + 1, (*shape[:2], 1))
         kernels = (random.randn(*shape, TAPS) * reads[..., None]).reshape(*shape[:2], -1)
-        self._kernels = (kernels / np.linalg.norm(kernels, axis=2, keepdims=True)).astype("f4")
-        self._biases = (0.5 * random.randn(*shape[:2])).astype("f4")
+        self.kernels = (kernels / np.linalg.norm(kernels, axis=2, keepdims=True)).astype("f4")
+        self.biases = (0.5 * random.randn(*shape[:2])).astype("f4")
 
     def embed(self, values: Sequence[Array]) -> Array:
         """(n, WIDTH) from standardised (time, channels) signals of any lengths."""
@@ -47,7 +47,7 @@ class Bank:
 
     def _pool(self, signals: Array) -> Array:
         pooled = []
-        for dilation, kernels, biases in zip(DILATIONS, self._kernels, self._biases, strict=True):
+        for dilation, kernels, biases in zip(DILATIONS, self.kernels, self.biases, strict=True):
             span = dilation * (TAPS - 1) + 1
             short = max(0, span + TAPS - signals.shape[1])
             padded = (
@@ -58,5 +58,5 @@ class Bank:
             average = np.full(responses.shape[1], 1 / responses.shape[1], "f4")
             pooled.append(average @ np.maximum(responses + biases, 0))
             responses -= (average @ responses)[:, None]
-            pooled.append(np.log(np.sqrt(average @ (responses * responses)) + _FLOOR))
+            pooled.append(np.log(np.sqrt(average @ (responses * responses)) + FLOOR))
         return np.concatenate(pooled, axis=1)

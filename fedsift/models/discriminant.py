@@ -74,6 +74,10 @@ class Discriminant(Record):
         basis = _woodbury(factor, floor)
         return cls(means=means.astype("f4"), radii=radii, basis=basis.astype("f4"), floor=floor)
 
+    @property
+    def exponent(self) -> float:
+        return float(min(MOST_EXPONENT, (self.means.shape[1] + DEGREES_OF_FREEDOM) / 2))
+
     def scores(self, features: Array, labels: Labelling) -> Array:
         """Logits. A class without a mean gets a middling one, which leaves it to the encoder."""
         known = self.radii > 0
@@ -82,8 +86,8 @@ class Discriminant(Record):
         points, means = features.astype("f8"), self.means.astype("f8")
         along = _squared_distances(points @ self.basis.T, means @ self.basis.T)
         distances = (_squared_distances(points, means) - along).clip(0) / self.floor
-        exponent = min(MOST_EXPONENT, (features.shape[1] + DEGREES_OF_FREEDOM) / 2)
-        scores = -exponent * np.log(DEGREES_OF_FREEDOM + distances / np.where(known, self.radii, 1))
+        distances /= np.where(known, self.radii, 1)
+        scores = -self.exponent * np.log(DEGREES_OF_FREEDOM + distances)
         if not labels.exclusive:
             return np.asarray((scores - scores[:, -1:])[:, :-1] * known[:-1], "f4")
         return np.asarray((scores - scores[:, known].mean(axis=1, keepdims=True)) * known, "f4")

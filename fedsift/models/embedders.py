@@ -43,6 +43,10 @@ def embed(column: Column, shape: Shape, moments: Moments | None, reading: Readin
         return embeddings
     if shape.kind == "table":
         return standardise(column.values, moments)
+    if shape.kind == "signal" and len(rows) < 4:  # a live stream should not fill the disk
+        check_identity(embedder := _embedder(shape, reading), shape, reading)
+        embeddings[rows] = embedder.embed([standardise(column.values[r], moments) for r in rows])
+        return embeddings
 
     method = f"{shape.embedder} {reading.precision}".encode() + (moments.pack() if moments else b"")
     keys = {row: hashlib.sha256(method + column.digests[row]).digest()[:20] for row in rows}
@@ -56,12 +60,7 @@ def embed(column: Column, shape: Shape, moments: Moments | None, reading: Readin
         if not missing:
             return embeddings
         embedder = _embedder(shape, reading)
-        if embedder.identity != shape.embedder:
-            name = reading.embedders.get(shape.kind, "for signals")
-            also = ", and that run's version of transformers" * reading.legacy
-            raise UserError(
-                f"The embedder {name} is not the one that the run used. Restore it{also}."
-            )
+        check_identity(embedder, shape, reading)
         for start in range(0, len(missing), embedder.batch):
             batch = missing[start : start + embedder.batch]
             values = [column.values[row] for row in batch]
@@ -73,6 +72,13 @@ def embed(column: Column, shape: Shape, moments: Moments | None, reading: Readin
             kept.put({keys[row]: embeddings[row] for row in batch})
         kept.trim(in_use=embeddings.nbytes)
     return embeddings
+
+
+def check_identity(embedder: Embedder, shape: Shape, reading: Reading) -> None:
+    if embedder.identity != shape.embedder:
+        name = reading.embedders.get(shape.kind, "for signals")
+        also = ", and that run's version of transformers" * reading.legacy
+        raise UserError(f"The embedder {name} is not the one that the run used. Restore it{also}.")
 
 
 def _embedder(shape: Shape, reading: Reading) -> Embedder:

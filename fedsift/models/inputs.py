@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from fedsift import tables
 from fedsift.data.images import read_pixels
 from fedsift.data.samples import Column, Samples, resample
 from fedsift.frame import coordinates, standardise
@@ -30,13 +31,19 @@ class Inputs:
         return Inputs(samples, self.schema, self.reading, self.scales)
 
     def present(self, modality: str) -> Array:
-        return self._column(modality).present
+        return self.column(modality).present
+
+    def categories(self, modality: str) -> Array:
+        """Which channels stand for a category."""
+        return np.array(
+            [bool(tables.category_of(c)) for c in self.schema.modalities[modality].channels]
+        )
 
     def columns(self, modality: str) -> Array:
         """A table's columns, standardised."""
         shape, moments = self.schema.modalities[modality], self.schema.moments.get(modality)
         if (modality, "columns") not in self._made:
-            made = embed(self._column(modality), shape, moments, self.reading)
+            made = embed(self.column(modality), shape, moments, self.reading)
             self._made[modality, "columns"] = made
         return self._made[modality, "columns"]
 
@@ -44,7 +51,7 @@ class Inputs:
         """In the frame's space, if the run has one."""
         shape, moments = self.schema.modalities[modality], self.schema.moments.get(modality)
         if (modality, "embeddings") not in self._made:
-            made = embed(self._column(modality), shape, moments, self.reading)
+            made = embed(self.column(modality), shape, moments, self.reading)
             if shape.frame_width:
                 made = standardise(made, self.schema.wide.get(modality))
                 made = (narrowed if shape.probed else coordinates)(made, shape)
@@ -72,7 +79,7 @@ class Inputs:
             return batch
         return (batch.astype("f4") / 64 - 2) * self.present(modality)[rows, None, None, None]
 
-    def _column(self, modality: str) -> Column:
+    def column(self, modality: str) -> Column:
         if modality not in self._columns:
             shape, column = self.schema.modalities[modality], self.samples.columns.get(modality)
             column = column or Column(shape.kind, np.full(len(self.samples), None))
@@ -80,7 +87,7 @@ class Inputs:
         return self._columns[modality]
 
     def _signals(self, modality: str) -> Array:
-        shape, column = self.schema.modalities[modality], self._column(modality)
+        shape, column = self.schema.modalities[modality], self.column(modality)
         signals = np.zeros((len(self.samples), len(shape.channels), shape.length), "f4")
         for row in np.flatnonzero(column.present):
             signal = standardise(column.values[row], self.schema.moments.get(modality))
@@ -89,7 +96,7 @@ class Inputs:
 
     def _pixels(self, modality: str, side: int) -> Array:
         """Decoded once into a nameless file, so that memory does not grow with the images."""
-        column = self._column(modality)
+        column = self.column(modality)
         with tempfile.TemporaryFile() as file:
             pixels = np.memmap(file, "u1", "w+", shape=(len(self.samples), 3, side, side))
         for row in np.flatnonzero(column.present):

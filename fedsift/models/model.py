@@ -12,9 +12,13 @@ import safetensors.numpy
 from pydantic import Field
 
 from fedsift import chunks, files
+from fedsift.data.samples import Column, Samples
 from fedsift.errors import UserError
+from fedsift.labelling import SMOOTHING
+from fedsift.models.card import card_text
 from fedsift.models.discriminant import Discriminant
 from fedsift.models.encoders import Encoder, Parts, encoders
+from fedsift.models.familiar import Familiar
 from fedsift.models.fusion import Evidence, Forest, Linear, Weighted
 from fedsift.models.inputs import Inputs
 from fedsift.models.sift import Blend, Posterior
@@ -71,10 +75,34 @@ class Model(Record):
     pooled: dict[str, list[Pooled]] = {}
     advice: dict[str, float] = {}
     """For fitting it to other data: the sums behind it, one for each group, and how to use them."""
+    familiar: dict[str, Familiar] = {}
+    counts: list[int] = []
+    """The site's labelled samples of each class, and last of all. Formats 1 and 2 have neither."""
+
+    @property
+    def prior(self) -> Array | None:
+        """The class shares that its probabilities assume, as logits, if it knows them."""
+        if isinstance(self.fusion, Blend | Weighted):
+            return self.fusion.prior
+        if self.plan.prior == "uniform" and any(self.counts):
+            return np.zeros(len(self.schema_.classes))
+        if not any(self.counts):
+            return None
+        *counts, samples = np.add(self.counts, SMOOTHING)
+        return self.schema_.labelling.logits(np.array(counts) / (samples + SMOOTHING))
 
     @property
     def shapes(self) -> dict[str, Shape]:
         return {name: self.schema_.modalities[name] for name in self.modalities}
+
+    def inputs(self, samples: Samples) -> Inputs:
+        return Inputs(samples, self.schema_, self.reading, self.scales)
+
+    def no_samples(self) -> Inputs:
+        columns = {
+            name: Column(shape.kind, np.full(0, None)) for name, shape in self.shapes.items()
+        }
+        return self.inputs(Samples("", [], [], columns))
 
     def probabilities(self, inputs: Inputs, rows: Array) -> Array:
         used = encoders(self.plan, self.schema_, self.modalities, self.round)
@@ -85,14 +113,15 @@ class Model(Record):
             found.append(self.fusion.combine(self.fusion.inputs(evidence)))
         return np.concatenate(found)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, remarks: Sequence[str] = ()) -> None:
         """The JSON names its arrays' file and is written last, so a crash leaves a whole model."""
         arrays: dict[str, Array] = {}
+        keys: dict[int, str] = {}
 
         def plain(value: Any) -> Any:
             if isinstance(value, Record):
                 return dict(value)
-            key = str(len(arrays))
+            key = keys.setdefault(id(value), str(len(arrays)))
             arrays[key] = np.array(value, order="C")
             return [_ARRAY, key]
 
@@ -104,6 +133,11 @@ class Model(Record):
         files.write(folder / "model.json", json.dumps(about))
         for old in set(folder.glob("weights-*.safetensors")) - {folder / name}:
             old.unlink()
+        self.write_card(folder, remarks)
+
+    def write_card(self, folder: Path, remarks: Sequence[str]) -> None:
+        text = card_text(self.schema_.classes, self.counts[:-1], self.shapes, self.reading, remarks)
+        files.write(folder / "model-card.md", text)
 
     @classmethod
     def open(cls, folder: Path) -> Self:

@@ -27,8 +27,8 @@ class Network:
         self.parts = parts_of(plan, schema, []) if name == JOINT else [name]
         self._fuses = plan.joint if name == JOINT else None
         mixed = self._fuses == "inputs" and not stacks(plan, schema)
-        self._blueprints = [self._blueprint(modality, mixed) for modality in self.modalities]
-        blueprints = self._blueprints
+        self.blueprints = [self._blueprint(modality, mixed) for modality in self.modalities]
+        blueprints = self.blueprints
         if self._fuses == "inputs":
             shapes = [shape for _, shape in blueprints]
             stacked = (sum(shape[0] for shape in shapes), *max(shape[1:] for shape in shapes))
@@ -41,18 +41,18 @@ class Network:
 
     @torch.no_grad()
     def logits(self, weights: Parts, inputs: Inputs, rows: Array) -> Array:
-        module = self._load(weights).eval()
-        images = any(len(shape) == 3 for _, shape in self._blueprints)
+        module = self.load(weights).eval()
+        images = any(len(shape) == 3 for _, shape in self.blueprints)
         batches = np.array_split(rows, len(rows) // (32 if images else 256) + 1)
         logits = [self._forward(module, inputs, batch).cpu().numpy() for batch in batches]
         return np.concatenate(logits)
 
     def train(self, weights: Parts, inputs: Inputs, lesson: Lesson) -> Parts:
-        plan, module = self._plan, self._load(lesson.anchor or weights)
+        plan, module = self._plan, self.load(lesson.anchor or weights)
         parameters = [p for p in module.parameters() if p.requires_grad]
         anchors = [p.detach().clone() for p in parameters] if lesson.pull else []
         if lesson.anchor:
-            self._load(weights)
+            self.load(weights)
         optimizer = (torch.optim.Adam if plan.optimizer == "adam" else torch.optim.SGD)(
             parameters, lr=plan.learning_rate, fused=device().type != "mps"
         )
@@ -108,11 +108,15 @@ class Network:
             _tensor(
                 inputs.features(m)[rows] if name in ON_EMBEDDINGS else inputs.raw(m, rows, side)
             )
-            for m, (name, _) in zip(self.modalities, self._blueprints, strict=True)
+            for m, (name, _) in zip(self.modalities, self.blueprints, strict=True)
         ]
+        present = np.stack([inputs.present(m)[rows] for m in self.modalities], axis=1)
+        return self.apply(module, batches, _tensor(present))
+
+    @staticmethod
+    def apply(module: nn.Module, batches: list[Tensor], present: Tensor) -> Tensor:
         if isinstance(module, Joint):
-            present = np.stack([inputs.present(m)[rows] for m in self.modalities], axis=1)
-            return module.forward(batches, _tensor(present))
+            return module.forward(batches, present)
         if len(batches) > 1 and batches[0].ndim == 3:
             longest = max(batch.shape[2] for batch in batches)
             batches = [functional.interpolate(batch, longest, mode="linear") for batch in batches]
@@ -123,7 +127,7 @@ class Network:
             return {JOINT: module.last, **dict(zip(self.modalities, module.branches, strict=True))}
         return {self.name: module}
 
-    def _load(self, weights: Parts) -> nn.Module:
+    def load(self, weights: Parts) -> nn.Module:
         module = _reusable(*self._design)
         for part, piece in self._pieces(module).items():
             piece.load_state_dict({key: torch.tensor(a) for key, a in weights[part].items()})

@@ -27,9 +27,15 @@ def narrowed(embeddings: Array, shape: Shape) -> Array:
         return frame.coordinates(embeddings, shape)
     if shape.kind == "table":
         embeddings = frame.curved(embeddings, frame.TABLE_WIDTH)
+    centre, directions = directions_of(shape)
+    return (embeddings - centre) @ directions
+
+
+def directions_of(shape: Shape) -> tuple[Array, Array]:
+    """For a signal or a table: the centre, and a column for each direction."""
     length = 0 if shape.kind == "table" else 128 if shape.ragged else min(shape.length, 256)
     centre, directions = _directions(len(shape.channels), length)
-    return (embeddings - centre) @ directions[:, : shape.size]
+    return centre, directions[:, : shape.size]
 
 
 @lru_cache(maxsize=16)

@@ -36,15 +36,18 @@ class Gaussian(Record):
     known: Finite
     """The classes that have a mean."""
 
-    def logits(self, embeddings: Array, labels: Labelling) -> Array:
-        """A class without a mean ties with the best, which leaves it to other modalities."""
+    def distances(self, embeddings: Array) -> Array:
+        """(samples, classes): d."""
         points, weights = embeddings @ self.basis, 1 / self.variances
         centre = self.means[self.known].mean(axis=0)  # or float32 would lose the differences
         points, means = points - centre, self.means - centre
         distances = points**2 @ weights.T - 2 * points @ (means * weights).T
-        distances = (distances + (means**2 * weights).sum(axis=1)).clip(0) / len(self.basis)
+        return (distances + (means**2 * weights).sum(axis=1)).clip(0) / means.shape[1]
+
+    def logits(self, embeddings: Array, labels: Labelling) -> Array:
+        """A class without a mean ties with the best, which leaves it to other modalities."""
         volumes = np.log(self.variances).mean(axis=1) * labels.exclusive
-        scores = -(1 + TAIL) * np.log1p(distances / TAIL) - VOLUME * volumes
+        scores = -(1 + TAIL) * np.log1p(self.distances(embeddings) / TAIL) - VOLUME * volumes
         return labels.contrast(scores, self.known)
 
 

@@ -10,9 +10,8 @@ Sites are known by their position among the peers. `context` names the run and t
 """
 
 import secrets
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Self
+from collections.abc import Collection, Mapping, Sequence
+from typing import Self, TypeVar
 
 import numpy as np
 from Crypto.Protocol.SecretSharing import Shamir
@@ -26,6 +25,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from fedsift.protocol import Advert
 from fedsift.records import Array, Record
 
+K = TypeVar("K")
 SEED = 16
 ENVELOPE = 2 * SEED + 16
 _NONCE = bytes(12)
@@ -37,10 +37,27 @@ def threshold_of(peers: int, fewest: int) -> int:
     return max(peers - peers // 3, fewest)
 
 
-def common(adverts: Iterable[Advert], fewest: int) -> set[str]:
-    """The modalities that so many of these sites have. A total of any other would hide too few."""
-    holders = Counter(name for advert in adverts for name in set(advert.modalities))
-    return {name for name, count in holders.items() if count >= fewest}
+def willing(fewest: Mapping[K, int]) -> list[K]:
+    """The largest set of sites in which each has as many peers as its owner asks for."""
+    sites = [*fewest]
+    while (kept := [site for site in sites if fewest[site] <= len(sites)]) != sites:
+        sites = kept
+    return sites
+
+
+def contributors(adverts: Mapping[int, Advert]) -> dict[str, list[int]]:
+    """Who adds each modality. To count a site that holds it back would leave the rest exposed."""
+    names = {name for advert in adverts.values() for name in advert.modalities}
+    return {
+        name: willing({at: each.fewest for at, each in adverts.items() if name in each.modalities})
+        for name in names
+    }
+
+
+def exposed(adverts: Mapping[int, Advert], survivors: Collection[int]) -> dict[int, str]:
+    """The survivors that have too few peers left in some modality, and that modality."""
+    left = {name: {*sites} & {*survivors} for name, sites in contributors(adverts).items()}
+    return {at: m for m, sites in left.items() for at in sites if len(sites) < adverts[at].fewest}
 
 
 class Seeds(Record):
@@ -56,9 +73,9 @@ class Seeds(Record):
         cipher, pairs, own = (secrets.token_bytes(SEED) for _ in range(3))
         return cls(context=context, cipher=cipher, pairs=pairs, own=own)
 
-    def advert(self, modalities: list[str]) -> Advert:
+    def advert(self, modalities: list[str], fewest: int) -> Advert:
         cipher, pairs = (_public(seed) for seed in (self.cipher, self.pairs))
-        return Advert(cipher_key=cipher, mask_key=pairs, modalities=modalities)
+        return Advert(cipher_key=cipher, mask_key=pairs, modalities=modalities, fewest=fewest)
 
     def envelopes(self, me: int, peers: Sequence[Advert], threshold: int) -> list[bytes]:
         """One for each peer, and one for this site itself."""

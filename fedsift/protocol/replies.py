@@ -194,6 +194,10 @@ class FinalScores(Scores):
     """(true, predicted) counts; with several labels per sample, (class, true, predicted)."""
     histograms: Finite
     """(class, is that class, bin) counts of the predicted probability."""
+    gained: Natural | None = None
+    """The samples that the model gets right, and training alone does not."""
+    design_effect: Annotated[float, Field(ge=1, le=limits.BUDGET)] = 1.0
+    """How many test samples are worth an independent one, where patients have several."""
     rho: Annotated[float, Field(ge=0)] = 0.0
     """From a visitor under epsilon, whose counts are all zero: the privacy spent here."""
 
@@ -211,6 +215,7 @@ class Advert(Reply):
     cipher_key: _Key
     mask_key: _Key
     modalities: Annotated[list[Name], Field(max_length=limits.MODALITIES)]
+    fewest: Annotated[int, Field(ge=2, le=limits.SUMMED_SITES)]
     signature: bytes = b""
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fedsift import files
-from fedsift.report import charts, comparison, words
+from fedsift.report import charts, comparison, verdict, words
 from fedsift.report.outputs import read_run
 from fedsift.report.site import site_answer
 
@@ -21,11 +21,15 @@ _pages.filters |= {
     "size": words.size,
     "points": words.points,
     "privacy": words.privacy,
+    "recalls": verdict.recalls,
 }
 
 
 def write_site_report(store: Path) -> Path:
     results = files.read_json(store / "results.json")
+    results["lifetime"] = (store / "privacy.json").exists() and files.read_json(
+        store / "privacy.json"
+    )
     page = _pages.get_template("site.html")
     files.write(
         store / "report.html", page.render(site=results, answer=site_answer(results), charts=charts)

@@ -10,6 +10,7 @@ from typing import Any
 from fedsift import files
 from fedsift.errors import UserError
 from fedsift.files import read_json
+from fedsift.report.verdict import gain_interval, gain_words, missed_words
 from fedsift.report.words import percent, size
 
 _IN_EVERY_ENTRY = {"round", "accuracy", "answered", "bytes_up", "bytes_down", "troubles"}
@@ -23,38 +24,51 @@ class Run:
     groups: dict[str, Any]
 
     def answer(self) -> str:
-        name = self.groups["strategy"]
-        if self.summary is None:
+        return " ".join(filter(None, (self.headline(), self.details())))
+
+    def headline(self) -> str:
+        name, summary = self.groups["strategy"], self.summary
+        if summary is None:
             latest = self.history[-1]
-            accuracy = percent(latest["accuracy"])
-            return (
-                f"{name} has not finished: after round {latest['round']}, accuracy is {accuracy}."
-            )
-        summary, sites = self.summary, len(self.summary["sites"])
-        if not sites:
+            so_far = percent(latest["accuracy"])
+            return f"{name} has not finished: after round {latest['round']}, accuracy is {so_far}."
+        if not (sites := self.sites()):
             return "No site has visited yet."
-        up, down = (size(summary[key] / sites) for key in ("bytes_up", "bytes_down"))
-        cost = f"{up} sent and {down} received per site"
-        if all(site["n_test"] is None for site in summary["sites"].values()):
-            return f"{_overall(summary)}, for {cost}. Only each site knows its own score."
+        if all(site["n_test"] is None for site in sites):
+            return _overall(summary) + missed_words(summary)
         if summary["accuracy"] is None:
-            return f"{name} trained {sites} sites for {cost}, but none has scored test samples."
-        gains = [site["gain"] for site in self.sites() if site["gain"] is not None]
-        better, worse = sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
-        unlabelled = [site for site in self.sites() if not site["n_train"] and site["n_test"]]
-        right = sum((site["accuracy"] or 0) * site["n_test"] for site in unlabelled)
-        unlabelled = [site for site in unlabelled if site["accuracy"] is not None]
-        without = percent(right / sum(site["n_test"] for site in unlabelled)) if unlabelled else ""
-        if not gains:
-            return f"With {name}, accuracy is {without} at sites without labels, for {cost}."
-        compared = [site for site in self.sites() if site["gain"] is not None]
+            return f"{name} trained {len(sites)} sites, but none has scored test samples."
+        if not (compared := [site for site in sites if site["gain"] is not None]):
+            said = (
+                f"With {name}, accuracy is {percent(summary['accuracy'])} at sites without labels."
+            )
+            return said + missed_words(summary)
+        accuracy, alone = _accuracy(compared), summary["alone_accuracy"]
         tested = sum(site["n_test"] for site in compared)
-        accuracy = percent(sum(site["accuracy"] * site["n_test"] for site in compared) / tested)
+        gain = gain_words(accuracy - alone, gain_interval(summary | {"accuracy": accuracy}, tested))
         return (
-            f"With {name}, accuracy is {accuracy}, against"
-            f" {percent(summary['alone_accuracy'])} for training alone: {better} of"
-            f" {sites - len(unlabelled)} sites gained and {worse or 'none'} lost, for {cost}."
-        ) + f" At the {len(unlabelled)} without labels it is {without}." * bool(unlabelled)
+            f"With {name}, accuracy is {percent(accuracy)}, against {percent(alone)} for training"
+            f" alone: {gain}.{missed_words(summary)}"
+        )
+
+    def details(self) -> str:
+        if not (self.summary and (sites := self.sites())):
+            return ""
+        up, down = (size(self.summary[key] / len(sites)) for key in ("bytes_up", "bytes_down"))
+        said = [f"Each site sent {up} and received {down}, on average."]
+        if all(site["n_test"] is None for site in sites):
+            return f"{said[0]} Only each site knows its own score."
+        if ranges := [site["gain_interval"] for site in sites if site["gain"] is not None]:
+            better, worse = sum(low > 0 for low, _ in ranges), sum(high < 0 for _, high in ranges)
+            counted = (
+                f"Beyond chance, {better} of {len(ranges)} sites gained and {worse or 'none'} lost."
+            )
+            said.insert(0, counted)
+            if blind := [s for s in sites if s["gain"] is None and s["accuracy"] is not None]:
+                said.insert(
+                    1, f"At the {len(blind)} without labels it is {percent(_accuracy(blind))}."
+                )
+        return " ".join(said)
 
     def sites(self) -> list[dict[str, Any]]:
         """From the smallest gain to the largest; sites with no score come last."""
@@ -62,7 +76,8 @@ class Run:
         for name, site in (self.summary or {"sites": {}})["sites"].items():
             alone = site["alone_accuracy"]
             gain = None if alone is None else site["accuracy"] - alone
-            found.append({**site, "name": name, "gain": gain})
+            interval = None if alone is None else gain_interval(site, site["n_test"])
+            found.append({**site, "name": name, "gain": gain, "gain_interval": interval})
         return sorted(found, key=lambda site: (site["gain"] is None, site["gain"] or 0))
 
     def curve(self) -> list[tuple[float, float]]:
@@ -94,14 +109,21 @@ class Run:
         return [dict(trouble, rounds=numbers) for trouble, numbers in rounds.items()]
 
 
+def _accuracy(sites: list[dict[str, Any]]) -> float:
+    right = sum(site["accuracy"] * site["n_test"] for site in sites)
+    return float(right / sum(site["n_test"] for site in sites))
+
+
 def _overall(summary: dict[str, Any]) -> str:
     """Of a deployed run with a secure sum or noise."""
     accuracy, alone = summary["accuracy"], summary["alone_accuracy"]
     if accuracy is None:
-        return f"{summary['strategy']} has served {len(summary['sites'])} sites"
+        return f"{summary['strategy']} has served {len(summary['sites'])} sites."
     if summary["privacy"]["epsilon"]:
-        return f"By noisy counts, the shared model's accuracy is about {percent(accuracy)}"
-    return f"Accuracy is {percent(accuracy)}, against {percent(alone)} for training alone"
+        return f"By noisy counts, the shared model's accuracy is about {percent(accuracy)}."
+    interval = summary.get("gain_interval")
+    gain = f": {gain_words(accuracy - alone, interval)}" if interval else ""
+    return f"Accuracy is {percent(accuracy)}, against {percent(alone)} for training alone{gain}."
 
 
 def read_run(out: Path) -> Run:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from fedsift.report.words import percent, points
+from fedsift.report.verdict import gain_interval, gain_words, missed_words
+from fedsift.report.words import percent
 
 
 def site_answer(site: dict[str, Any]) -> str:
@@ -10,6 +11,7 @@ def site_answer(site: dict[str, Any]) -> str:
         return "The model is ready. This site has no test samples to score it on."
     scored = f"The model gets {percent(site['accuracy'])} of {site['n_test']} test samples right"
     if (alone := site["alone_accuracy"]) is None:
-        return f"{scored}. With no labels to train on, this site would have had no model alone."
-    gain = points(site["accuracy"] - alone)
-    return f"{scored}, against {percent(alone)} for training alone: {gain} points."
+        lone = "With no labels to train on, this site would have had no model alone."
+        return f"{scored}.{missed_words(site)} {lone}"
+    gain = gain_words(site["accuracy"] - alone, gain_interval(site, site["n_test"]))
+    return f"{scored}, against {percent(alone)} for training alone: {gain}.{missed_words(site)}"

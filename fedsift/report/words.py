@@ -55,3 +55,11 @@ def privacy(about: Mapping[str, Any]) -> str:
     ]
     windows = "Overlapping windows are separate samples, so a recording or its wearer has less."
     return " ".join(said + [windows] * (about["unit"] != "group"))
+
+
+def shared_model(strategy: str, sites: int) -> str:
+    """For its card."""
+    return (
+        f"This is the shared model of {sites} sites, made by {strategy}. The report's scores are"
+        " of the sites' own models, not of this one. Fit it to a site with fedsift adapt."
+    )

@@ -2,19 +2,21 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedsift import files, metrics, protocol
+from fedsift import files, intervals, metrics, protocol
 from fedsift.errors import RunError
+from fedsift.models.familiar import Familiar
 from fedsift.models.fusion import Linear
 from fedsift.models.model import Model
 from fedsift.protocol import Description, FinalScores, Schema
 from fedsift.records import Record
+from fedsift.report import words
 from strategies.loop.enrolment import Groupings
 from strategies.loop.notes import notes
 from strategies.loop.session import Session
@@ -65,6 +67,10 @@ def close(session: Session) -> dict[str, FinalScores]:
 def adds_up(schema: Schema, site: Description, scores: FinalScores) -> bool:
     count, classes = site.n_test, len(schema.classes)
     first = np.eye(1, classes, dtype=bool)
+    lead, most = (
+        scores.correct - scores.alone_correct,
+        min(scores.correct, count - scores.alone_correct),
+    )
     one_sample = schema.labelling.confusion(first, first)
     return (
         scores.confusion.shape == one_sample.shape
@@ -74,6 +80,7 @@ def adds_up(schema: Schema, site: Description, scores: FinalScores) -> bool:
         and scores.histograms.sum() == count * classes
         and max(scores.correct, scores.alone_correct, scores.majority_correct, scores.rare) <= count
         and scores.rare_correct <= scores.rare
+        and (scores.gained is None or max(lead, 0) <= scores.gained <= most)
     )
 
 
@@ -122,6 +129,7 @@ def scored(
             else None,
             "bytes_up": traffic[name].up,
             "bytes_down": traffic[name].down,
+            "gain_interval": gain_interval([(own, about.n_test)] if own and about.n_train else []),
         } | ({"n_unlabelled": about.n_unlabelled} if about.n_unlabelled else {})
 
     tested = sum(sites[name].n_test for name in scores)
@@ -134,12 +142,30 @@ def scored(
         "rare_recall": metrics.ratio(total("rare_correct"), total("rare")),
         "majority_accuracy": metrics.ratio(total("majority_correct"), comparable),
         "alone_accuracy": metrics.ratio(total("alone_correct"), comparable),
+        "gain_interval": gain_interval(
+            [(each, sites[name].n_test) for name, each in scores.items() if sites[name].n_train]
+        ),
+        "design_effect": _design_effect([(each, sites[n].n_test) for n, each in scores.items()]),
         "bytes_up": sum(each.up for each in traffic.values()),
         "bytes_down": sum(each.down for each in traffic.values()),
         "sites": {name: site(name) for name in sorted(sites)},
         "classes": schema.classes,
         "confusion": confusion.tolist(),
     }
+
+
+def gain_interval(sites: Sequence[tuple[FinalScores, int]]) -> intervals.Interval | None:
+    """Over these sites' test samples together, from each one's scores and their number."""
+    if not (tested := sum(count for _, count in sites)):
+        return None
+    right, alone = sum(s.correct for s, _ in sites), sum(s.alone_correct for s, _ in sites)
+    each = [min(s.correct, n - s.alone_correct) if s.gained is None else s.gained for s, n in sites]
+    return intervals.gain(tested, right, alone, sum(each), _design_effect(sites))
+
+
+def _design_effect(sites: Sequence[tuple[FinalScores, int]]) -> float:
+    weighted = sum(scores.design_effect * count for scores, count in sites)
+    return max(weighted / max(sum(count for _, count in sites), 1), 1.0)
 
 
 def save_shared_model(session: Session) -> None:
@@ -166,7 +192,14 @@ def save_shared_model(session: Session) -> None:
         experts={},
         fusion=Linear.plain(used, len(schema.classes), schema.labelling),
     )
-    session.hooks.shared_model(state, plain).save(session.journal.out / "model")
+    model = session.hooks.shared_model(state, plain)
+    if not model.familiar:
+        nothing, no_sides = model.no_samples(), np.zeros((0, 1), bool)
+        familiar = {m: Familiar.without_sums(nothing, m, no_sides, True) for m in model.modalities}
+        model = model.but(familiar=familiar)
+    model.save(
+        session.journal.out / "model", [words.shared_model(session.hooks.name, len(state.members))]
+    )
 
 
 def save_groupings(out: Path, strategy: str, members: int, groupings: Groupings) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from fedsift import chunks
-from fedsift.data.samples import Column, Samples
 from fedsift.frame import floored
 from fedsift.models.fusion import Linear
 from fedsift.models.head import Head
@@ -53,11 +52,10 @@ def from_sums(plain: Model, pools: Mapping[str, Pool], advice: dict[str, float])
 
 def unfitted(model: Model) -> Model:
     """The model of a site with no samples, from the first sums of each modality."""
-    shapes = model.schema_.modalities
-    columns = {name: Column(shapes[name].kind, np.full(0, None)) for name in model.modalities}
-    nothing = Inputs(Samples("", [], [], columns), model.schema_, model.reading, model.scales)
+    nothing = model.no_samples()
     learner = learner_for(model, nothing, nothing)
-    return model.but(experts=learner.from_sums()[0], fusion=learner.blend())
+    familiar = {name: learner.familiar(name) for name in model.modalities}
+    return model.but(experts=learner.from_sums()[0], fusion=learner.blend(), familiar=familiar)
 
 
 def _distance(pooled: Pooled, modality: str, inputs: Inputs, unlabelled: Inputs) -> float:

@@ -32,6 +32,8 @@ class CrossValidation(NamedTuple):
     """(judged, modalities, 2, classes), each from experts that were fitted without its fold."""
     apart: set[str]
     """The modalities in which the others' class means mislead the site. It keeps its own."""
+    distances: Array
+    """(judged, modalities, sides): from each Gaussian's means, likewise."""
 
 
 class Knowledge:
@@ -90,6 +92,7 @@ class Knowledge:
         fold, names = folds(self.targets), self.modalities
         found = np.zeros((len(self.judged), len(names), 2, self.targets.shape[1]), "f4")
         own = np.zeros_like(found[:, :, 0])
+        distances = np.zeros((*own.shape[:2], self.labels.sides(self.targets[:0]).shape[1]), "f4")
         for each in np.unique(fold[self.judged]):
             beliefs, models = self.beliefs(fold != each), self._own(fold != each)
             inside = fold[self.judged] == each
@@ -99,6 +102,9 @@ class Knowledge:
                 alone = Posterior(gaussian=belief and belief._replace(apart=True).gaussian())
                 found[inside, index] = usual.logits(*asked)
                 own[inside, index] = alone.logits(*asked)[:, 0]
+                if alone.gaussian:
+                    points = self.inputs.embeddings(name)[self.judged[inside]]
+                    distances[inside, index] = alone.gaussian.distances(points)
         apart = set()
         for index, name in enumerate(names):
             changes = 1.0 * self._hits(own[:, index]) - self._hits(found[:, index, 0])
@@ -106,7 +112,7 @@ class Knowledge:
             if changes.sum() > APART * np.abs(changes).sum() ** 0.5:
                 apart.add(name)
                 found[:, index, 0] = own[:, index]
-        return CrossValidation(found, apart)
+        return CrossValidation(found, apart, distances)
 
     def _hits(self, scores: Array) -> Array:
         found = self.labels.probabilities(SHARPNESS * scores + self.class_prior(uniform=False))

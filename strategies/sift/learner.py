@@ -10,6 +10,7 @@ from fedsift import chunks, metrics
 from fedsift.data.splits import last_fifth
 from fedsift.frame import standardise
 from fedsift.models.encoders import Encoder, Lesson, Parts
+from fedsift.models.familiar import Familiar, Own, Spread
 from fedsift.models.fusion import Evidence
 from fedsift.models.inputs import Inputs
 from fedsift.models.model import Fusion, Model, gather
@@ -28,7 +29,7 @@ class SiftLearner(Learner):
     def __init__(
         self, site: str, inputs: Inputs, unlabelled: Inputs, plan: Plan, pooled: dict[str, Pooled]
     ) -> None:
-        super().__init__(site, inputs, plan, {})
+        super().__init__(site, inputs, unlabelled, plan, {})
         self._pooled, self._known = pooled, Knowledge(inputs, self.targets, pooled)
         self.judged, self._held_out = self._known.judged, last_fifth(self.targets)
         self._classes, self._uniform = self.targets.shape[1], plan.prior == "uniform"
@@ -55,6 +56,20 @@ class SiftLearner(Learner):
     def model(self, weights: Parts, fusion: Fusion, round: int) -> Model:
         model = super().model(weights, fusion, round)
         return model.but(experts=self.from_sums()[0], pooled=self._with_own, advice=self.advice)
+
+    def familiar(self, modality: str) -> Familiar:
+        if not (gaussian := self.from_sums()[0][modality].gaussian):
+            return super().familiar(modality)
+        prior, own, *_ = self._known.whole[0][modality]
+        within = (prior.freedom * prior.within + own.scatter) / max(prior.freedom + own.freedom, 1)
+        samples = (prior.counts + own.counts).sum() / (
+            1 if self.labels.exclusive else self._classes
+        )
+        at = self._known.modalities.index(modality)
+        has = self._known.present[:, at]
+        rows, held_out = self.judged[has], self._known.cross_validation.distances[has, at]
+        mine = Own(self.inputs, modality, rows, self.labels.sides(self.targets[rows]))
+        return Familiar.around(gaussian, Spread(within, prior.between, samples), mine, held_out)
 
     @cached_property
     def _with_own(self) -> dict[str, list[Pooled]]:

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from fedsift.models.encoders import Encoder, Lesson, Parts
+from fedsift.models.familiar import Familiar
 from fedsift.models.fusion import ENCODER, Evidence, Forest, Linear
 from fedsift.models.inputs import Inputs
 from fedsift.models.model import Fusion, Model, gather
@@ -18,8 +19,14 @@ from strategies.maths import shapley
 
 class Learner:
     def __init__(
-        self, site: str, inputs: Inputs, plan: Plan, head_starts: dict[str, HeadStart]
+        self,
+        site: str,
+        inputs: Inputs,
+        unlabelled: Inputs,
+        plan: Plan,
+        head_starts: dict[str, HeadStart],
     ) -> None:
+        self.unlabelled = unlabelled
         self.site, self.inputs, self.plan, self.head_starts = site, inputs, plan, head_starts
         self.labels = inputs.schema.labelling
         self.targets = inputs.samples.targets(inputs.schema.classes)
@@ -28,6 +35,7 @@ class Learner:
         self.advice: dict[str, float] = {}
         self.log_prior = self.labels.log_prior(self.targets)
         self.prior = self.log_prior * (plan.prior == "local")
+        self._familiar: dict[str, Familiar] = {}
 
     def having(self, encoder: Encoder) -> Array:
         """Which samples have any of the encoder's modalities."""
@@ -81,6 +89,16 @@ class Learner:
             fusion=fusion,
         )
 
+    def familiar(self, modality: str) -> Familiar:
+        """No encoder has a part in it, so it is fitted once."""
+        if modality not in self._familiar:
+            inputs, sides = self.inputs, self.labels.sides(self.targets)
+            if not len(sides):
+                inputs, sides = self.unlabelled, np.ones((len(self.unlabelled.samples), 1), bool)
+            uniform = self.plan.prior == "uniform"
+            self._familiar[modality] = Familiar.without_sums(inputs, modality, sides, uniform)
+        return self._familiar[modality]
+
     def rehearse(self) -> Array | None:
         """Numbers for the strategy to review at enrolment: at most 96, about training samples."""
         return None
@@ -112,6 +130,12 @@ class Fit:
 
     def model(self) -> Model:
         return self.learner.model(self.weights, self.fusion, self.round)
+
+    def finished(self) -> Model:
+        """With what only its users need, which is not worth fitting in every round."""
+        learner, model = self.learner, self.model()
+        counts = [*learner.targets.sum(axis=0).tolist(), len(learner.targets)]
+        return model.but(familiar={m: learner.familiar(m) for m in model.modalities}, counts=counts)
 
     def losses(self) -> list[float]:
         return [self.learner.loss(self.evidence, index) for index in range(len(self.used))]

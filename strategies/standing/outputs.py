@@ -11,7 +11,7 @@ import numpy as np
 from fedsift import files
 from fedsift.protocol import FinalScores, Schema
 from fedsift.records import Array
-from fedsift.report import write_report
+from fedsift.report import words, write_report
 from fedsift.transport import Roll
 from strategies.loop import results
 from strategies.loop.link import left_out
@@ -70,7 +70,8 @@ class Outputs:
             shutil.rmtree(federation.out / "model", ignore_errors=True)
         else:
             plain = blank_model(schema, federation.plan, federation.reading, sorted(pools))
-            from_sums(plain, pools, advice).save(federation.out / "model")
+            about = words.shared_model(federation.strategy.name, len(federation.members))
+            from_sums(plain, pools, advice).save(federation.out / "model", [about])
         self._modelled = made_of
 
     def _summary(self, schema: Schema) -> dict[str, Any]:

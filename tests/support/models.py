@@ -24,3 +24,12 @@ def wide():
 def batch_norm(shape, classes):
     pool = [nn.AdaptiveAvgPool1d(1), nn.Flatten()]
     return nn.Sequential(nn.Conv1d(shape[0], 8, 3), *pool, nn.BatchNorm1d(8), nn.Linear(8, classes))
+
+
+class Branching(nn.Linear):
+    def forward(self, signals):
+        return super().forward(signals.mean(2) if signals.sum() > 0 else signals.amax(2))
+
+
+def branching(shape, classes):
+    return Branching(shape[0], classes)

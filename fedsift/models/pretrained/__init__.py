@@ -31,7 +31,7 @@ class Pretrained:
         try:
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(0)  # layers that a checkpoint lacks must be equal at every site
-                self._loaded = loaded = _LOADERS[kind](name, legacy)
+                self.loaded = loaded = _LOADERS[kind](name, legacy)
         except (OSError, ValueError, RuntimeError) as error:
             raise UserError(
                 f"The {kind} embedder '{name}' cannot be loaded: {_why(error)}"
@@ -46,7 +46,7 @@ class Pretrained:
         """Nothing is padded to fit a batch, so no sample depends on its neighbours."""
         if self._kind == "text":
             return self._texts(values)
-        preprocessing = self._loaded.preprocessing
+        preprocessing = self.loaded.preprocessing
         if self._kind == "audio":
             sounds = (read_audio(sound, preprocessing["rate"]) for sound in values)
             return np.concatenate([self._run(sound) for sound in sounds])
@@ -61,7 +61,7 @@ class Pretrained:
     def _texts(self, texts: Sequence[str]) -> Array:
         """Each distinct text once, together with others of just as many tokens."""
         distinct, by_length = list(dict.fromkeys(texts)), defaultdict(list)
-        pieces = self._loaded.split(distinct)
+        pieces = self.loaded.split(distinct)
         for at, piece in enumerate(pieces):
             by_length[_TOKENS if isinstance(piece, str) else len(piece)].append(at)
         batches = [
@@ -82,11 +82,11 @@ class Pretrained:
     @torch.inference_mode()
     def _run(self, batch: Any) -> Array:
         if self._kind == "image":
-            mean, std = (np.array(self._loaded.preprocessing[k], "f4") for k in ("mean", "std"))
+            mean, std = (np.array(self.loaded.preprocessing[k], "f4") for k in ("mean", "std"))
             normalised = (batch.astype("f4") / 255 - mean) / std
             batch = torch.from_numpy(normalised).permute(0, 3, 1, 2).contiguous().to(device())
         with torch.autocast(device().type, self._autocast, enabled=self._autocast is not None):
-            return self._loaded.forward(batch).flatten(1).float().cpu().numpy()
+            return self.loaded.forward(batch).flatten(1).float().cpu().numpy()
 
 
 def _on_each_core(work: Callable[[Any], Array], items: Iterable[Any]) -> list[Array]:

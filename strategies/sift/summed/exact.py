@@ -77,7 +77,7 @@ class Exact(Course):
                 bound = (self.found["means"][name, "variances"][1] / self._unit(name) ** 2).sum()
                 lead, step = min(LEADING, width), (4 * self._excess(name) + 1e-6 * bound) / 2**24
                 own = {
-                    "trust": Field((self.sides,), 32, 2.0**-16),
+                    "trust": Field((1,), 48, 2.0**-16),
                     "products": Field((lead * (lead + 1) // 2 + width - lead,), 24, step + 1e-30),
                 }
             found |= {(name, what): field for what, field in own.items()}
@@ -133,7 +133,7 @@ class Exact(Course):
         gaps = (sums.means - self._centres(name, self.found)) / self._unit(name) @ self._axes(name)
         products, lead = (gaps.T * own.trust) @ gaps, min(LEADING, len(gaps.T))
         kept = np.r_[products[np.triu_indices(lead)], products.diagonal()[lead:]]
-        return {"trust": own.trust, "products": kept}
+        return {"trust": own.trust.sum(keepdims=True), "products": kept}
 
     def results(self, outcome: Outcome, labelled: bool) -> Arrays:
         if self.stage == "trials":

@@ -87,8 +87,8 @@ class Noisy(Course):
         return whole * SHARES[stage] / sum(SHARES[each] for each in self.stages)
 
     def sensitivity(self, stage: str) -> float:
-        """In levels. Rounding can move each number by one more."""
-        return float(LEVELS + self.format(stage).length ** 0.5)
+        """In levels, with room for float32, and for rounding to move each number by one more."""
+        return float(1.001 * LEVELS + self.format(stage).length ** 0.5)
 
     def sigma(self, stage: str) -> float:
         """In levels: the noise that a total must hold."""

@@ -11,7 +11,8 @@ from fedsift import files, limits, protocol, schema
 from fedsift.data.checks import NO_LABELS
 from fedsift.errors import UserError
 from fedsift.policy import budget_of
-from fedsift.report import write_report
+from fedsift.privacy.masking import willing
+from fedsift.report import words, write_report
 from fedsift.report.tracker import Tracker
 from fedsift.settings import Config, Settings
 from strategies.loop import run as loop
@@ -23,7 +24,7 @@ from strategies.loop.state import Member, State, Summing
 from strategies.sift.summed.exact import Exact
 from strategies.sift.summed.noisy import Noisy
 from strategies.sift.summed.summary import summarise
-from strategies.sift.summed.summing import Adder, willing
+from strategies.sift.summed.summing import Adder
 
 log = logging.getLogger("fedsift")
 CLASSES_NEEDED = (
@@ -50,9 +51,11 @@ def run(hooks: Hooks, settings: Settings, config: Config, grid: Grid, out: Path)
             adder.next_total()
             log.info("The sum of %s has %d sites.", stage, progress.totals[-1].sites)
         _serve(adder)
-        if model := course.shared_model():
-            model.save(out / "model")
         summary = summarise(hooks.name, adder)
+        sites, hidden = summary["privacy"]["contributors"], words.privacy(summary["privacy"])
+        remarks = words.shared_model(hooks.name, sites), hidden
+        if model := course.shared_model():
+            model.save(out / "model", remarks)
         save_groupings(out, hooks.name, len(adder.state.members), {})
         entry = {"accuracy": summary["accuracy"], "answered": len(progress.served), "close": True}
         journal.write(adder.state, 0, entry)

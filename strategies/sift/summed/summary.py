@@ -68,6 +68,7 @@ def spent(privacy: Privacy, rho: float, sites: Iterable[Description]) -> dict[st
 
 
 def _from_total(total: FinalScores, tested: int, comparable: int) -> dict[str, Any]:
+    """No site's share of the gain is known, so its interval is the widest that the totals allow."""
     return {
         "accuracy": metrics.ratio(total.correct, tested),
         "macro_f1": metrics.macro_f1(total.confusion),
@@ -75,6 +76,7 @@ def _from_total(total: FinalScores, tested: int, comparable: int) -> dict[str, A
         "rare_recall": metrics.ratio(total.rare_correct, total.rare),
         "majority_accuracy": metrics.ratio(total.majority_correct, comparable),
         "alone_accuracy": metrics.ratio(total.alone_correct, comparable),
+        "gain_interval": results.gain_interval([(total, tested)] * (tested == comparable)),
         "confusion": total.confusion.tolist(),
     }
 

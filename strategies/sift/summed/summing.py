@@ -1,7 +1,7 @@
 """The coordinator's side of one sum. Each exchange is saved, so a resumed run asks the same."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -144,7 +144,7 @@ class Adder:
         }
         needed = max(min(fewest.values(), default=2), math.ceil(self.settings.quorum * len(fewest)))
         adverts = self.ask(fewest, lambda _: request, protocol.Advert, 2**16, needed)
-        if not (names := willing({name: fewest[name] for name in adverts})):
+        if not (names := masking.willing({name: fewest[name] for name in adverts})):
             raise TooFewError("Too few sites are here for their `min-sites`. Add --resume later.")
         now, keys = self.progress.current, self.link.roll.credentials
         now.threshold = masking.threshold_of(len(names), max(fewest[name] for name in names))
@@ -156,16 +156,13 @@ class Adder:
     def _check_modalities(self, came: list[str]) -> None:
         """Sites would refuse to confirm, and then could not be asked again."""
         now = self.progress.current
-        for fewest in {self.state.members[name].description.fewest_sites for name in came}:
-            before, after = (
-                masking.common((peer.advert for peer in now.peers if peer.name in names), fewest)
-                for names in (now.envelopes, came)
+        sharers = {at: p.advert for at, p in enumerate(now.peers) if p.name in now.envelopes}
+        survivors = [at for at in sharers if now.peers[at].name in came]
+        for at, modality in masking.exposed(sharers, survivors).items():
+            raise TooFewError(
+                f"Fewer than {sharers[at].fewest} sites with {modality!r} are left in the sum. When"
+                " the others are back, add --resume."
             )
-            if lost := before - after:
-                raise TooFewError(
-                    f"Fewer than {fewest} sites with {min(lost)!r} are left in the sum. When the"
-                    " others are back, add --resume."
-                )
 
     def _candidates(self) -> list[str]:
         """Each sum's range is set by the one before, so a site that missed that has no part."""
@@ -247,11 +244,3 @@ class Adder:
         if over:
             self.journal.trouble(site, "dropped out", "its budget is too small for the next sum")
         return not over
-
-
-def willing(fewest: Mapping[str, int]) -> list[str]:
-    """The largest set of sites in which each has as many peers as its owner asks for."""
-    names = sorted(fewest)
-    while (kept := [name for name in names if fewest[name] <= len(names)]) != names:
-        names = kept
-    return names
