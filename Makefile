@@ -4,17 +4,24 @@ BIN := .venv/bin
 # The tests start many processes. Only the modules that they import are compiled, and only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test
+.PHONY: demo test test-all lint pytest
 
 demo: .venv/installed
 	$(BIN)/fedsift run
 
-test: .venv/installed-dev
+test: lint pytest
+
+test-all:
+	$(MAKE) test TESTS=--all
+
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+
+pytest: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(TESTS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
