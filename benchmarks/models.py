@@ -1,4 +1,7 @@
-"""Unfamiliar samples, and exported models: python -m benchmarks.models DATA unfamiliar|export"""
+"""Unfamiliar samples, and exported models.
+
+OMP_NUM_THREADS=1 python -m benchmarks.models DATA unfamiliar|export
+"""
 
 import sys
 import tempfile
@@ -101,6 +104,8 @@ def unfamiliar(data: Path) -> Rows:
 def exported(data: Path) -> Rows:
     import onnxruntime
 
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
     tasks = [(task, "sift") for task in ("demo", "har", "dsa", "myo", "heart", "wisdm", "busi")]
     for task, strategy in [*tasks, ("busi", "sift, float32"), ("har", "fedavg")]:
         out, sites = trained(task, strategy, data)
@@ -108,7 +113,7 @@ def exported(data: Path) -> Rows:
         model, opened = fedsift.load(folder), Model.open(folder)
         with tempfile.TemporaryDirectory() as scratch:
             length = export(folder, path := Path(scratch, "model.onnx"))
-            session = onnxruntime.InferenceSession(path)
+            session = onnxruntime.InferenceSession(path, options)
         ours, theirs, single = [], [], []
         for site in sites.values():
             if set(site.columns) == set(model.modalities):
@@ -143,9 +148,9 @@ def _milliseconds(
 ) -> float:
     times = []
     for sample in samples:
-        began = time.perf_counter()
+        began = time.process_time()
         answer(sample)
-        times.append(1000 * (time.perf_counter() - began))
+        times.append(1000 * (time.process_time() - began))
     return median(times)
 
 

@@ -48,6 +48,7 @@ class Preview:
         unheld = home.policy.model_copy(update={"hold": False, "budget_up": "none"})
         role = Guarded if study.privacy else Site
         self._site = role(replace(home, store=scratch, policy=unheld), Store(scratch, study.run))
+        self._site.previewed = True
         self._study, self._plan, self._full = study, study.plan, full
 
     def lines(self) -> Iterator[str]:
@@ -75,7 +76,8 @@ class Preview:
 
     def _asked(self) -> Iterator[str]:
         study, privacy, reading = self._study, self._study.privacy, self._study.reading
-        yield f"The study runs {study.strategy!r} with up to {study.rounds} rounds."
+        rounds = f"up to {study.rounds}" if study.rounds else "no"
+        yield f"The study runs {study.strategy!r} with {rounds} rounds."
         masks = "only totals" if privacy and privacy.secure_sum else "this site's own numbers"
         noise = "with no noise"
         if privacy and privacy.epsilon:

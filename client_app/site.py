@@ -36,6 +36,8 @@ log = logging.getLogger("fedsift")
 
 class Site:
     ANSWERS: ClassVar[tuple[type[protocol.Request], ...]] = protocol.ROUNDS
+    previewed = False
+    """Its replies are only shown, so it does not say that it sent them."""
     unlisted = ""
     """What its owner should know, if the study's classes leave samples out."""
     _closed: tuple[Model, protocol.FinalScores] | None = None
@@ -49,7 +51,7 @@ class Site:
         reply: protocol.Reply = getattr(self, type(request).__name__.lower())(request)
         plan = self._setup.plan if isinstance(request, protocol.Step) else None
         packed = self._release.send(request, received, reply, plan, bool(study.privacy))
-        if not self._home.peers:
+        if not (self._home.peers or self.previewed):
             results.say_sent(reply, len(packed), study.privacy)
         if self._closed:
             (model, scores), self._closed = self._closed, None

@@ -54,7 +54,8 @@ def test_a_coordinator_must_keep_to_the_approved_study(signals, capsys, monkeypa
 def test_a_preview_shows_the_sums_before_masks_and_noise(capsys, guard):
     data = wards(a=ward(0))
     cli(capsys, "init", "study", "--data", data, "--set", guard, "--set", "classes=septic,stable")
-    status, shown, _ = cli(capsys, "preview", "study", "--data", Path(data, "a"), "--full")
+    status, shown, said = cli(capsys, "preview", "study", "--data", Path(data, "a"), "--full")
+    assert "Sent" not in said
     assert status == 0 and "The sum of scatter" in shown and "..." not in shown
     assert ("before noise of deviation" in shown) == guard.startswith("epsilon")
     assert not list(Path().rglob("privacy.json"))

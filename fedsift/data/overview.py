@@ -32,7 +32,8 @@ def overview(sites: Mapping[str, Samples]) -> Iterator[str]:
         counts: Counter[str] = Counter()
         for labels, count in Counter(samples.labels).items():
             counts.update(dict.fromkeys(labels, count))
-        yield "  classes: " + ", ".join(f"{label} {counts[label]}" for label in sorted(counts))
+        listed = ", ".join(f"{label} {counts[label]}" for label in sorted(counts))
+        yield f"  classes: {listed or 'none'}"
 
 
 def _modality(name: str, column: Column, common: Shape) -> Iterator[str]:

@@ -78,9 +78,9 @@ class Connection:
     def _unreachable(self, details: str) -> str:
         if details == process.IN_USE:
             return "this site's key is in use. If by no other machine, it is free within a minute"
-        if proxy := proxy_for(self._address):
-            return f"{self._address} cannot be reached through the proxy {proxy.rpartition('@')[2]}"
-        return f"{self._address} cannot be reached"
+        proxy = proxy_for(self._address).rpartition("@")[2]
+        through = f" through the proxy {proxy}" * bool(proxy)
+        return f"the coordinator at {self._address} cannot be reached{through}"
 
     def _refusal(self, details: str) -> LostError:
         now = datetime.now(UTC)
@@ -95,7 +95,8 @@ class Connection:
             )
         elif _is_certificate(details):
             authority = x509.load_pem_x509_certificate((self._folder / "ca.crt").read_bytes())
-            cause = f"{self._address} has no certificate of this federation, or a proxy opens TLS"
+            cause = f"the server at {self._address} has no certificate of this federation"
+            cause += ", or a proxy opens TLS"
             if "not yet valid" in details or not (
                 authority.not_valid_before_utc < now < authority.not_valid_after_utc
             ):
