@@ -29,11 +29,7 @@ from fedsift.report.words import size
 from fedsift.settings import Config, Settings
 
 Rows = Iterator[list[object]]
-RUNS: dict[str, Config] = {
-    "sift": {"rounds": 0},
-    "sift, float32": {"rounds": 0, "precision": "float32"},
-    "fedavg": {"strategy": "fedavg", "rounds": 3},
-}
+RUNS: dict[str, Config] = {"sift": {"rounds": 0}, "fedavg": {"strategy": "fedavg", "rounds": 3}}
 FAULTS = ("noise", "other units", "turned", "age 670", "photographs", "black")
 
 
@@ -107,7 +103,7 @@ def exported(data: Path) -> Rows:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     tasks = [(task, "sift") for task in ("demo", "har", "dsa", "myo", "heart", "wisdm", "busi")]
-    for task, strategy in [*tasks, ("busi", "sift, float32"), ("har", "fedavg")]:
+    for task, strategy in [*tasks, ("har", "fedavg")]:
         out, sites = trained(task, strategy, data)
         folder = out / "sites" / files.folder_name(next(iter(sites))) / "model"
         model, opened = fedsift.load(folder), Model.open(folder)

@@ -28,7 +28,7 @@ class Scorer:
         self._targets = self._test.targets(like.schema.classes)
 
     def correct(self, model: Model) -> int:
-        return int(self._hits(self._answers(model)[0]).sum())
+        return int(self._hits(self._answers(model, final=False)[0]).sum())
 
     def shared_hits(self, count: Callable[[Samples], T], withheld: set[str]) -> T:
         """What `count` makes of the test samples, without the modalities that are withheld."""
@@ -38,7 +38,7 @@ class Scorer:
     def final_scores(self, model: Model) -> FinalScores:
         """At a site with no labels to train on, the two baselines get nothing right."""
         targets, schema = self._targets, self._schema
-        decisions, histograms = self._answers(model)
+        decisions, histograms = self._answers(model, final=True)
         right, training = self._hits(decisions), self._all.take(self._all.train_rows)
         usual = alone = np.zeros(len(targets), bool)
         if len(training) and len(targets):
@@ -64,12 +64,12 @@ class Scorer:
             histograms=histograms,
         )
 
-    def _answers(self, model: Model) -> tuple[Array, Array]:
+    def _answers(self, model: Model, final: bool) -> tuple[Array, Array]:
         """The decisions, and the histograms of the probabilities."""
         targets = self._targets
         decisions, histograms = np.zeros_like(targets), metrics.histograms(targets[:0], targets[:0])
         for rows in chunks.batches(*targets.shape) if len(targets) else ():
-            probabilities = model.probabilities(self._inputs, rows)
+            probabilities = (model.answers if final else model.probabilities)(self._inputs, rows)
             decisions[rows] = model.fusion.decide(probabilities)
             histograms += metrics.histograms(targets[rows], probabilities)
         return decisions, histograms

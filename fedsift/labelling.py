@@ -55,6 +55,10 @@ class Labelling(ABC):
     def decide(self, probabilities: Array) -> Array: ...
 
     @abstractmethod
+    def lead(self, probabilities: Array) -> Array:
+        """For each sample, how far the decision is ahead of the nearest other one."""
+
+    @abstractmethod
     def votes(self, logits: Array) -> Array:
         """The decision as a few small integers along the last axis."""
 
@@ -98,6 +102,10 @@ class OneLabel(Labelling):
 
     def decide(self, probabilities: Array) -> Array:
         return probabilities.argmax(axis=1)[:, None] == np.arange(probabilities.shape[1])
+
+    def lead(self, probabilities: Array) -> Array:
+        ranked = np.sort(probabilities, axis=1)
+        return ranked[:, -1] - ranked[:, -2:-1].sum(axis=1)
 
     def votes(self, logits: Array) -> Array:
         return np.asarray(logits.argmax(axis=-1, keepdims=True), "i2")
@@ -143,6 +151,9 @@ class SeveralLabels(Labelling):
 
     def decide(self, probabilities: Array) -> Array:
         return probabilities > 0.5
+
+    def lead(self, probabilities: Array) -> Array:
+        return np.abs(2 * probabilities - 1).min(axis=1)
 
     def votes(self, logits: Array) -> Array:
         return self.decide(expit(logits)).astype("i2")

@@ -87,7 +87,7 @@ def answer(model: Model, samples: Samples, decider: Decider, skip: bool = False)
     samples = conformed(samples, model)
     inputs = model.inputs(samples)
     try:
-        probabilities = decider.probabilities(model.probabilities(inputs, np.arange(len(samples))))
+        probabilities = decider.probabilities(model.answers(inputs, np.arange(len(samples))))
         flags = {name: each.flags(inputs, name) for name, each in model.familiar.items()}
     except (UserError, OSError):
         if not (broken := checks.undecodable(samples)):  # to say which file it was

@@ -13,6 +13,7 @@ import fedsift
 from fedsift.data.samples import Media
 from fedsift.errors import UserError
 from fedsift.models.bank import Bank
+from fedsift.models.model import Model
 from fedsift.models.precision import Int8Linear
 from fedsift.models.pretrained import Pretrained
 from tests.support import models
@@ -235,3 +236,19 @@ def test_probabilities_are_calibrated_on_a_hard_task(tmp_path):
     assert found.probabilities.max(axis=1).mean() == pytest.approx(
         np.mean(found.labels == labels), abs=0.05
     )
+
+
+def test_narrow_numbers_do_not_tip_a_close_call(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "fedsift.models.pretrained.reduce_precision", lambda *_, **__: torch.bfloat16
+    )
+    data = write_images(tmp_path / "data", {"a": [0, 1], "b": [0, 1]})
+    folder = run(data, rounds=0, embedder=str(vit(tmp_path / "vit"))).out / "sites/a/model"
+    model, rng = Model.open(folder), np.random.default_rng(0)
+    model.but(reading=model.reading.but(precision="float32")).save(tmp_path / "exact")
+    red, green = (np.array(picture(rng, label), "f4") for label in (0, 1))
+    mixed = [share * red + (1 - share) * green for share in np.linspace(0, 1, 200)]
+    fast, exact = (fedsift.load(each).predict(mixed) for each in (folder, tmp_path / "exact"))
+    same = (fast.probabilities == exact.probabilities).all(axis=1)
+    close = np.ptp(exact.probabilities, axis=1) < 0.2
+    assert fast.labels == exact.labels and close.any() and same[close].all() and not same.all()

@@ -83,5 +83,5 @@ def adapt(source: Path, data: Path, out: Path, prior: str | None) -> list[str]:
 
 def _accuracy(model: Model, samples: Samples) -> float:
     inputs = model.inputs(samples)
-    decisions = model.fusion.decide(model.probabilities(inputs, np.arange(len(samples))))
+    decisions = model.fusion.decide(model.answers(inputs, np.arange(len(samples))))
     return float(metrics.hits(samples.targets(model.schema_.classes), decisions).mean())

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -17,15 +18,18 @@ from fedsift.errors import UserError
 from fedsift.labelling import SMOOTHING
 from fedsift.models.card import card_text
 from fedsift.models.discriminant import Discriminant
-from fedsift.models.encoders import Encoder, Parts, encoders
+from fedsift.models.encoders import Encoder, Parts, encoders, uses_embeddings
 from fedsift.models.familiar import Familiar
 from fedsift.models.fusion import Evidence, Forest, Linear, Weighted
 from fedsift.models.inputs import Inputs
 from fedsift.models.sift import Blend, Posterior
 from fedsift.protocol import Moments, Plan, Pooled, Reading, Schema, Shape
 from fedsift.records import Array, Finite, Record
+from fedsift.references import is_reference
 
 Fusion = Blend | Weighted | Linear | Forest
+CLOSE = 0.4
+"""A lead that narrow numbers could overturn. They move a probability by up to about 0.15."""
 
 
 class Experts(Record):
@@ -103,6 +107,30 @@ class Model(Record):
             name: Column(shape.kind, np.full(0, None)) for name, shape in self.shapes.items()
         }
         return self.inputs(Samples("", [], [], columns))
+
+    def answers(self, inputs: Inputs, rows: Array) -> Array:
+        """The probabilities, with close calls on images made again in 32 bits.
+
+        So no processor's narrow numbers tip them, and an exported model agrees.
+        """
+        found = self.probabilities(inputs, rows)
+        lead = self.schema_.labelling.lead
+        if self._rounds_images() and len(close := np.flatnonzero(lead(found) < CLOSE)):
+            samples = inputs.samples.take(rows[close], keep_empty=True)
+            reading = inputs.reading.but(precision="float32")
+            exact = replace(inputs, samples=samples, reading=reading)
+            found[close] = self.probabilities(exact, np.arange(len(close)))
+        return found
+
+    def _rounds_images(self) -> bool:
+        """A user's factory is left out, since it would be called for a second module."""
+        reading, plan = self.reading, self.plan
+        images = (name for name, shape in self.shapes.items() if shape.kind == "image")
+        return (
+            reading.precision == "auto"
+            and any(uses_embeddings(plan, self.schema_, name) for name in images)
+            and not (reading.legacy or is_reference(reading.embedders["image"]))
+        )
 
     def probabilities(self, inputs: Inputs, rows: Array) -> Array:
         used = encoders(self.plan, self.schema_, self.modalities, self.round)
