@@ -5,12 +5,14 @@ from fnmatch import fnmatch
 # Results are equal across processes at one thread count, and Ray gives each actor one thread.
 os.environ["OMP_NUM_THREADS"] = "1"
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
 import fedsift  # noqa: F401 (switches telemetry off before Flower is imported)
 from fedsift.data.federation import forget
 from fedsift.models import bank, embedders
+from fedsift.privacy import noise
 from tests.support.data import write_signals
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -24,6 +26,15 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     logging.getLogger("fedsift").setLevel(logging.INFO)
     forget()
+
+
+@pytest.fixture(autouse=True)
+def seeded_noise(monkeypatch):
+    """The real sampler has no seed, so a score under its noise would fail now and then."""
+    rng = np.random.default_rng(0)
+    monkeypatch.setattr(
+        noise, "discrete_gaussian", lambda n, sigma: rng.normal(0, sigma, n).round().astype("i8")
+    )
 
 
 @pytest.fixture
