@@ -200,7 +200,8 @@ class Forest(BaseFusion, Trees):
             evidence, targets = _with_unanimous_votes(evidence, targets)
         votes = _votes(evidence, labels).reshape(len(targets), -1)
         forest = RandomForestRegressor(10, max_features="sqrt", random_state=seed)
-        arrays = cls.arrays(forest, votes, targets)
+        forest.fit(votes, targets.astype("f8") if targets.shape[1] > 1 else targets[:, 0])
+        arrays = cls.arrays([each.tree_ for each in forest.estimators_])
         if uniform:
             arrays["values"] = labels.shifted(arrays["values"], -labels.log_prior(targets))
         return cls.of(labels, **arrays)

@@ -29,21 +29,16 @@ class Trees(Record):
     @classmethod
     def extra(cls, columns: Array, targets: Array, count: int = TREES) -> Self | None:
         """Extremely randomised trees, or None if they cannot have two samples of each class."""
-        from sklearn.ensemble import ExtraTreesRegressor
-
         rows = chunks.some(np.arange(len(targets)), TREES * targets.shape[1])
         if not len(rows) >= 2 * targets.any(axis=0).sum() > 0:
             return None
-        forest = ExtraTreesRegressor(count, max_features="sqrt", random_state=0)
-        arrays = cls.arrays(forest, columns[rows], targets[rows])
+        arrays = cls.arrays(_extra_trees(columns[rows], targets[rows], count))
         kinds = {"children": "i4", "features": "i4", "thresholds": "f4", "values": "f2"}
         return cls(**arrays | {name: arrays[name].astype(kind) for name, kind in kinds.items()})
 
     @staticmethod
-    def arrays(forest: Any, inputs: Array, targets: Array) -> dict[str, Array]:
-        """The fields for a scikit-learn forest, once it is fitted to these samples."""
-        forest.fit(inputs, targets.astype("f8") if targets.shape[1] > 1 else targets[:, 0])
-        trees = [estimator.tree_ for estimator in forest.estimators_]
+    def arrays(trees: list[Any]) -> dict[str, Array]:
+        """The fields for scikit-learn's fitted trees."""
         roots = np.cumsum([0] + [tree.node_count for tree in trees[:-1]])
         children = []
         for root, tree in zip(roots, trees, strict=True):
@@ -75,3 +70,17 @@ class Trees(Record):
             if np.array_equal(following, nodes):
                 return self.values[nodes].mean(axis=1, dtype="f8")
             nodes = following
+
+
+def _extra_trees(columns: Array, targets: Array, count: int) -> list[Any]:
+    """The trees of an ExtraTreesRegressor, which spends most of a small fit on copying settings."""
+    from sklearn import config_context
+    from sklearn.tree import ExtraTreeRegressor
+
+    columns, targets, random = columns.astype("f4"), targets.astype("f8"), np.random.RandomState(0)
+    grower, trees = ExtraTreeRegressor(max_features="sqrt", random_state=random), []
+    with config_context(skip_parameter_validation=True):
+        for seed in random.randint(2**31 - 1, size=count):
+            random.seed(seed)
+            trees.append(grower.fit(columns, targets, check_input=False).tree_)
+    return trees
