@@ -22,6 +22,7 @@ from tests.support.runs import deployed, meddling, run
 from tests.support.secure import course_of, dying, listening
 from tests.support.sheets import ward, wards
 
+pytestmark = pytest.mark.usefixtures("narrow")
 STEPS = [protocol.Advertise, protocol.Share, protocol.Add, protocol.Confirm, protocol.Unmask]
 
 

@@ -18,6 +18,7 @@ from tests.support.runs import cli, run
 from tests.support.sheets import save, ward, wards
 from tests.support.visits import Fleet
 
+pytestmark = pytest.mark.usefixtures("narrow")
 NAMES = ["s0", "s1", "s2"]
 
 

@@ -9,6 +9,8 @@ costs add up. Canonne, Kamath and Steinke (arXiv:2004.00010) turn a total into (
 For example, epsilon 1 at delta 1e-5 is rho 0.0306, or sigma 4.05 for a sensitivity of one.
 """
 
+from functools import lru_cache
+
 import numpy as np
 from scipy.optimize import brentq
 
@@ -21,6 +23,7 @@ def epsilon_of(rho: float, delta: float) -> float:
     return max(float(bounds.min()), 0.0) if rho else 0.0
 
 
+@lru_cache
 def rho_of(epsilon: float, delta: float) -> float:
     """The most that can be spent, a hair less so that shares of it cannot round above it."""
     found = brentq(lambda rho: epsilon_of(rho, delta) - epsilon, 0, 2 * epsilon + 1, xtol=1e-300)
