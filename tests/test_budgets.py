@@ -20,7 +20,7 @@ def least(signals, way, **settings):
 @pytest.mark.slow(but=["*-sift"])
 @pytest.mark.parametrize("strategy", ["sift", "fedavg", "mfedmc", "ifca"])
 @pytest.mark.parametrize("way", ["up", "down"])
-def test_the_least_budget_does_and_no_budget_is_exceeded(signals, strategy, way):
+def test_the_least_budget_does_and_no_budget_is_exceeded(signals, strategy, way, narrow):
     floor = least(signals, way, strategy=strategy)
     with pytest.raises(UserError, match=str(floor)):
         run(signals, {f"budget-{way}": floor - 1}, strategy=strategy)
