@@ -1,6 +1,7 @@
 import logging
 import os
 from fnmatch import fnmatch
+from functools import cache
 
 # Results are equal across processes at one thread count, and Ray gives each actor one thread.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -11,7 +12,7 @@ from hypothesis import settings
 
 import fedsift  # noqa: F401 (switches telemetry off before Flower is imported)
 from fedsift.data.federation import forget
-from fedsift.models import bank, embedders
+from fedsift.models import bank, embedders, probe
 from fedsift.privacy import noise
 from tests.support.data import write_signals
 
@@ -42,6 +43,9 @@ def signals(tmp_path):
     return write_signals(tmp_path / "signals")
 
 
+_narrow_directions = cache(probe._directions.__wrapped__)
+
+
 @pytest.fixture
 def narrow(monkeypatch):
     """Embeddings a quarter as wide, for tests of the protocol, which spend their time on those."""
@@ -50,6 +54,7 @@ def narrow(monkeypatch):
     monkeypatch.setattr(bank.Bank, "width", bank.WIDTH)
     monkeypatch.setattr(bank.Bank, "identity", "narrow")
     monkeypatch.setattr(embedders, "_bank", bank.Bank)
+    monkeypatch.setattr(probe, "_directions", _narrow_directions)
 
 
 def pytest_addoption(parser):
