@@ -7,9 +7,10 @@ from functools import cached_property
 from typing import ClassVar
 
 from client_app.lifetime import Lifetime
+from client_app.party import same
 from client_app.peering import Peering
 from client_app.scoring import Scorer
-from client_app.site import Site, same
+from client_app.site import Site
 from client_app.store import NoStoreError, Terms
 from fedsift import files, frame, protocol, tables
 from fedsift.data.samples import Samples
