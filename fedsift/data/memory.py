@@ -1,21 +1,19 @@
 """Samples that a program holds: data frames, arrays, texts, images and the bytes of files."""
 
-import io
 import os
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.lib.stride_tricks import sliding_window_view
-from PIL import Image, ImageOps
+from PIL import Image
 
 from fedsift import limits, tables
 from fedsift.data.grid import Text
 from fedsift.data.names import missing_numbers, normal
-from fedsift.data.pixels import stretched
+from fedsift.data.pictures import encoded, picture
 from fedsift.data.recordings import cut_into_windows
 from fedsift.data.samples import Column, Media, Problem, Samples, fill_gaps
 from fedsift.data.sheet import Sheet
@@ -235,7 +233,7 @@ class _Reader:
         if shape.kind == "image" and isinstance(item, np.ndarray | Image.Image):
             if isinstance(item, np.ndarray) and item.dtype.kind == "f" and np.isnan(item).all():
                 return None
-            item = _encoded(item if isinstance(item, Image.Image) else _picture(name, item))
+            item = encoded(item if isinstance(item, Image.Image) else picture(name, item))
         elif hasattr(item, "read"):
             item = item.read()
         if not isinstance(item, bytes | bytearray | memoryview):
@@ -324,30 +322,3 @@ def _images(name: str, array: Array) -> list[Any]:
             " images, each (height, width) or (height, width, 3)."
         )
     return [array] if array.ndim < 3 or (array.ndim == 3 and array.shape[2] <= 4) else list(array)
-
-
-def _picture(name: str, array: Array) -> Image.Image:
-    """Values from 0 to 1 or to 255 keep their brightness. Others are stretched, as a file's."""
-    array = array[..., 0] if array.shape[2:] == (1,) else array
-    if array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)) or not array.size:
-        raise UserError(
-            f"'{name}' has an image of shape {array.shape}. Give (height, width), or"
-            " (height, width, 3) in the order red, green, blue."
-        )
-    if array.dtype != "u1":
-        top = 1 if array.dtype.kind in "fb" and array.max() <= 1 else 255
-        usual = array.dtype != "u2" and 0 <= array.min() <= array.max() <= top
-        array = stretched(array.astype("f4"), *((0, top) if usual else ()))
-    return Image.fromarray(array)
-
-
-def _encoded(image: Image.Image) -> bytes:
-    """Without loss, so that it is read just as a file is. Empty if its own is closed or broken."""
-    file = io.BytesIO()
-    with suppress(OSError, ValueError, AssertionError, AttributeError):
-        upright = ImageOps.exif_transpose(image)
-        if upright.mode in ("1", "L", "LA", "P", "RGB", "RGBA"):
-            upright.save(file, "PNG", compress_level=0)
-        else:
-            upright.save(file, "TIFF", compression=None)
-    return file.getvalue()
