@@ -47,8 +47,7 @@ def evaluate(folder: Path, data: Path, sensitivity: float, threshold: Shares) ->
 
 def _scored(samples: Samples) -> Samples:
     marked = len(samples.test_rows) > 0
-    rows = np.intersect1d(samples.test_rows, np.flatnonzero(samples.labelled)) if marked else None
-    rows = np.flatnonzero(samples.labelled) if rows is None else rows
+    rows = np.flatnonzero(samples.labelled & samples.test if marked else samples.labelled)
     if not len(rows):
         raise UserError(f"{samples.source} has no labelled samples to score. Add their labels.")
     samples = samples.take(rows, keep_empty=True).noting(

@@ -24,7 +24,11 @@ def is_dicom(path: Path) -> bool:
     if suffix in (".dcm", ".dicom", ".ima") or suffix in _NOT_DICOM or not path.is_file():
         return suffix in (".dcm", ".dicom", ".ima")
     with path.open("rb") as file:
-        return file.read(132)[128:] == b"DICM"
+        return has_mark(file.read(132))
+
+
+def has_mark(content: bytes) -> bool:
+    return content[128:132] == b"DICM"
 
 
 def patients(columns: Iterable[Column]) -> list[str] | None:

@@ -10,7 +10,7 @@ from fedsift.data.dicom import patients
 from fedsift.data.grid import SUFFIXES
 from fedsift.data.media import kind_of
 from fedsift.data.names import entries, normal, walk
-from fedsift.data.roles import side_of
+from fedsift.data.roles import held_out, side_of
 from fedsift.data.samples import Column, Media, Problem, Samples
 from fedsift.errors import UserError
 from fedsift.protocol import Reading
@@ -60,15 +60,13 @@ def read_class_folders(root: Path, reading: Reading) -> Samples:
         cause = f"its folder '{min(wrong)}' is neither train, val nor test. {remedy}."
         problems.append(Problem(str(root), cause))
     scored = sides.take(Words.of(labels).present.nonzero()[0])
-    side = next((side for side in ("test", "val") if side in scored.texts), None)
-    held = ("test", "val") if reading.stable else (side,)  # as in `roles.held_out`
     groups = named("group")
     return Samples(
         source=str(base),
         ids=["/".join(part) for part in parts],
         labels=[(label,) if label else () for label in labels],
         columns={"image": column},
-        test=sides.where(held.__contains__) if side else None,
+        test=held_out(sides, reading, scored) if {"test", "val"} & set(scored.texts) else None,
         groups=patients([column]) or (groups if any(groups) else None),
         problems=problems,
     )

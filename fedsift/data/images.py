@@ -7,7 +7,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from fedsift import limits
-from fedsift.data.dicom import is_dicom, read_dicom
+from fedsift.data.dicom import has_mark, is_dicom, read_dicom
 from fedsift.data.pixels import TOO_LARGE, chosen_frame, stretched
 from fedsift.data.samples import Media
 from fedsift.errors import UserError
@@ -19,7 +19,7 @@ _TAGS = ExifTags.Base
 
 def read_image(media: Media) -> Image.Image:
     """A deeper image is stretched from its darkest to its brightest value."""
-    dicom = is_dicom(media.path) if media.content is None else media.content[128:132] == b"DICM"
+    dicom = is_dicom(media.path) if media.content is None else has_mark(media.content)
     image = Image.fromarray(read_dicom(media)) if dicom else _decoded(media)
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image, "f4")

@@ -124,11 +124,13 @@ def side_of(text: str) -> str:
     return next(matches, "") if len(spelled) < 30 else ""
 
 
-def held_out(sides: Words, reading: Reading) -> Array:
+def held_out(sides: Words, reading: Reading, scored: Words | None = None) -> Array:
     """The test samples; where there are none, the validation samples. Others are trained on.
 
     Under epsilon both are held out, or one test sample would decide on all validation samples.
+    `scored` are the sides of those that have a label, if not all count.
     """
     if reading.stable:
         return sides.where(("test", "val").__contains__)
-    return sides.where(("test" if "test" in sides.texts else "val").__eq__)
+    named = (sides if scored is None else scored).texts
+    return sides.where(("test" if "test" in named else "val").__eq__)
