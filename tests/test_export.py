@@ -10,7 +10,7 @@ import pytest
 import fedsift
 from fedsift.data.forms import read_site
 from fedsift.models.model import Model
-from tests.support.data import picture, waves, write_images, write_signals, write_site
+from tests.support.data import hums, picture, waves, write_images, write_signals, write_site
 from tests.support.runs import ROOT, TINY, cli, run
 from tests.support.sheets import save, ward, wards
 
@@ -72,6 +72,15 @@ def test_signals_and_tables_with_faults(capsys, settings, arrays):
     about = session.get_modelmeta().custom_metadata_map
     assert json.loads(about["classes"]) == fedsift.load(folder).classes
     assert str(ROOT).encode() not in Path("model.onnx").read_bytes()
+
+
+def test_a_slightly_turned_sensor_is_flagged_too(capsys):
+    for index in range(2):
+        hums(Path(f"data/s{index}.npz"), index)
+    folder, acc = run(Path("data"), rounds=0).out / "sites/s0/model", hums(Path("new.npz"), 9)
+    given = {"acc": np.r_[acc, acc[..., [0, 2, 1]]]}
+    agrees(session := exported(capsys, folder), folder, given)
+    assert session.run(["unfamiliar"], given)[0][len(acc) :].mean() >= 0.9
 
 
 def test_categories_missing_codes_and_the_shared_model(capsys):

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import fedsift
-from tests.support.data import picture, write_images, write_site
+from tests.support.data import hums, picture, write_images, write_site
 from tests.support.runs import TINY, cli, run
 from tests.support.sheets import ward, wards
 
@@ -63,6 +63,42 @@ def test_a_sites_model_names_the_modality_at_fault(signals, settings):
             found.unfamiliar_in["acc"].mean() >= 0.9 and found.unfamiliar_in["gyro"].mean() <= 0.1
         )
     assert not model.predict({"acc": new["acc"]}).unfamiliar_in["gyro"].any()
+
+
+@pytest.mark.parametrize("settings", [{}, {"strategy": "fedavg", "encoder": "head"}], ids=str)
+def test_a_slight_fault_is_known_by_its_likeness_to_that_fault(settings):
+    for index in range(2):
+        hums(Path(f"data/s{index}.npz"), index)
+    model = fedsift.load(run(Path("data"), rounds=0, **settings).out / "sites/s0/model")
+    acc = hums(Path("new.npz"), 9, 300)
+    assert model.predict(acc).unfamiliar.mean() <= 0.1
+    assert model.predict(acc[..., [0, 2, 1]] * [1, 1, -1]).unfamiliar.mean() >= 0.9
+
+
+@pytest.mark.parametrize(("strategy", "strength"), [("sift", 2.5), ("fedavg", 1)])
+def test_noise_is_told_from_muscles_that_differ_only_in_loudness(strategy, strength):
+    def muscles(path, seed, n=90):
+        labels = np.arange(n) % 3
+        emg = np.random.default_rng(seed).normal(size=(n, 64, 4))
+        np.savez(path, emg=(emg := emg * (1 + strength * np.eye(4)[labels, None])), label=labels)
+        return emg
+
+    Path("data").mkdir()
+    for index in range(2):
+        muscles(f"data/s{index}.npz", index)
+    out, emg = run(Path("data"), rounds=0, strategy=strategy).out, muscles("new.npz", 9, 300)
+    model = fedsift.load(out / "sites/s0/model")
+    noise = np.random.default_rng(1).normal(0, emg.std(), emg.shape)
+    assert model.predict(emg).unfamiliar.mean() <= 0.1
+    assert model.predict(noise).unfamiliar.mean() >= 0.9
+
+
+@pytest.mark.parametrize("n", [18, 90])
+def test_a_class_that_is_only_noise_is_not_taken_for_a_fault(n):
+    for index in range(2):
+        hums(Path(f"data/s{index}.npz"), index, n, tones=(0, 0, 0.9))
+    model = fedsift.load(run(Path("data"), rounds=0).out / "sites/s0/model")
+    assert model.predict(hums(Path("new.npz"), 9, 300, (0, 0, 0.9))).unfamiliar.mean() <= 0.1
 
 
 @pytest.mark.parametrize(("strategy", "caught"), [("sift", 5), ("fedavg", 2)])

@@ -42,10 +42,14 @@ def unfamiliar(familiar: Familiar, read: Input) -> Value:
         squares = read.deviations * read.deviations
         squares = squares.reduced("Mean", 2, keep=False) if read.shape.kind == "signal" else squares
         found = (squares > familiar.reach**2).to(FLOAT).reduced("Max")
-    if familiar.gaussian:
-        ratios = _distances(familiar.gaussian, read.embeddings) / familiar.limits
-        nearest = ratios.columns(np.flatnonzero(familiar.gaussian.known)).reduced("Min")
+    if familiar.gaussian and familiar.limits is not None:
+        distances = _distances(familiar.gaussian, read.embeddings)
+        classes = distances.columns(known := np.flatnonzero(familiar.gaussian.known))
+        nearest = (classes / familiar.limits[known]).reduced("Min")
         found = found.op("Max", (nearest > 1.0).to(FLOAT))
+        if familiar.faults:
+            fault = distances.columns(range(-familiar.faults, 0)).reduced("Min")
+            found = found.op("Max", (classes.reduced("Min") > fault).to(FLOAT))
     return found * read.present
 
 

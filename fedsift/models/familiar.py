@@ -8,6 +8,7 @@ covariance W that it was fitted to. With `basis` A, and n samples behind W:
     seen = trace(A' W A),  for a new sample  seen / (1 - seen / n)
 
 That errs on the wide side. A site with enough samples narrows it by cross-validation.
+A signal is also unfamiliar if it lies nearer to one of the `faults` than to any class.
 """
 
 from typing import NamedTuple, Self
@@ -18,6 +19,7 @@ from scipy.linalg import eigh
 
 from fedsift import chunks, frame
 from fedsift.data.splits import FOLDS, folds
+from fedsift.models.faults import Faults
 from fedsift.models.inputs import Inputs
 from fedsift.models.sift import Gaussian
 from fedsift.protocol import Moments
@@ -39,6 +41,8 @@ is the deviation of their logarithms."""
 WIDTH, SHRINKAGE, PRIOR_SAMPLES = 256, 0.2, 3.0
 """For a model without sums: the dimensions kept, what is added to each one's variance, and what the
 federation's variances are worth beside the site's samples."""
+FAULTS, MISTAKEN = 24, 0.02
+"""The most faults kept, and the share of the site's own samples that one may be taken for."""
 
 
 class Spread(NamedTuple):
@@ -64,22 +68,35 @@ class Familiar(Record):
     gaussian: Gaussian | None = None
     limits: Finite | None = None
     """The largest distance from each of its classes."""
+    faults: int = 0
+    """So many rows of the Gaussian follow its classes, with no limit and not `known`."""
 
     def flags(self, inputs: Inputs, modality: str) -> Array:
         found = np.zeros(len(inputs.samples), bool)
         if self.reach is not None:
             found |= (_sizes(inputs, modality) > self.reach).any(axis=1)
-        if self.gaussian:
+        if self.gaussian and self.limits is not None:
+            known = np.flatnonzero(self.gaussian.known)
             for rows in chunks.batches(len(found), sum(self.gaussian.means.shape)):
-                far = self.gaussian.distances(inputs.embeddings(modality)[rows]) > self.limits
-                found[rows] |= far[:, self.gaussian.known].all(axis=1)
+                distances = self.gaussian.distances(inputs.embeddings(modality)[rows])
+                classes = distances[:, known]
+                found[rows] |= (classes > self.limits[known]).all(axis=1)
+                if self.faults:
+                    found[rows] |= distances[:, -self.faults :].min(axis=1) < classes.min(axis=1)
         return found & inputs.present(modality)
 
     @classmethod
     def around(cls, gaussian: Gaussian, spread: Spread, own: Own, held_out: Array) -> Self:
         """`held_out` are the distances of `own.rows`, each from a Gaussian fitted without it."""
         limits = _limits(gaussian, spread, own, held_out)
-        return cls(reach=_reach(own.inputs, own.modality), gaussian=gaussian, limits=limits)
+        plain = cls(reach=_reach(own.inputs, own.modality), gaussian=gaussian, limits=limits)
+        if not (faults := _faults(own._replace(sides=own.sides & gaussian.known))):
+            return plain
+        sound, spoiled = _as_if_new(gaussian, own, held_out), faults.beside(gaussian)
+        # New samples lie off a class's mean by its error, 1/n of a distance, and so do the faults.
+        distances = gaussian.distances_in_basis(sound) * (1 + 2 / own.sides.sum(0).clip(HELD_OUT))
+        nearest = distances[:, gaussian.known].min(axis=1, keepdims=True)
+        return plain._with(spoiled, spoiled.distances_in_basis(sound) < nearest)
 
     @classmethod
     def without_sums(cls, inputs: Inputs, modality: str, sides: Array, uniform: bool) -> Self:
@@ -93,11 +110,17 @@ class Familiar(Record):
             return cls(reach=_reach(inputs, modality))
         points, sides = inputs.embeddings(modality)[rows], sides[rows][:, held]
         gaussian, spread = _fitted(points, sides, common)
-        held_out = np.full((len(rows), len(gaussian.means)), np.nan)
+        own = Own(inputs, modality, rows, np.c_[sides, np.zeros(len(rows), bool)])
+        others = (uniform and not held.all()) or len(rows) < OWN_HALF
+        faults = None if others else _faults(own)  # a class that it lacks may be like any fault
+        held_out, mistaken = np.full((len(rows), len(gaussian.means)), np.nan), []
         enough = sides.sum(axis=0).max(initial=0) >= HELD_OUT
         for fold in (folds(sides) == each for each in range(FOLDS * bool(enough))):
-            held_out[fold] = _fitted(points[~fold], sides[~fold], common)[0].distances(points[fold])
-        own = Own(inputs, modality, rows, np.c_[sides, np.zeros(len(rows), bool)])
+            fitted = _fitted(points[~fold], sides[~fold], common)[0]
+            held_out[fold] = fitted.distances(points[fold])
+            if faults:
+                nearest = held_out[fold, :-1].min(axis=1, keepdims=True)
+                mistaken.extend(faults.beside(fitted).distances(points[fold]) < nearest)
         limits = _limits(gaussian, spread, own, held_out)
         variances = gaussian.variances.copy()
         if common:
@@ -108,9 +131,40 @@ class Familiar(Record):
         else:  # other classes are taken to lie as far off as the site's own do from each other
             apart = gaussian.means[:-1].var(axis=0).sum() if held.any() else 0
             limits[-1] = limits[-1] * (1 if apart else 10) + 3 * OTHERS_LIMIT * apart / WIDTH
-        known = np.r_[gaussian.known[:-1], (uniform and not held.all()) or len(rows) < OWN_HALF]
-        gaussian = gaussian.but(variances=variances, known=known)
-        return cls(reach=_reach(inputs, modality), gaussian=gaussian, limits=limits)
+        gaussian = gaussian.but(variances=variances, known=np.r_[gaussian.known[:-1], others])
+        plain = cls(reach=_reach(inputs, modality), gaussian=gaussian, limits=limits)
+        return plain._with(faults.beside(gaussian), np.array(mistaken)) if faults else plain
+
+    def _with(self, faults: Gaussian, mistaken: Array) -> Self:
+        """Those that the limits would let pass, unless sound samples are `mistaken` for them."""
+        assert self.gaussian and self.limits is not None
+        classes, known = self.gaussian, self.gaussian.known
+        apart = (classes.distances_in_basis(faults.means)[:, known] / self.limits[known]).min(1)
+        worth = np.flatnonzero((mistaken.mean(axis=0) <= MISTAKEN) & (apart < 1))
+        kept = worth[np.argsort(apart[worth], kind="stable")[:FAULTS]]
+        gaussian = classes.but(
+            means=np.r_[classes.means, faults.means[kept]],
+            variances=np.r_[classes.variances, faults.variances[kept]],
+            known=np.r_[known, np.zeros(len(kept), bool)],
+        )
+        return self.but(gaussian=gaussian, faults=len(kept))
+
+
+def _faults(own: Own) -> Faults | None:
+    """Only a signal has them, and only where there are samples enough to check them on."""
+    schema = own.inputs.schema
+    scaled = schema.modalities[own.modality].kind == "signal" and own.modality in schema.moments
+    return Faults.of(*own) if scaled and own.sides.sum(axis=0).max() >= HELD_OUT else None
+
+
+def _as_if_new(gaussian: Gaussian, own: Own, held_out: Array) -> Array:
+    """Own samples in the basis, each moved as far from its class as it was when held out."""
+    at = chunks.some(np.flatnonzero(own.sides.any(axis=1)), sum(gaussian.means.shape))
+    side = own.sides[at].argmax(axis=1)
+    gaps = own.inputs.embeddings(own.modality)[own.rows[at]] @ gaussian.basis - gaussian.means[side]
+    fitted = np.mean(gaps**2 / gaussian.variances[side], axis=1) + 1e-12
+    stretch = np.sqrt(np.fmax(held_out[at, side] / fitted, 1))
+    return np.asarray(gaussian.means[side] + gaps * stretch[:, None])
 
 
 def _fitted(points: Array, sides: Array, common: Moments | None) -> tuple[Gaussian, Spread]:

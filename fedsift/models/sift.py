@@ -38,7 +38,10 @@ class Gaussian(Record):
 
     def distances(self, embeddings: Array) -> Array:
         """(samples, classes): d."""
-        points, weights = embeddings @ self.basis, 1 / self.variances
+        return self.distances_in_basis(embeddings @ self.basis)
+
+    def distances_in_basis(self, points: Array) -> Array:
+        weights = 1 / self.variances
         centre = self.means[self.known].mean(axis=0)  # or float32 would lose the differences
         points, means = points - centre, self.means - centre
         distances = points**2 @ weights.T - 2 * points @ (means * weights).T

@@ -36,6 +36,17 @@ def write_signals(root, sites=4, odd=None, **options):
     return root
 
 
+def hums(path, seed, n=90, tones=(0.3, 0.6, 0.9)):
+    """Mostly noise, with gravity along x and a faint tone on y. A turn about x changes little."""
+    rng, labels = np.random.default_rng(seed), np.arange(n) % 3
+    acc = rng.normal([3, 0, 0], 1, (n, 64, 3))
+    angles = np.array(tones)[labels, None] * np.arange(64) + rng.uniform(0, 6.3, (n, 1))
+    acc[..., 1] += 1.2 * np.sin(angles) * (np.array(tones)[labels, None] > 0)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    np.savez(path, acc=acc.astype("f4"), label=np.array(CLASSES)[labels])
+    return acc.astype("f4")
+
+
 def picture(rng, label, side=24):
     pixels = rng.integers(0, 90, (side, side, 3))
     pixels[..., label] += 140
