@@ -35,7 +35,7 @@ OWN_SITE = 0.3
 """The share of the covariance between sites that a site shows within its own classes."""
 HELD_OUT = 2 * FOLDS
 """The fewest samples of a class whose held-out distances may narrow its limit."""
-MARGIN, MARGIN_EACH, TAIL = 1.45, 0.15, 1.5
+MARGIN, MARGIN_EACH, TAIL = 1.25, 0.35, 1.5
 """It is then their median, times a margin that grows with each modality, times exp(TAIL s), where s
 is the deviation of their logarithms."""
 WIDTH, SHRINKAGE, PRIOR_SAMPLES = 256, 0.2, 3.0
