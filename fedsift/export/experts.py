@@ -43,13 +43,14 @@ def unfamiliar(familiar: Familiar, read: Input) -> Value:
         squares = squares.reduced("Mean", 2, keep=False) if read.shape.kind == "signal" else squares
         found = (squares > familiar.reach**2).to(FLOAT).reduced("Max")
     if familiar.gaussian and familiar.limits is not None:
-        distances = _distances(familiar.gaussian, read.embeddings)
-        classes = distances.columns(known := np.flatnonzero(familiar.gaussian.known))
+        known = np.flatnonzero(familiar.gaussian.known)
+        sound = len(familiar.limits)  # on their own, these rows share the expert's constants
+        classes = _distances(familiar.gaussian, read.embeddings, slice(sound)).columns(known)
         nearest = (classes / familiar.limits[known]).reduced("Min")
         found = found.op("Max", (nearest > 1.0).to(FLOAT))
         if familiar.faults:
-            fault = distances.columns(range(-familiar.faults, 0)).reduced("Min")
-            found = found.op("Max", (classes.reduced("Min") > fault).to(FLOAT))
+            faults = _distances(familiar.gaussian, read.embeddings, slice(sound, None))
+            found = found.op("Max", (classes.reduced("Min") > faults.reduced("Min")).to(FLOAT))
     return found * read.present
 
 
@@ -85,13 +86,16 @@ def _first(forest: trees.Trees) -> Array:
     return np.outer(~forest.values.any(axis=1), np.arange(forest.values.shape[1]) == 0)
 
 
-def _distances(gaussian: sift.Gaussian, embeddings: Value) -> Value:
+def _distances(gaussian: sift.Gaussian, embeddings: Value, rows: slice = slice(None)) -> Value:
     basis, width = gaussian.basis.astype("f8"), gaussian.means.shape[1]
     centre = np.linalg.solve(basis.T, gaussian.means[gaussian.known].mean(axis=0)).astype("f4")
-    means, weights = gaussian.means - centre @ basis, 1 / gaussian.variances.astype("f8") / width
+    means = gaussian.means[rows] - centre @ basis
+    weights = 1 / gaussian.variances[rows].astype("f8") / width
     gaps = embeddings - centre
     points = gaps @ embeddings.graph.compact(basis)
-    squares = (points * points) @ weights.T + (means**2 * weights).sum(axis=1)
+    distinct, each = np.unique(weights, axis=0, return_inverse=True)
+    squares = ((points * points) @ distinct.T).columns(each.ravel())
+    squares += (means**2 * weights).sum(axis=1)
     return (squares + gaps @ (-2 * basis @ (means * weights).T)).op("Relu")
 
 
