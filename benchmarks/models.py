@@ -121,7 +121,8 @@ def exported(data: Path) -> Rows:
                 sample = sample | {min(sample): sample[min(sample)] * np.nan}
             ours.append(session.run(["probabilities"], sample)[0][0])
             theirs.append(model.predict(sample).probabilities[0])
-        fresh = [{m: 0.9 * v for m, v in each.items()} for each in single[:50]]  # in no cache
+        dimmed = np.float32(np.random.default_rng().uniform(0.5, 0.9))  # so that no cache has them
+        fresh = [{m: dimmed * v for m, v in each.items()} for each in single[:50]]
         slow = _milliseconds(model.predict, fresh)
         fast = _milliseconds(lambda each, session=session: session.run(None, each), fresh)  # type: ignore[misc]
         same = 100 * np.mean(np.argmax(ours, axis=1) == np.argmax(theirs, axis=1))
