@@ -1,5 +1,7 @@
 """Samples that are unlike what a model learned from."""
 
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +75,8 @@ def test_a_slight_fault_is_known_by_its_likeness_to_that_fault(settings):
     acc = hums(Path("new.npz"), 9, 300)
     assert model.predict(acc).unfamiliar.mean() <= 0.1
     assert model.predict(acc[..., [0, 2, 1]] * [1, 1, -1]).unfamiliar.mean() >= 0.9
+    with closing(sqlite3.connect("cache/embeddings-1.sqlite")) as cache:  # and no made-up samples
+        assert cache.execute("SELECT count(*) FROM embeddings").fetchone() == (2 * 90 + 2 * 300,)
 
 
 @pytest.mark.parametrize(("strategy", "strength"), [("sift", 2.5), ("fedavg", 1)])

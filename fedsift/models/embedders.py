@@ -35,15 +35,17 @@ def describe(column: Column, reading: Reading) -> Shape:
     return shape.but(embedder=embedder.identity, width=embedder.width)
 
 
-def embed(column: Column, shape: Shape, moments: Moments | None, reading: Reading) -> Array:
-    """(n, width), with zeros for samples that lack the modality."""
+def embed(
+    column: Column, shape: Shape, moments: Moments | None, reading: Reading, made_up: bool = False
+) -> Array:
+    """(n, width), with zeros for samples that lack the modality. Made-up signals are not cached."""
     embeddings = np.zeros((len(column.values), shape.width), "f4")
     rows = np.flatnonzero(column.present).tolist()
     if not rows:
         return embeddings
     if shape.kind == "table":
         return standardise(column.values, moments)
-    if shape.kind == "signal" and len(rows) < 4:  # a live stream should not fill the disk
+    if shape.kind == "signal" and (made_up or len(rows) < 4):  # nor may a stream fill the disk
         check_identity(embedder := _embedder(shape, reading), shape, reading)
         embeddings[rows] = embedder.embed([standardise(column.values[r], moments) for r in rows])
         return embeddings

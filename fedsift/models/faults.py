@@ -42,7 +42,7 @@ class Faults(NamedTuple):
         def centre(signals: Sequence[Array]) -> Array:
             made = replace(column, values=Column.of_items("signal", signals).values)
             samples = Samples("", [""] * len(signals), [()] * len(signals), {modality: made})
-            return np.asarray(inputs.of(samples).embeddings(modality).mean(axis=0))
+            return np.asarray(inputs.of(samples, made_up=True).embeddings(modality).mean(axis=0))
 
         size = NOISES, inputs.schema.modalities[modality].length, len(scale.mean)
         noise = generator(0, "noise").normal(size=size) * frame.deviation(scale)

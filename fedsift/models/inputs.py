@@ -23,12 +23,13 @@ class Inputs:
     schema: Schema
     reading: Reading
     scales: dict[str, Moments]
+    made_up: bool = False
     _made: dict[tuple[str, str | int], Array] = field(default_factory=dict, init=False)
     _columns: dict[str, Column] = field(default_factory=dict, init=False)
 
-    def of(self, samples: Samples) -> "Inputs":
+    def of(self, samples: Samples, made_up: bool = False) -> "Inputs":
         """Other samples, read in the same way."""
-        return Inputs(samples, self.schema, self.reading, self.scales)
+        return Inputs(samples, self.schema, self.reading, self.scales, made_up)
 
     def present(self, modality: str) -> Array:
         return self.column(modality).present
@@ -51,7 +52,7 @@ class Inputs:
         """In the frame's space, if the run has one."""
         shape, moments = self.schema.modalities[modality], self.schema.moments.get(modality)
         if (modality, "embeddings") not in self._made:
-            made = embed(self.column(modality), shape, moments, self.reading)
+            made = embed(self.column(modality), shape, moments, self.reading, self.made_up)
             if shape.frame_width:
                 made = standardise(made, self.schema.wide.get(modality))
                 made = (narrowed if shape.probed else coordinates)(made, shape)
