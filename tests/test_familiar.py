@@ -75,8 +75,9 @@ def test_a_slight_fault_is_known_by_its_likeness_to_that_fault(settings):
     acc = hums(Path("new.npz"), 9, 300)
     assert model.predict(acc).unfamiliar.mean() <= 0.1
     assert model.predict(acc[..., [0, 2, 1]] * [1, 1, -1]).unfamiliar.mean() >= 0.9
-    with closing(sqlite3.connect("cache/embeddings-1.sqlite")) as cache:  # and no made-up samples
-        assert cache.execute("SELECT count(*) FROM embeddings").fetchone() == (2 * 90 + 2 * 300,)
+    real = 2 * (90 + 90) + 300 + 300  # a site's samples at the federation's scale, and at its own
+    with closing(sqlite3.connect("cache/embeddings-1.sqlite")) as cache:
+        assert cache.execute("SELECT count(*) FROM embeddings").fetchone() == (real,)
 
 
 @pytest.mark.parametrize(("strategy", "strength"), [("sift", 2.5), ("fedavg", 1)])
