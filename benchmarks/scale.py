@@ -1,6 +1,5 @@
 """Time and memory as sites, classes and modalities multiply: python -m benchmarks.scale"""
 
-import resource
 import tempfile
 import time
 import tracemalloc
@@ -21,6 +20,12 @@ from strategies.maths.averaging import weighted_mean
 CLASSES, WIDTH, KINDS = 10, 384, 4
 
 
+def peak() -> str:
+    """Of this process. `ru_maxrss` would be its parent's, if that was higher."""
+    status = Path("/proc/self/status").read_text()
+    return size(1024 * int(status.partition("VmHWM:")[2].split()[0]))
+
+
 def group(name: str, sites: int) -> list[object]:
     """Sites of four kinds, each with every class."""
     rng = np.random.default_rng(0)
@@ -37,9 +42,9 @@ def group(name: str, sites: int) -> list[object]:
     cohort = Cohort("m", [str(site) for site in range(sites)], signatures, scale, CLASSES, rng)
     began = time.perf_counter()
     labels = {"fmcl": FMCL, "sift": Sift}[name]({}).group(cohort).labels
-    seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds = time.perf_counter() - began
     right = labels.tolist() == [site % KINDS for site in range(sites)]
-    return [name, sites, f"{seconds:.1f}", size(1024 * peak), right]
+    return [name, sites, f"{seconds:.1f}", peak(), right]
 
 
 def groupings() -> Iterator[list[object]]:
@@ -70,9 +75,8 @@ def many_classes() -> list[object]:
     with tempfile.TemporaryDirectory() as data:
         np.savez(Path(data, "site.npz"), lab=table.astype("f4"), label=labels)
         summary, history, _ = run("scale/classes", {"data": data})
-    peak = size(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
     seconds = sum(entry["seconds"] for entry in history)
-    return ["1,000 of 50 rows", peak, f"{seconds:.0f}", percent(summary["accuracy"])]
+    return ["1,000 of 50 rows", peak(), f"{seconds:.0f}", percent(summary["accuracy"])]
 
 
 def classes() -> Iterator[list[object]]:
