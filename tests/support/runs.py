@@ -101,12 +101,17 @@ def meddling(meddle, only=None):
     return grid
 
 
-def cli(capsys, *arguments):
-    """Exit status, stdout and stderr of the `fedsift` command."""
+def cli_main(*arguments):
+    """The exit status of the `fedsift` command."""
     forget()
-    capsys.readouterr()
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
         patch.setattr(sys, "argv", ["fedsift", *map(str, arguments)])
         patch.setattr(sys, "path", [*sys.path])
         main()
-    return ended.value.code, *capsys.readouterr()
+    return ended.value.code
+
+
+def cli(capsys, *arguments):
+    """Exit status, stdout and stderr of the `fedsift` command."""
+    capsys.readouterr()
+    return cli_main(*arguments), *capsys.readouterr()

@@ -1,4 +1,4 @@
-"""Writes what a release stores, from made-up data: python write.py ARCHIVE.zip
+"""Writes what a release stores, from made-up data: python write_format_1.py ARCHIVE.zip
 
 Run it with the released commit on PYTHONPATH, and this folder copied into its tests. Every path in
 the archive is relative, and no private key is in it.

@@ -1,6 +1,6 @@
-"""Writes models of files that are now read in another way: python write_readings.py ARCHIVE.zip
+"""Writes models of files that are now read in another way: python write_format_1_readings.py ARCHIVE.zip
 
-Run it as `write.py` is run.
+Run it as `write_format_1.py` is run.
 """
 
 import json
@@ -16,7 +16,7 @@ from PIL import Image
 
 import fedsift
 from fedsift import files
-from tests.release.write import TEXT, run
+from tests.release.write_format_1 import TEXT, run
 
 SETTINGS = {"embedder": "tests.release.embedder:Colours", "window": 16, "rounds": 1, **TEXT}
 
