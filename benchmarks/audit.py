@@ -21,9 +21,10 @@ from benchmarks.tasks import print_table
 from client_app.guarded import Guarded
 from client_app.home import deployed_home
 from client_app.store import Store
-from fedsift import protocol, schema
-from fedsift.data.forms import read_site
+from fedsift import protocol
+from fedsift.data.reading.forms import read_site
 from fedsift.privacy import accounting, noise
+from fedsift.schema import agreement
 from strategies import Sift
 from strategies.loop.run import describe_of
 from strategies.sift.summed.noisy import Noisy
@@ -52,7 +53,7 @@ def score(worlds: list[Path], world: int, epsilon: float) -> float:
     site = Guarded(
         deployed_home({"data": worlds[world], "store": store}), Store(store, describe.run)
     )
-    layout = schema.build([protocol.Description.unpack(site.answer(describe, 0))], describe.plan)
+    layout = agreement.build([protocol.Description.unpack(site.answer(describe, 0))], describe.plan)
     course = Noisy(layout, describe.plan, describe.reading, describe.privacy, 1)
     terms = {"run": describe.run, "schema_": layout, "plan": describe.plan, "sites": 1, "first": 0}
     while (stage := course.stage) != "scores":

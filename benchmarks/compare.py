@@ -8,10 +8,10 @@ from itertools import product
 from pathlib import Path
 
 from benchmarks.tasks import config_of, print_table, run
+from fedsift.config.settings import Config
+from fedsift.config.study import overrides
 from fedsift.report.comparison import Comparison
 from fedsift.report.outputs import Run, read_run
-from fedsift.settings import Config
-from fedsift.study import overrides
 
 ROUNDS, SEEDS = 20, 3
 COMMON = ["local", "fedavg", "fedavg,codec=int4", "scaffold", "ditto", "fedbn", "fedadam"]

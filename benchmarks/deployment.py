@@ -18,12 +18,12 @@ from PIL import Image
 
 from benchmarks.relay import Relay
 from benchmarks.tasks import print_table
-from fedsift.data.arrays import write_npz
+from fedsift.common.words import size
+from fedsift.config.settings import DEMO, Settings
 from fedsift.data.federation import open_federation
+from fedsift.data.reading.arrays import write_npz
 from fedsift.deploy.credentials import provision
 from fedsift.deploy.process import free_port
-from fedsift.report.words import size
-from fedsift.settings import DEMO, Settings
 
 SITES = ["a", "b", "c", "d"]
 IDLE_SECONDS = 60

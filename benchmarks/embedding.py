@@ -16,12 +16,12 @@ from torch.utils.data import DataLoader, Dataset
 from transformers import AutoModel, AutoTokenizer
 
 from benchmarks.tasks import print_table
+from fedsift.common.records import Array
+from fedsift.config.settings import Settings
 from fedsift.data.federation import open_federation, reading_of
 from fedsift.data.samples import Column, Media, Samples
 from fedsift.models import embedders
 from fedsift.models.pretrained.vision import IMAGENET, across_depth
-from fedsift.records import Array
-from fedsift.settings import Settings
 from strategies.maths.distances import overlap_aware
 from strategies.maths.grouping import agglomerate
 from strategies.site.summaries import class_means

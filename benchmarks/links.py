@@ -16,14 +16,14 @@ import fedsift
 from benchmarks.deployment import started
 from benchmarks.relay import Relay
 from benchmarks.tasks import print_table
-from fedsift import files
-from fedsift.data.arrays import write_npz
+from fedsift.common import files
+from fedsift.common.words import size
+from fedsift.config.settings import DEMO, Settings
+from fedsift.config.study import CLIENT_APP, SERVER_APP, project_text
 from fedsift.data.federation import open_federation
+from fedsift.data.reading.arrays import write_npz
 from fedsift.deploy.credentials import Bundle, provision
 from fedsift.report.outputs import read_history
-from fedsift.report.words import size
-from fedsift.settings import DEMO, Settings
-from fedsift.study import CLIENT_APP, SERVER_APP, project_text
 from strategies.standing.archive import Archive
 
 SLOW = 64_000, 0.3

@@ -33,14 +33,14 @@ from benchmarks.deployment import started
 from benchmarks.tasks import print_table
 from client_app import app
 from fedsift import protocol
-from fedsift.data.arrays import write_npz
+from fedsift.common.words import size
+from fedsift.config.settings import DEMO, Settings
 from fedsift.data.federation import open_federation
+from fedsift.data.reading.arrays import write_npz
 from fedsift.deploy.credentials import provision
+from fedsift.deploy.embedded import EmbeddedGrid
 from fedsift.deploy.process import free_port
-from fedsift.embedded import EmbeddedGrid
-from fedsift.report.words import size
-from fedsift.settings import DEMO, Settings
-from fedsift.transport import Roll, unwrap, wrap
+from fedsift.protocol.transport import Roll, unwrap, wrap
 from strategies import Sift
 from strategies.standing.desk import Desk
 from strategies.standing.federation import Federation

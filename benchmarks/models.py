@@ -17,16 +17,16 @@ from PIL import Image
 
 import fedsift
 from benchmarks.tasks import config_of, print_table, run
-from fedsift import files
+from fedsift.common import files
+from fedsift.common.records import Array
+from fedsift.common.words import size
+from fedsift.config.settings import Config, Settings
 from fedsift.data.federation import open_federation
-from fedsift.data.images import read_image
-from fedsift.data.names import walk
+from fedsift.data.formats.images import read_image
+from fedsift.data.formats.names import walk
 from fedsift.data.samples import Column, Samples
 from fedsift.export import export
 from fedsift.models.model import Model
-from fedsift.records import Array
-from fedsift.report.words import size
-from fedsift.settings import Config, Settings
 
 Rows = Iterator[list[object]]
 RUNS: dict[str, Config] = {"sift": {"rounds": 0}, "fedavg": {"strategy": "fedavg", "rounds": 3}}

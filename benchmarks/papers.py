@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.tasks import print_table, run
-from fedsift.report.words import percent, size
-from fedsift.settings import Config
-from fedsift.study import read_study
+from fedsift.common.words import percent, size
+from fedsift.config.settings import Config
+from fedsift.config.study import read_study
 
 SHRUNK: dict[str, tuple[str, list[str], Config]] = {
     "fmcl-medical": ("busi", ["fedavg", "fmcl"], {"rounds": 20, "image-size": 32}),

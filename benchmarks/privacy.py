@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 
 from benchmarks.tasks import config_of, print_table, run
-from fedsift import frame, protocol, schema, tables
+from fedsift import protocol
+from fedsift.common.records import Array
+from fedsift.common.words import size
+from fedsift.config.settings import Config, Settings
 from fedsift.data.federation import open_federation, reading_of
-from fedsift.labelling import ONE_LABEL
+from fedsift.maths.labelling import ONE_LABEL
 from fedsift.models import embedders
 from fedsift.models.inputs import Inputs
 from fedsift.privacy import accounting
-from fedsift.records import Array
-from fedsift.report.words import size
-from fedsift.settings import Config, Settings
+from fedsift.schema import agreement, frame, tables
 from strategies import Cohort, Grouping, Sift
 from strategies.maths.grouping import one_group
 from strategies.site.summaries import channel_moments
@@ -120,7 +121,7 @@ def _features(settings: Settings) -> list[tuple[Array, Array, Array, Array]]:
     """For each site: training points of about unit length, their targets, and the same to test."""
     federation, reading = open_federation(settings), reading_of(settings)
     sites = [federation.samples(name) for name in federation.names]
-    shapes = schema.united(
+    shapes = agreement.united(
         [
             {m: embedders.describe(c, reading).but(probed=True) for m, c in s.columns.items()}
             for s in sites

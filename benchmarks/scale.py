@@ -12,8 +12,9 @@ from statistics import median
 import numpy as np
 
 from benchmarks.tasks import print_table, run
-from fedsift.protocol import Moments, Signature
-from fedsift.report.words import percent, size
+from fedsift.common.words import percent, size
+from fedsift.protocol import Signature
+from fedsift.values import Moments
 from strategies import FMCL, Cohort, Sift
 from strategies.maths.averaging import weighted_mean
 

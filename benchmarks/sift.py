@@ -15,13 +15,13 @@ import numpy as np
 
 from benchmarks.tasks import SCRATCH, config_of, print_table, run
 from fedsift.api.runs import pooled_accuracy
-from fedsift.data.arrays import write_npz
+from fedsift.common.seeds import generator
+from fedsift.common.words import size
+from fedsift.config.settings import Config, Settings
 from fedsift.data.federation import open_federation
+from fedsift.data.reading.arrays import write_npz
 from fedsift.data.samples import Column
 from fedsift.models.inputs import Inputs
-from fedsift.report.words import size
-from fedsift.seeds import generator
-from fedsift.settings import Config, Settings
 from strategies import Cohort, Grouping, Sift
 from strategies.sift.recipe import SiftRecipe
 

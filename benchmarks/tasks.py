@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from fedsift.data.arrays import write_npz
+from fedsift.config.settings import DEMO, Config, Settings
 from fedsift.data.federation import open_federation, prepare
+from fedsift.data.reading.arrays import write_npz
 from fedsift.data.samples import Column, Samples
-from fedsift.embedded import EmbeddedGrid, run_embedded, simulated_nodes
-from fedsift.settings import DEMO, Config, Settings
+from fedsift.deploy.embedded import EmbeddedGrid, run_embedded, simulated_nodes
 
 SCRATCH = Path("runs/benchmarks")
 _FEW: Config = {"labels-per-class": 3, "keep-unlabelled": True}

@@ -14,10 +14,10 @@ from client_app.site import Site
 from client_app.store import NoStoreError, Store, Terms
 from client_app.visitor import Visitor
 from fedsift import protocol
+from fedsift.config.policy import OwnerRefusesError
 from fedsift.errors import UserError
-from fedsift.policy import OwnerRefusesError
 from fedsift.protocol import Refusal
-from fedsift.transport import unwrap, wrap
+from fedsift.protocol.transport import unwrap, wrap
 
 log = logging.getLogger("fedsift")
 app = ClientApp()

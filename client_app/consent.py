@@ -10,7 +10,8 @@ import re
 import shlex
 from pathlib import Path
 
-from fedsift import files, protocol
+from fedsift import protocol
+from fedsift.common import files
 from fedsift.errors import UserError
 
 log = logging.getLogger("fedsift")

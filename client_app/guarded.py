@@ -12,19 +12,21 @@ from client_app.peering import Peering
 from client_app.scoring import Scorer
 from client_app.site import Site
 from client_app.store import NoStoreError, Terms
-from fedsift import files, frame, protocol, tables
+from fedsift import protocol
+from fedsift.common import files
+from fedsift.common.records import Array, Record
+from fedsift.common.seeds import generator
+from fedsift.config.policy import budget_of
+from fedsift.config.settings import listed
 from fedsift.data.samples import Samples
 from fedsift.errors import UserError
 from fedsift.models import embedders
 from fedsift.models.encoders import encoders
 from fedsift.models.inputs import Inputs
-from fedsift.policy import budget_of
 from fedsift.privacy import accounting, noise
 from fedsift.privacy.identity import Identity
 from fedsift.privacy.vectors import Arrays
-from fedsift.records import Array, Record
-from fedsift.seeds import generator
-from fedsift.settings import listed
+from fedsift.schema import frame, tables
 from strategies.sift.learner import SiftLearner
 from strategies.sift.summed.choosing import better
 from strategies.sift.summed.course import Course, Outcome

@@ -5,12 +5,13 @@ from copy import deepcopy
 import numpy as np
 
 from client_app.store import Generation
-from fedsift import codec, protocol
+from fedsift import protocol
+from fedsift.common.records import Weights, storable
+from fedsift.common.seeds import generator
 from fedsift.errors import UserError
+from fedsift.maths import codec
 from fedsift.models.encoders import Encoder, Parts, build, encoders
 from fedsift.models.model import gather
-from fedsift.records import Weights, storable
-from fedsift.seeds import generator
 from strategies.recipe import Recipe
 from strategies.site.learner import Fit, Learner
 from strategies.site.task import Task

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from flwr.app import Context
 
+from fedsift.common.files import folder_name
+from fedsift.config.policy import Policy
+from fedsift.config.settings import Settings
 from fedsift.data import checks
 from fedsift.data.federation import open_federation, prepare, site_name
-from fedsift.data.forms import read_site
+from fedsift.data.reading.forms import read_site
 from fedsift.data.samples import Problem, Samples
 from fedsift.errors import UserError
-from fedsift.files import folder_name
-from fedsift.policy import Policy
-from fedsift.protocol import Reading
-from fedsift.settings import Settings
+from fedsift.values import Reading
 
 _PLACEMENT = ("data", "name", "store", "keys", "partition-id", "num-partitions")
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from fedsift import files
-from fedsift.policy import OwnerRefusesError, Policy
+from fedsift.common import files
+from fedsift.config.policy import OwnerRefusesError, Policy
 from fedsift.privacy import accounting
 
 SPENT = "its owner's epsilon is spent"

@@ -7,9 +7,11 @@ import numpy as np
 from client_app.guarded import Guarded
 from client_app.store import Generation
 from client_app.visitor import Visitor
-from fedsift import metrics, protocol, tables
+from fedsift import protocol
 from fedsift.errors import UserError
+from fedsift.maths import metrics
 from fedsift.privacy import accounting
+from fedsift.schema import tables
 from strategies.sift import factors
 from strategies.sift.summed.noisy import Noisy
 

@@ -9,11 +9,11 @@ from client_app import consent
 from client_app.home import Home
 from client_app.store import NoStoreError, Store, Terms
 from fedsift import protocol
+from fedsift.common.records import Record
+from fedsift.common.references import is_reference
+from fedsift.common.words import some
 from fedsift.data.samples import Samples
 from fedsift.errors import UserError
-from fedsift.records import Record
-from fedsift.references import is_reference
-from fedsift.report.words import some
 from strategies.recipe import is_installed
 
 log = logging.getLogger("fedsift")

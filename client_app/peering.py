@@ -10,12 +10,12 @@ from typing import TypeVar
 
 from client_app.store import Store
 from fedsift import protocol
+from fedsift.common.records import Array, Record
+from fedsift.config.policy import OwnerRefusesError
 from fedsift.errors import UserError
-from fedsift.policy import OwnerRefusesError
 from fedsift.privacy import masking
 from fedsift.privacy.identity import Identity
 from fedsift.privacy.vectors import Format
-from fedsift.records import Array, Record
 
 R = TypeVar("R", bound=protocol.Reply)
 Q = TypeVar("Q", bound=Record)

@@ -12,10 +12,11 @@ from client_app.guarded import Guarded
 from client_app.home import Home
 from client_app.site import Site
 from client_app.store import Store
-from fedsift import limits, protocol, schema
+from fedsift import limits, protocol
+from fedsift.common.records import Array
+from fedsift.common.words import printable, size
 from fedsift.errors import UserError
-from fedsift.records import Array
-from fedsift.report.words import printable, size
+from fedsift.schema import agreement
 from strategies.sift import factors
 from strategies.sift.summed.course import OPTIONAL
 from strategies.sift.summed.exact import Exact
@@ -63,7 +64,7 @@ class Preview:
             raise UserError(CLASSES_NEEDED)
         if self._site.unlisted:
             yield printable(f"Note: {self._site.unlisted}.")
-        frame = schema.build([site], plan)
+        frame = agreement.build([site], plan)
         yield (
             "\nThen this. It is made here in this site's own scales; in a run the federation's are"
             " used, which moves the numbers and reveals no more."

@@ -14,17 +14,19 @@ import numpy as np
 from scipy import sparse
 
 from client_app.sent_log import SentLog
-from fedsift import limits, protocol, tables
-from fedsift.data.outliers import tamed
+from fedsift import limits, protocol
+from fedsift.common.records import Array
+from fedsift.common.seeds import generator
+from fedsift.config.policy import Policy, budget_of
+from fedsift.config.settings import listed
+from fedsift.data.checks.outliers import tamed
 from fedsift.data.samples import Column, Samples
 from fedsift.data.splits import kinds_of
 from fedsift.errors import UserError
-from fedsift.frame import TABLE_WIDTH
-from fedsift.policy import Policy, budget_of
-from fedsift.protocol import Plan, Reply, Request
-from fedsift.records import Array
-from fedsift.seeds import generator
-from fedsift.settings import listed
+from fedsift.protocol import Reply, Request
+from fedsift.schema import tables
+from fedsift.schema.frame import TABLE_WIDTH
+from fedsift.values import Plan
 from strategies.site.summaries import most_directions
 
 SOLVABLE = 2 * TABLE_WIDTH

@@ -4,12 +4,14 @@ import logging
 from typing import Any
 
 from client_app.home import Home
-from fedsift import files, metrics, protocol
+from fedsift import protocol
+from fedsift.common import files, words
+from fedsift.common.words import printable, size
 from fedsift.data.samples import Samples
+from fedsift.maths import metrics
 from fedsift.models.model import Model
-from fedsift.report import words, write_site_report
+from fedsift.report import write_site_report
 from fedsift.report.site import site_answer
-from fedsift.report.words import printable, size
 from strategies.loop.results import gain_interval
 
 log = logging.getLogger("fedsift")

@@ -6,14 +6,15 @@ from typing import TypeVar
 
 import numpy as np
 
-from fedsift import chunks, intervals, metrics
+from fedsift.common import chunks
+from fedsift.common.records import Array
 from fedsift.data.samples import Samples
 from fedsift.data.splits import units_of
+from fedsift.maths import intervals, metrics
 from fedsift.models.alone import Alone
 from fedsift.models.inputs import Inputs
 from fedsift.models.model import Model
 from fedsift.protocol import FinalScores
-from fedsift.records import Array
 
 T = TypeVar("T")
 

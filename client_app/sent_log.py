@@ -7,9 +7,9 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from fedsift import files
+from fedsift.common import files
+from fedsift.common.records import Record
 from fedsift.protocol import Reply, Request
-from fedsift.records import Record
 
 
 class SentLog:

@@ -12,17 +12,18 @@ from client_app.party import Party, same
 from client_app.release import Release
 from client_app.scoring import Scorer
 from client_app.store import Generation, Terms
-from fedsift import frame, protocol
+from fedsift import protocol
+from fedsift.common.records import Array, Weights
+from fedsift.common.seeds import generator
+from fedsift.common.words import some
+from fedsift.config.policy import budget_of
 from fedsift.data import checks
 from fedsift.data.samples import Samples
 from fedsift.models import embedders
 from fedsift.models.encoders import build
 from fedsift.models.inputs import Inputs
 from fedsift.models.model import Model
-from fedsift.policy import budget_of
-from fedsift.records import Array, Weights
-from fedsift.report.words import some
-from fedsift.seeds import generator
+from fedsift.schema import frame
 from strategies.recipe import Recipe, recipe_of
 from strategies.site import summaries
 from strategies.site.learner import Learner

@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from client_app.sent_log import SentLog
-from fedsift import files
-from fedsift.protocol import Describe, Enrol, Privacy, Reading, Sign, Step
-from fedsift.records import Finite, Memory, Record
+from fedsift.common import files
+from fedsift.common.records import Finite, Memory, Record
+from fedsift.protocol import Describe, Enrol, Sign, Step
+from fedsift.values import Privacy, Reading
 
 log = logging.getLogger("fedsift")
 R = TypeVar("R", bound=Record)

@@ -4,11 +4,11 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from fedsift.data.arrays import write_npz
+from fedsift.config.settings import DEMO, Settings
 from fedsift.data.federation import open_federation
+from fedsift.data.reading.arrays import write_npz
 from fedsift.deploy.compose import IMAGE_USER
 from fedsift.deploy.credentials import bundle_folder, provision
-from fedsift.settings import DEMO, Settings
 
 VOLUMES = Path("/volumes")
 

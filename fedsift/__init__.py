@@ -12,7 +12,7 @@ from fedsift.errors import RunError, UserError
 
 if TYPE_CHECKING:
     from fedsift.api.results import ComparisonResult, RunResult
-    from fedsift.predictor import Predictor
+    from fedsift.inference.predictor import Predictor
 
 __all__ = ["RunError", "UserError", "compare", "load", "run"]
 
@@ -29,7 +29,7 @@ USUAL_COMPARISON = ("sift", "fmcl", "mfedmc", "fedavg", "local")
 
 def load(path: _Place) -> "Predictor":
     """Open a model's folder."""
-    from fedsift.predictor import Predictor
+    from fedsift.inference.predictor import Predictor
 
     return Predictor(path)
 

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import strategies
+from fedsift.common.references import is_reference, resolve
+from fedsift.config.settings import Settings
 from fedsift.errors import UserError, nearest
-from fedsift.references import is_reference, resolve
 from fedsift.report.tracker import check_tracker
-from fedsift.settings import Settings
 from strategies import Strategy
 
 _EXPORTED = [getattr(strategies, name) for name in strategies.__all__]

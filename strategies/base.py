@@ -10,13 +10,14 @@ from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp import strategy as flower
 
-from fedsift import logs, settings
+from fedsift.common import logs
+from fedsift.common.records import Array
+from fedsift.common.references import reference_to
+from fedsift.config import settings
+from fedsift.config.settings import Config, Settings
 from fedsift.errors import UserError
 from fedsift.models.model import Model
-from fedsift.protocol import Plan, Pooled
-from fedsift.records import Array
-from fedsift.references import reference_to
-from fedsift.settings import Config, Settings
+from fedsift.values import Plan, Pooled
 from strategies import recipe
 from strategies.loop.hooks import Bid, Cohort, Round, Update
 from strategies.loop.run import run

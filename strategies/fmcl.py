@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from fedsift import settings
-from fedsift.protocol import Plan
-from fedsift.records import Array
-from fedsift.settings import Auto, Count, Positive, setting
+from fedsift.common.records import Array
+from fedsift.config import settings
+from fedsift.config.settings import Auto, Count, Positive, setting
+from fedsift.values import Plan
 from strategies.base import Strategy
 from strategies.loop.hooks import Cohort
 from strategies.maths.distances import overlap_aware

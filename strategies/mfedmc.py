@@ -17,10 +17,10 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from fedsift import settings
+from fedsift.config import settings
+from fedsift.config.settings import Count, Share, listed, setting
 from fedsift.errors import UserError, nearest
-from fedsift.protocol import Plan
-from fedsift.settings import Count, Share, listed, setting
+from fedsift.values import Plan
 from strategies.base import Strategy, by_site
 from strategies.loop.hooks import Bid, Round
 from strategies.maths.selection import best, priority, scaled

@@ -4,11 +4,12 @@ from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
 
+from fedsift.common.records import Array, Weights
+from fedsift.common.references import resolve
 from fedsift.errors import UserError
 from fedsift.models.inputs import Inputs
-from fedsift.protocol import Enrol, Plan, Signatures
-from fedsift.records import Array, Weights
-from fedsift.references import resolve
+from fedsift.protocol import Enrol, Signatures
+from fedsift.values import Plan
 from strategies.site import summaries
 from strategies.site.learner import Learner
 from strategies.site.task import Task

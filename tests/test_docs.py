@@ -3,9 +3,9 @@
 import os
 import re
 
-from fedsift.policy import Policy
-from fedsift.settings import DEMO, Settings, words_in
-from fedsift.study import read_study, toml_value
+from fedsift.config.policy import Policy
+from fedsift.config.settings import DEMO, Settings, words_in
+from fedsift.config.study import read_study, toml_value
 from server_app.catalogue import BUILT_IN, configure
 from tests.support.runs import ROOT
 

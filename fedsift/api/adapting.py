@@ -4,15 +4,17 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsift import frame, metrics
-from fedsift.data import checks, outliers
+from fedsift.common.words import percent
+from fedsift.data import checks
+from fedsift.data.checks import outliers
 from fedsift.data.samples import Samples
 from fedsift.errors import UserError
+from fedsift.inference.predictor import read_labelled
+from fedsift.maths import metrics
 from fedsift.models.encoders import encoders
 from fedsift.models.inputs import Inputs
 from fedsift.models.model import Model
-from fedsift.predictor import read_labelled
-from fedsift.report.words import percent
+from fedsift.schema import frame
 from strategies.sift.adapting import learner_for
 from strategies.site.learner import Fit, Learner
 from strategies.site.summaries import channel_moments

@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fedsift import files
+from fedsift.common import files
 from fedsift.deploy.credentials import Roster, Served
 from fedsift.errors import UserError
+from fedsift.protocol.transport import Roll
 from fedsift.report.status import erasure_lines
-from fedsift.transport import Roll
 from server_app.catalogue import configure
 from strategies.loop.state import State
 from strategies.standing.archive import Archive

@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from fedsift import files, intervals, metrics
+from fedsift.common import files
+from fedsift.common.records import Array
 from fedsift.data import checks
 from fedsift.data.samples import Samples
 from fedsift.data.splits import units_of
 from fedsift.errors import UserError
-from fedsift.models.deciding import Decider, Shares
+from fedsift.inference.deciding import Decider, Shares
+from fedsift.inference.predictor import answer, read_labelled
+from fedsift.maths import intervals, metrics
 from fedsift.models.model import Model
-from fedsift.predictor import answer, read_labelled
-from fedsift.records import Array
 
 Scores = dict[str, Any]
 BINS = 10

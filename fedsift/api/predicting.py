@@ -8,15 +8,15 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import cast
 
-from fedsift import files
-from fedsift.data.forms import read_site
-from fedsift.data.live import read_live
+from fedsift.common import files
+from fedsift.common.words import printable
+from fedsift.data.reading.forms import read_site
+from fedsift.data.reading.live import read_live
 from fedsift.data.samples import Samples
 from fedsift.errors import UserError
-from fedsift.models.deciding import Decider, Shares
+from fedsift.inference.deciding import Decider, Shares
+from fedsift.inference.predictor import Predictions, answer, reading_of
 from fedsift.models.model import Model
-from fedsift.predictor import Predictions, answer, reading_of
-from fedsift.report.words import printable
 
 _BATCH, _RECENT = 5, 50
 """Drift is spoken of from the first many samples on. On a stream it goes by the latest."""

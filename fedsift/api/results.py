@@ -6,11 +6,11 @@ from typing import Any
 
 import pandas as pd
 
-from fedsift import files
+from fedsift.common import files, words
+from fedsift.common.files import read_json
 from fedsift.errors import UserError, nearest
-from fedsift.files import read_json
-from fedsift.predictor import Predictor
-from fedsift.report import comparison, words
+from fedsift.inference.predictor import Predictor
+from fedsift.report import comparison
 from fedsift.report.outputs import read_run
 
 

@@ -5,18 +5,19 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from fedsift import files, logs, metrics
 from fedsift.api.results import ComparisonResult, RunResult
 from fedsift.api.studies import checked, open_study, out_folder
+from fedsift.common import files, logs
+from fedsift.config.settings import Config, Settings
+from fedsift.config.study import Study, overrides
 from fedsift.data import checks
 from fedsift.data.federation import forget, open_federation, reading_of
-from fedsift.embedded import EmbeddedGrid, run_embedded, simulated_nodes
+from fedsift.deploy.embedded import EmbeddedGrid, run_embedded, simulated_nodes
 from fedsift.errors import UserError
+from fedsift.maths import metrics
 from fedsift.models.alone import Alone
-from fedsift.protocol import RULES
 from fedsift.report import comparison, write_report
-from fedsift.settings import Config, Settings
-from fedsift.study import Study, overrides
+from fedsift.values import RULES
 from strategies.loop.state import State
 
 log = logging.getLogger("fedsift")

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from fedsift.api.studies import out_folder
+from fedsift.common.references import resolve
+from fedsift.common.words import some
+from fedsift.config.settings import Settings
+from fedsift.config.study import Study
 from fedsift.deploy.coordinator import listening
 from fedsift.deploy.credentials import Roster, Served
 from fedsift.errors import UserError
-from fedsift.references import resolve
-from fedsift.report.words import some
-from fedsift.settings import Settings
-from fedsift.study import Study
 from server_app.catalogue import configure
 from strategies.sift.summed.run import CLASSES_NEEDED
 from strategies.standing import desk

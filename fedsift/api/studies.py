@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from fedsift.common.references import reference_to
+from fedsift.config.settings import DEMO, Config, Settings
+from fedsift.config.study import Study, read_study
 from fedsift.data.federation import open_federation
 from fedsift.protocol import Describe
-from fedsift.references import reference_to
-from fedsift.settings import DEMO, Config, Settings
-from fedsift.study import Study, read_study
 from server_app.catalogue import configure
 from strategies.loop.run import describe_of
 from strategies.recipe import is_installed

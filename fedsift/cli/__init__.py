@@ -4,8 +4,8 @@ import sys
 
 import typer
 
-from fedsift import logs
 from fedsift.cli import compare, consent, data, deploy, models, run, status
+from fedsift.common import logs
 from fedsift.errors import RunError, UserError
 
 app = typer.Typer(

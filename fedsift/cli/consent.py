@@ -7,9 +7,10 @@ from typing import Annotated
 
 import typer
 
-from fedsift import files, protocol
+from fedsift import protocol
+from fedsift.common import files
+from fedsift.config.study import overrides
 from fedsift.errors import UserError
-from fedsift.study import overrides
 
 Store = Annotated[Path, typer.Argument(metavar="STORE", help="A site's store, or its bundle.")]
 

@@ -6,12 +6,19 @@ from typing import Annotated
 
 import typer
 
-from fedsift import files
 from fedsift.cli import options
+from fedsift.common import files
+from fedsift.common.words import printable
+from fedsift.config.settings import Config, Settings
+from fedsift.config.study import (
+    CLIENT_APP,
+    SERVER_APP,
+    overrides,
+    project_text,
+    read_study,
+    settings_text,
+)
 from fedsift.errors import UserError
-from fedsift.report.words import printable
-from fedsift.settings import Config, Settings
-from fedsift.study import CLIENT_APP, SERVER_APP, overrides, project_text, read_study, settings_text
 
 _OWN_STRATEGY = '''"""A place for your own strategy. To use it, set strategy = "custom:Custom"."""
 
@@ -29,10 +36,9 @@ def check(
     sets: options.Sets = None,
 ) -> None:
     """Show what data holds, then everything that is wrong with it."""
-    from fedsift.data import outliers
-    from fedsift.data.checks import condensed
+    from fedsift.data.checks import condensed, outliers
+    from fedsift.data.checks.overview import overview
     from fedsift.data.federation import open_federation
-    from fedsift.data.overview import overview
 
     is_study = (Path(path) / "pyproject.toml").is_file()
     config = read_study(Path(path)).config if is_study else {"data": path}

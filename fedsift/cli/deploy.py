@@ -9,12 +9,12 @@ from typing import Annotated
 
 import typer
 
-from fedsift import files
 from fedsift.cli import options
 from fedsift.cli.run import print_summary
+from fedsift.common import files
+from fedsift.common.words import printable
+from fedsift.config.study import Study, overrides
 from fedsift.errors import UserError
-from fedsift.report.words import printable
-from fedsift.study import Study, overrides
 
 
 def provision(
@@ -37,11 +37,11 @@ def provision(
 ) -> None:
     """Make or change a federation's credentials."""
     from fedsift.api.studies import checked, is_light, open_study
+    from fedsift.config.settings import Settings
     from fedsift.data.federation import site_paths
     from fedsift.deploy import credentials
     from fedsift.deploy.compose import write_compose
     from fedsift.privacy.identity import fingerprint
-    from fedsift.settings import Settings
 
     study = checked(open_study(compose, {}), {}) if compose else None
     data = site_paths(Settings.of(study.config)) if study else {}

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
+from fedsift.common.optional import require
+from fedsift.common.words import printable, size
 from fedsift.errors import UserError
-from fedsift.optional import require
-from fedsift.report.words import printable, size
 
 Folder = Annotated[Path, typer.Argument(help="A model's folder, such as OUT/sites/NAME/model.")]
 Thresholds = Annotated[

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from fedsift.settings import Config
-from fedsift.study import overrides
+from fedsift.config.settings import Config
+from fedsift.config.study import overrides
 
 StudyFolder = Annotated[Path | None, typer.Argument(metavar="[STUDY]", help="A study's folder.")]
 Data = Annotated[

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from fedsift.cli import options
+from fedsift.common.words import percent, printable, privacy, short, size, table
 from fedsift.errors import UserError
 from fedsift.report import write_report
 from fedsift.report.outputs import read_run
-from fedsift.report.words import percent, printable, privacy, short, size, table
 
 
 def run(

@@ -5,17 +5,19 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
 
-from fedsift import limits, schema
-from fedsift.data import checks, publishers, review
-from fedsift.data.forms import is_site, read_site
-from fedsift.data.names import entries, is_named, normal
+from fedsift import limits
+from fedsift.common.seeds import generator
+from fedsift.config.settings import Layout, Settings, listed
+from fedsift.data import checks, publishers
+from fedsift.data.checks import review
+from fedsift.data.formats.names import entries, is_named, normal
+from fedsift.data.publishers.watch import read_watch
+from fedsift.data.reading.forms import is_site, read_site
 from fedsift.data.samples import Problem, Samples
 from fedsift.data.splits import dirichlet_sites, hold_out, thin
-from fedsift.data.watch import read_watch
 from fedsift.errors import UserError, nearest
-from fedsift.protocol import RULES, Reading
-from fedsift.seeds import generator
-from fedsift.settings import Layout, Settings, listed
+from fedsift.schema import agreement
+from fedsift.values import RULES, Reading
 
 _DATA_SETTINGS = {
     *("data", "seed", "sites", "window", "stride", "rate", "dirichlet", *Layout.model_fields),
@@ -100,7 +102,7 @@ class Federation:
             if sum(len(c.channels) for c in site.columns.values()) <= limits.CHANNELS
         }
         classes = {name: site.classes for name, site in sites.items()}
-        problems += [Problem("", cause) for cause in schema.conflicts(shapes, classes)]
+        problems += [Problem("", cause) for cause in agreement.conflicts(shapes, classes)]
         if len(self.names) == len(sites) > 1 and not any(len(s.train_rows) for s in sites.values()):
             problems.append(Problem(self.settings.data, checks.NO_LABELS))
         if not any(problem.fatal for problem in problems):

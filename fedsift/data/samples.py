@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedsift import tables
-from fedsift.protocol import Kind, Reading, Shape
-from fedsift.records import Array
+from fedsift.common.records import Array
+from fedsift.schema import tables
+from fedsift.values import Kind, Reading, Shape
 
 Labels = tuple[str, ...]
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedsift.data.names import is_named
+from fedsift.common.records import Array
+from fedsift.config.settings import Settings, listed
+from fedsift.data.formats.names import is_named
 from fedsift.data.samples import Samples, numbered, rows_by, together
 from fedsift.errors import UserError
-from fedsift.records import Array
-from fedsift.settings import Settings, listed
 
 TEST_SHARE = 0.2
 FOLDS = 3

@@ -8,10 +8,10 @@ from typing import Any
 
 import yaml
 
-from fedsift import files
+from fedsift.common import files
+from fedsift.config.settings import Layout
+from fedsift.config.study import Study
 from fedsift.deploy.credentials import Roster, bundle_folder
-from fedsift.settings import Layout
-from fedsift.study import Study
 
 IMAGE_USER = 10001
 

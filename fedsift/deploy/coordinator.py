@@ -11,12 +11,12 @@ from pathlib import Path
 
 from flwr.app import Context
 
+from fedsift.config.study import CLIENT_APP, SERVER_APP, Study, project_text
 from fedsift.deploy import process
 from fedsift.deploy.credentials import Roster
 from fedsift.deploy.runtime import FleetGrid, SuperLink, Unreachable
 from fedsift.errors import RunError, UserError
-from fedsift.study import CLIENT_APP, SERVER_APP, Study, project_text
-from fedsift.transport import Roll
+from fedsift.protocol.transport import Roll
 
 log = logging.getLogger("fedsift")
 

@@ -21,12 +21,13 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from pydantic import Field
 
-from fedsift import files, limits
+from fedsift import limits
+from fedsift.common import files
+from fedsift.common.records import Record
 from fedsift.errors import UserError, nearest
 from fedsift.privacy import identity
-from fedsift.protocol import Credential
-from fedsift.records import Record
-from fedsift.transport import Roll
+from fedsift.protocol.transport import Roll
+from fedsift.values import Credential
 
 YEARS = 10
 

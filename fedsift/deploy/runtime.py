@@ -32,7 +32,7 @@ from flwr.superlink.grid import HttpGrid
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
 from fedsift.protocol import Refusal
-from fedsift.transport import Roll
+from fedsift.protocol.transport import Roll
 
 Unreachable = httpx.HTTPError
 

@@ -12,23 +12,24 @@ from typing import NoReturn
 
 from flwr.clientapp import ClientApp
 
-from fedsift import files, protocol
+from fedsift import protocol
+from fedsift.common import files
+from fedsift.common.optional import require
+from fedsift.common.words import printable
+from fedsift.config.policy import Policy
+from fedsift.config.settings import Config, Settings
 from fedsift.data import checks
 from fedsift.data.federation import prepare, reading_of
-from fedsift.data.forms import read_site
+from fedsift.data.reading.forms import read_site
 from fedsift.data.samples import Problem
 from fedsift.deploy.connection import Connection, LostError, connect
 from fedsift.deploy.credentials import Bundle
 from fedsift.deploy.process import free_port
 from fedsift.deploy.runtime import Unreachable, WarmRunner
 from fedsift.errors import RunError, UserError
-from fedsift.optional import require
-from fedsift.policy import Policy
 from fedsift.privacy.noise import require_sampler
-from fedsift.report.words import printable
-from fedsift.schema import conflicts
-from fedsift.settings import Config, Settings
-from fedsift.transport import unwrap
+from fedsift.protocol.transport import unwrap
+from fedsift.schema.agreement import conflicts
 
 log = logging.getLogger("fedsift")
 PATIENCE = 60.0

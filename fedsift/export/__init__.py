@@ -6,20 +6,21 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto
 
-from fedsift import files, frame
-from fedsift.data.memory import read_memory
+from fedsift.common import files
+from fedsift.common.records import Array
+from fedsift.data.reading.memory import read_memory
 from fedsift.errors import UserError
 from fedsift.export import experts, fusion
 from fedsift.export.graph import FLOAT, Graph, Value
 from fedsift.export.inputs import Input
-from fedsift.models.deciding import Decider
+from fedsift.inference.deciding import Decider
+from fedsift.inference.predictor import answer
 from fedsift.models.encoders import ON_EMBEDDINGS, Encoder, encoders
 from fedsift.models.fusion import ENCODER
 from fedsift.models.head import Head
 from fedsift.models.model import Model
 from fedsift.models.sift import Blend
-from fedsift.predictor import answer
-from fedsift.records import Array
+from fedsift.schema import frame
 
 OUTPUTS = "probabilities", "unfamiliar", "unfamiliar_in"
 _LARGEST = 2**31 - 2**20

@@ -6,13 +6,13 @@ which all classes nearly share, passes through them. What tells classes apart is
 
 import numpy as np
 
+from fedsift.common.records import Array
 from fedsift.export.graph import FLOAT, Value
 from fedsift.export.inputs import Input
-from fedsift.labelling import Labelling
+from fedsift.maths.labelling import Labelling
 from fedsift.models import discriminant, sift, trees
 from fedsift.models.familiar import Familiar
 from fedsift.models.model import Experts
-from fedsift.records import Array
 
 
 def logits(

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedsift.export.experts import votes
 from fedsift.export.graph import FLOAT, Value
-from fedsift.labelling import Labelling
+from fedsift.maths.labelling import Labelling
 from fedsift.models.fusion import ENCODER, HEAD_START, OWN, Forest, Linear
 from fedsift.models.model import Fusion
 from fedsift.models.sift import Blend

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from fedsift.records import Array
+from fedsift.common.records import Array
 
 OPSET, ML_OPSET, IR_VERSION = 18, 3, 8
 FLOAT, INT = TensorProto.FLOAT, TensorProto.INT64

@@ -4,14 +4,14 @@ from functools import cached_property
 
 import numpy as np
 
-from fedsift import frame
-from fedsift.data.names import missing_numbers
+from fedsift.common.optional import require
+from fedsift.common.records import Array
+from fedsift.data.formats.names import missing_numbers
 from fedsift.export.graph import FLOAT, INT, Graph, Value
 from fedsift.models import bank, probe
 from fedsift.models.model import Model
-from fedsift.optional import require
-from fedsift.protocol import Moments
-from fedsift.records import Array
+from fedsift.schema import frame
+from fedsift.values import Moments
 
 
 class Input:

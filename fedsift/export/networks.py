@@ -13,14 +13,14 @@ import onnx
 import torch
 from torch import Tensor, nn
 
+from fedsift.common.optional import require
 from fedsift.errors import UserError
 from fedsift.export.graph import OPSET, Value
 from fedsift.models.embedders import check_identity
 from fedsift.models.model import Model
 from fedsift.models.network import Network
 from fedsift.models.pretrained import Pretrained
-from fedsift.optional import require
-from fedsift.protocol import Shape
+from fedsift.values import Shape
 
 
 class _Call(nn.Module):

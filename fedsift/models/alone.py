@@ -13,18 +13,20 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import eigh
 
-from fedsift import chunks, frame, metrics
-from fedsift.data.outliers import without_wild
+from fedsift.common import chunks
+from fedsift.common.records import Array
+from fedsift.data.checks.outliers import without_wild
 from fedsift.data.samples import Samples
 from fedsift.data.splits import FOLDS, folds
-from fedsift.labelling import SELDOM, Labelling
+from fedsift.maths import metrics
+from fedsift.maths.labelling import SELDOM, Labelling
 from fedsift.models import embedders
 from fedsift.models.discriminant import Discriminant
 from fedsift.models.inputs import Inputs
 from fedsift.models.trees import BESIDE_TREES, Trees
-from fedsift.protocol import Reading, Schema, Shape
-from fedsift.records import Array
-from fedsift.schema import united
+from fedsift.schema import frame
+from fedsift.schema.agreement import united
+from fedsift.values import Reading, Schema, Shape
 
 SHRINKAGES = (0.1, 1.0, 10.0)
 """Added to the variance of each standardised dimension."""

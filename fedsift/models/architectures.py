@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from fedsift.common.references import is_reference, resolve
 from fedsift.errors import UserError
 from fedsift.models.pretrained.vision import timm_name
-from fedsift.references import is_reference, resolve
 
 
 class Classifier(nn.Module):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from fedsift.records import Array
+from fedsift.common.records import Array
 
 KERNELS = 32
 TAPS = 7

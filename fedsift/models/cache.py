@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from fedsift.records import Array
+from fedsift.common.records import Array
 
 log = logging.getLogger("fedsift")
 MOST_BYTES = 2**30

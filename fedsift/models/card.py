@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from fedsift import tables
-from fedsift.protocol import Reading, Shape
+from fedsift.schema import tables
+from fedsift.values import Reading, Shape
 
 _NAMED = 30
 _LIMITS = """\

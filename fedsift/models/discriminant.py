@@ -6,10 +6,10 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import solve_triangular
 
-from fedsift import chunks
-from fedsift.labelling import Labelling
-from fedsift.protocol import HeadStart
-from fedsift.records import Array, Finite, Record
+from fedsift.common import chunks
+from fedsift.common.records import Array, Finite, Record
+from fedsift.maths.labelling import Labelling
+from fedsift.values import HeadStart
 
 SHRINKAGE = 0.05
 """The share of the mean variance that is added to every dimension's."""

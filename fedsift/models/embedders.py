@@ -7,14 +7,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from fedsift.common.optional import require
+from fedsift.common.records import Array
 from fedsift.data.samples import Column
 from fedsift.errors import UserError
-from fedsift.frame import standardise
 from fedsift.models.bank import Bank
 from fedsift.models.cache import Cache
-from fedsift.optional import require
-from fedsift.protocol import Kind, Moments, Reading, Shape
-from fedsift.records import Array
+from fedsift.schema.frame import standardise
+from fedsift.values import Kind, Moments, Reading, Shape
 
 
 class Embedder(Protocol):

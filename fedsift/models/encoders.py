@@ -10,12 +10,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from fedsift.common.optional import require
+from fedsift.common.records import Array, Weights
+from fedsift.common.references import is_reference
 from fedsift.errors import UserError, nearest
 from fedsift.models.inputs import Inputs
-from fedsift.optional import require
-from fedsift.protocol import JOINT, Kind, Plan, Schema
-from fedsift.records import Array, Weights
-from fedsift.references import is_reference
+from fedsift.values import JOINT, Kind, Plan, Schema
 
 Parts = dict[str, Weights]
 _BUILT_IN = ("auto", "head", "mlp", "cnn", "lstm", "resnet9", "batch-norm")

@@ -17,13 +17,14 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import eigh
 
-from fedsift import chunks, frame
+from fedsift.common import chunks
+from fedsift.common.records import Array, Finite, Record
 from fedsift.data.splits import FOLDS, folds
 from fedsift.models.faults import Faults
 from fedsift.models.inputs import Inputs
 from fedsift.models.sift import Gaussian
-from fedsift.protocol import Moments
-from fedsift.records import Array, Finite, Record
+from fedsift.schema import frame
+from fedsift.values import Moments
 
 REACH = 8.0
 """Deviations that any channel may lie from the frame's mean; or twice as far as the site's do."""

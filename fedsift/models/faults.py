@@ -11,12 +11,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fedsift import frame
+from fedsift.common.records import Array
+from fedsift.common.seeds import generator
 from fedsift.data.samples import Column, Samples
 from fedsift.models.inputs import Inputs
 from fedsift.models.sift import Gaussian
-from fedsift.records import Array
-from fedsift.seeds import generator
+from fedsift.schema import frame
 
 CLASSES, EACH = 24, 4
 """The most classes that are turned, and the samples of each."""

@@ -10,9 +10,9 @@ from typing import ClassVar, Literal, NamedTuple, Self
 import numpy as np
 from scipy.optimize import minimize
 
-from fedsift.labelling import ONE_LABEL, Labelling, labelling
+from fedsift.common.records import Array, Finite, Record
+from fedsift.maths.labelling import ONE_LABEL, Labelling, labelling
 from fedsift.models.trees import Trees
-from fedsift.records import Array, Finite, Record
 
 ENCODER, HEAD_START, OWN = range(3)
 USUAL_WEIGHTS = np.array([1.0, 0.5, 1.0])

@@ -9,12 +9,12 @@ At that scale a step of 1 / (1 + pull) is stable for any embedder, so there is n
 
 import numpy as np
 
-from fedsift.labelling import ONE_LABEL
+from fedsift.common.optional import require
+from fedsift.common.records import Array, Weights
+from fedsift.maths.labelling import ONE_LABEL
 from fedsift.models.encoders import Lesson, Parts
 from fedsift.models.inputs import Inputs
-from fedsift.optional import require
-from fedsift.protocol import Plan, Schema
-from fedsift.records import Array, Weights
+from fedsift.values import Plan, Schema
 
 STEPS_PER_EPOCH = 10
 MOMENTUM = 0.8

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedsift import tables
-from fedsift.data.images import read_pixels
+from fedsift.common.records import Array
+from fedsift.data.formats.images import read_pixels
 from fedsift.data.samples import Column, Samples, resample
-from fedsift.frame import coordinates, standardise
 from fedsift.models.embedders import embed
 from fedsift.models.probe import narrowed
-from fedsift.protocol import Moments, Reading, Schema
-from fedsift.records import Array
+from fedsift.schema import tables
+from fedsift.schema.frame import coordinates, standardise
+from fedsift.values import Moments, Reading, Schema
 
 
 @dataclass

@@ -12,10 +12,12 @@ import numpy as np
 import safetensors.numpy
 from pydantic import Field
 
-from fedsift import chunks, files
+from fedsift.common import chunks, files
+from fedsift.common.records import Array, Finite, Record
+from fedsift.common.references import is_reference
 from fedsift.data.samples import Column, Samples
 from fedsift.errors import UserError
-from fedsift.labelling import SMOOTHING
+from fedsift.maths.labelling import SMOOTHING
 from fedsift.models.card import card_text
 from fedsift.models.discriminant import Discriminant
 from fedsift.models.encoders import Encoder, Parts, encoders, uses_embeddings
@@ -23,9 +25,7 @@ from fedsift.models.familiar import Familiar
 from fedsift.models.fusion import Evidence, Forest, Linear, Weighted
 from fedsift.models.inputs import Inputs
 from fedsift.models.sift import Blend, Posterior
-from fedsift.protocol import Moments, Plan, Pooled, Reading, Schema, Shape
-from fedsift.records import Array, Finite, Record
-from fedsift.references import is_reference
+from fedsift.values import Moments, Plan, Pooled, Reading, Schema, Shape
 
 Fusion = Blend | Weighted | Linear | Forest
 CLOSE = 0.4

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedsift.common.records import Array
 from fedsift.models.architectures import Joint, classifier
 from fedsift.models.encoders import ON_EMBEDDINGS, Lesson, Parts, architecture, parts_of, stacks
 from fedsift.models.inputs import Inputs
 from fedsift.models.precision import device
-from fedsift.protocol import JOINT, Plan, Schema
-from fedsift.records import Array
+from fedsift.values import JOINT, Plan, Schema
 
 Blueprint = tuple[str, tuple[int, ...]]
 """An architecture's name and the shape of its input."""

@@ -11,10 +11,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from fedsift import frame
+from fedsift.common.records import Array
 from fedsift.models.bank import Bank
-from fedsift.protocol import Shape
-from fedsift.records import Array
+from fedsift.schema import frame
+from fedsift.values import Shape
 
 SAMPLES = 1500
 WHITENING = 0.375

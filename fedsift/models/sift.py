@@ -5,12 +5,12 @@ from typing import Literal
 import numpy as np
 from scipy.special import logsumexp
 
-from fedsift.labelling import Labelling
+from fedsift.common.records import Array, Finite, Record
+from fedsift.maths.labelling import Labelling
 from fedsift.models.discriminant import Discriminant
 from fedsift.models.fusion import ENCODER, HEAD_START, OWN, BaseFusion, Evidence
 from fedsift.models.inputs import Inputs
 from fedsift.models.trees import BESIDE_TREES, Trees
-from fedsift.records import Array, Finite, Record
 
 TAIL = 0.3
 """Student's degrees of freedom, per dimension."""

@@ -4,9 +4,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from fedsift import chunks
-from fedsift.labelling import Labelling
-from fedsift.records import Array, Finite, Record
+from fedsift.common import chunks
+from fedsift.common.records import Array, Finite, Record
+from fedsift.maths.labelling import Labelling
 
 TREES = 100
 LEAST_VOTE = 0.03

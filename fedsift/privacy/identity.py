@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import serialization as form
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from fedsift.errors import UserError
-from fedsift.protocol import Credential
+from fedsift.values import Credential
 
 _SCHEME = ec.ECDSA(hashes.SHA384())
 

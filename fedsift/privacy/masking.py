@@ -22,8 +22,8 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
+from fedsift.common.records import Array, Record
 from fedsift.protocol import Advert
-from fedsift.records import Array, Record
 
 K = TypeVar("K")
 SEED = 16

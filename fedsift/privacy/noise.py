@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fedsift.optional import require
-from fedsift.records import Array
+from fedsift.common.optional import require
+from fedsift.common.records import Array
 
 
 def require_sampler() -> None:

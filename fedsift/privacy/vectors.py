@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedsift.records import Array
+from fedsift.common.records import Array
 
 Key = tuple[str, str]
 """A modality, or "" for the whole site, and what is summed."""

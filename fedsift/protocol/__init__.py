@@ -80,7 +80,7 @@ from fedsift.protocol.requests import (
     Unmask,
     context_of,
 )
-from fedsift.protocol.terms import (
+from fedsift.values import (
     JOINT,
     RULES,
     VERSION,

@@ -11,7 +11,8 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from fedsift import limits
-from fedsift.protocol.terms import (
+from fedsift.common.records import Finite, Record
+from fedsift.values import (
     Budget,
     ByteCount,
     Content,
@@ -24,7 +25,6 @@ from fedsift.protocol.terms import (
     Token,
     nbytes,
 )
-from fedsift.records import Finite, Record
 
 
 class Refusal(IntEnum):

@@ -6,8 +6,9 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from fedsift import limits
+from fedsift.common.records import Record
 from fedsift.protocol.replies import Advert
-from fedsift.protocol.terms import (
+from fedsift.values import (
     ByteCount,
     Content,
     Credential,
@@ -27,7 +28,6 @@ from fedsift.protocol.terms import (
     Total,
     nbytes,
 )
-from fedsift.records import Record
 
 
 class Request(Content):

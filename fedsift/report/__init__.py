@@ -4,8 +4,8 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fedsift import files
-from fedsift.report import charts, comparison, verdict, words
+from fedsift.common import files, words
+from fedsift.report import charts, comparison, verdict
 from fedsift.report.outputs import read_run
 from fedsift.report.site import site_answer
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fedsift.records import Array
-from fedsift.report.words import size
+from fedsift.common.records import Array
+from fedsift.common.words import size
 
 WIDTH, HEIGHT, LEFT, BOTTOM = 720, 260, 52, 30
 COLOURS = ("#1f6fb2", "#e08214", "#2a9d6f", "#b2457c", "#7261b8", "#8c6d31", "#17a2b8", "#6b7280")

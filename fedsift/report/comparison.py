@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
 
-from fedsift.files import read_json
+from fedsift.common.files import read_json
+from fedsift.common.words import percent, size
 from fedsift.report.outputs import Run, read_run
-from fedsift.report.words import percent, size
 
 _SCORES = {
     "accuracy": "accuracy",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from fedsift.report.words import percent, printable, table
+from fedsift.common.words import percent, printable, table
 
 Scores = dict[str, Any]
 _RATES = ("sensitivity", "specificity", "precision")

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedsift import files
+from fedsift.common import files
+from fedsift.common.files import read_json
+from fedsift.common.words import percent, size
 from fedsift.errors import UserError
-from fedsift.files import read_json
 from fedsift.report.verdict import gain_interval, gain_words, missed_words
-from fedsift.report.words import percent, size
 
 _IN_EVERY_ENTRY = {"round", "accuracy", "answered", "bytes_up", "bytes_down", "troubles"}
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from fedsift.common.words import percent
 from fedsift.report.verdict import gain_interval, gain_words, missed_words
-from fedsift.report.words import percent
 
 
 def site_answer(site: dict[str, Any]) -> str:

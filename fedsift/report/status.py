@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fedsift import files
+from fedsift.common import files
+from fedsift.common.words import percent, points, printable, privacy, size, some, table
 from fedsift.errors import UserError
 from fedsift.report.outputs import read_history, read_run
 from fedsift.report.site import site_answer
-from fedsift.report.words import percent, points, printable, privacy, size, some, table
 
 Status = dict[str, Any]
 _SHOWN = 30

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fedsift.common.files import folder_name
+from fedsift.config.settings import Config
 from fedsift.errors import UserError, nearest
-from fedsift.files import folder_name
-from fedsift.settings import Config
 
 log = logging.getLogger("fedsift")
 _PACKAGES = {"tensorboard": "tensorboardX", "mlflow": "mlflow"}

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedsift import intervals
-from fedsift.report.words import points
+from fedsift.common.words import points
+from fedsift.maths import intervals
 
 Scores = Mapping[str, Any]
 WEAK = 2 / 3

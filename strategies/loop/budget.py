@@ -10,11 +10,13 @@ from functools import cached_property
 
 import numpy as np
 
-from fedsift import codec, limits, metrics, protocol
+from fedsift import limits, protocol
+from fedsift.common.records import Array, Record
+from fedsift.maths import codec, metrics
 from fedsift.models.encoders import parts_of
-from fedsift.protocol import Describe, Description, Factor, HeadStart, Moments, Plan, Schema, Shape
-from fedsift.records import Array, Record
-from fedsift.schema import signature_width
+from fedsift.protocol import Describe, Description
+from fedsift.schema.agreement import signature_width
+from fedsift.values import Factor, HeadStart, Moments, Plan, Schema, Shape
 from strategies.loop.journal import Journal
 from strategies.loop.state import Member, State
 

@@ -5,14 +5,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fedsift import frame, limits, protocol, schema
+from fedsift import limits, protocol
+from fedsift.common.records import Array, Weights
+from fedsift.common.seeds import generator
+from fedsift.config.policy import budget_of
 from fedsift.errors import RunError, UserError
 from fedsift.models.encoders import is_head, parts_of
 from fedsift.models.head import Head
-from fedsift.policy import budget_of
 from fedsift.protocol import Description, Signatures
-from fedsift.records import Array, Weights
-from fedsift.seeds import generator
+from fedsift.schema import agreement, frame
 from strategies.loop import budget
 from strategies.loop.notes import notes
 from strategies.loop.placing import cohort_of, place
@@ -73,7 +74,7 @@ def admit(session: Session, arrivals: list[str]) -> None:
     link.lost_stores.clear()
     for name in arrivals:
         site, known = link.descriptions[name], state.members.get(name)
-        cause = schema.misfit(site, state.schema_)
+        cause = agreement.misfit(site, state.schema_)
         if known and (site.n_train, site.n_test) != (
             known.description.n_train,
             known.description.n_test,
@@ -231,7 +232,7 @@ def fits(held: protocol.Schema, plan: protocol.Plan, site: Description, reply: S
         return False
     for name, signature in reply.signatures.items():
         rows, width = signature.vectors.shape
-        if width != schema.signature_width(shapes[name], plan):
+        if width != agreement.signature_width(shapes[name], plan):
             return False
         if plan.signature in ("classes", "sums") and not (
             rows == len(signature.classes)

@@ -6,9 +6,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from fedsift.common.records import Array, Weights
 from fedsift.models.model import Model
-from fedsift.protocol import Moments, Plan, Pooled, Signature
-from fedsift.records import Array, Weights
+from fedsift.protocol import Signature
+from fedsift.values import Moments, Plan, Pooled
 from strategies.loop.state import Part, State
 from strategies.maths.grouping import Grouping
 

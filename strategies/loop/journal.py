@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fedsift import files
+from fedsift.common import files
 from fedsift.errors import UserError
 from fedsift.protocol import Collect, Content, Offer, Request, Uploads
 from fedsift.report.tracker import Tracker

@@ -8,12 +8,13 @@ from typing import TypeVar
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedsift import files, limits, protocol
-from fedsift.embedded import EmbeddedGrid
+from fedsift import limits, protocol
+from fedsift.common import files
+from fedsift.common.words import some
+from fedsift.deploy.embedded import EmbeddedGrid
 from fedsift.errors import UserError
 from fedsift.protocol import Describe, Description, Refusal, Reply, Request
-from fedsift.report.words import some
-from fedsift.transport import Deployed, Roll, unwrap, wrap
+from fedsift.protocol.transport import Deployed, Roll, unwrap, wrap
 from strategies.loop.journal import Journal
 
 log = logging.getLogger("fedsift")

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from fedsift import frame, schema, tables
-from fedsift.protocol import Description, Plan, Schema
+from fedsift.protocol import Description
+from fedsift.schema import agreement, frame, tables
+from fedsift.values import Plan, Schema
 
 
 def notes(held: Schema, plan: Plan, site: Description) -> Iterator[str]:
@@ -17,7 +18,7 @@ def notes(held: Schema, plan: Plan, site: Description) -> Iterator[str]:
             yield f"{modality!r} lacks {_some(absent)}; that counts as missing"
         if shape.flexible and (unused := sorted(own_columns.keys() - usual.keys())):
             yield f"the frame of {modality!r} was made without {_some(unused)}, so that is not used"
-    for modality, own in schema.moments_of(site, shapes, len(held.classes)).items():
+    for modality, own in agreement.moments_of(site, shapes, len(held.classes)).items():
         common, channels = held.moments.get(modality), shapes[modality].channels
         if common and (cause := frame.oddness(own, common, modality, channels)):
             yield cause

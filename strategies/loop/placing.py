@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fedsift.frame import floored, pool
+from fedsift.common.seeds import generator
 from fedsift.models.encoders import parts_of
-from fedsift.seeds import generator
+from fedsift.schema.frame import floored, pool
 from strategies.loop.hooks import Cohort
 from strategies.loop.session import Session
 from strategies.loop.state import Part, State

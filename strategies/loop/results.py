@@ -9,14 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from fedsift import files, intervals, metrics, protocol
+from fedsift import protocol
+from fedsift.common import files, words
+from fedsift.common.records import Record
 from fedsift.errors import RunError
+from fedsift.maths import intervals, metrics
 from fedsift.models.familiar import Familiar
 from fedsift.models.fusion import Linear
 from fedsift.models.model import Model
-from fedsift.protocol import Description, FinalScores, Schema
-from fedsift.records import Record
-from fedsift.report import words
+from fedsift.protocol import Description, FinalScores
+from fedsift.values import Schema
 from strategies.loop.enrolment import Groupings
 from strategies.loop.notes import notes
 from strategies.loop.session import Session

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from fedsift import codec, limits, protocol
+from fedsift import limits, protocol
+from fedsift.common.records import storable
+from fedsift.common.seeds import generator
 from fedsift.errors import UserError
-from fedsift.records import storable
-from fedsift.seeds import generator
+from fedsift.maths import codec
 from strategies.loop.hooks import Bid, Round, Update
 from strategies.loop.session import Session
 from strategies.loop.state import Part, State

@@ -11,17 +11,20 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
-from fedsift import files, metrics, protocol, schema
+from fedsift import protocol
+from fedsift.common import files
+from fedsift.common.words import percent, size
+from fedsift.config.policy import privacy_of
+from fedsift.config.settings import Config, Settings
 from fedsift.data.checks import NO_LABELS
 from fedsift.data.federation import reading_of
 from fedsift.errors import RunError, UserError
+from fedsift.maths import metrics
 from fedsift.models.encoders import check_encoder
-from fedsift.policy import privacy_of
+from fedsift.protocol.transport import Roll
 from fedsift.report import write_report
 from fedsift.report.tracker import Tracker
-from fedsift.report.words import percent, size
-from fedsift.settings import Config, Settings
-from fedsift.transport import Roll
+from fedsift.schema import agreement
 from strategies.loop import enrolment, results, rounds
 from strategies.loop.hooks import Hooks
 from strategies.loop.journal import Journal
@@ -132,9 +135,9 @@ def _begin(
     if not any(site.n_train and site.classes for site in founders):
         raise UserError(f"The run cannot start: {NO_LABELS}")
     shapes = {site.name: site.modalities for site in founders}
-    if conflicts := schema.conflicts(shapes, {site.name: site.classes for site in founders}):
+    if conflicts := agreement.conflicts(shapes, {site.name: site.classes for site in founders}):
         raise UserError("\n".join(conflicts))
-    built = schema.build(founders, plan)
+    built = agreement.build(founders, plan)
     state = State(run=describe.run, config=config, schema_=built, plan=plan, rules=protocol.RULES)
     check_encoder(plan, state.schema_)
     expected = max(site.peers for site in founders) or settings.sites

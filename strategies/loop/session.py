@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
+from fedsift.config.settings import Settings
 from fedsift.protocol import Describe, Parcel, Step
-from fedsift.settings import Settings
 from strategies.loop.budget import Budgets
 from strategies.loop.hooks import Hooks
 from strategies.loop.journal import Journal

@@ -2,22 +2,11 @@
 
 import numpy as np
 
-from fedsift import codec
+from fedsift.common.records import Finite, Memory, Record, Weights, misfit, sendable
 from fedsift.errors import UserError
-from fedsift.protocol import (
-    Budget,
-    Delivery,
-    Description,
-    Factor,
-    HeadStart,
-    Moments,
-    Peer,
-    Plan,
-    Schema,
-    Signature,
-    Total,
-)
-from fedsift.records import Finite, Memory, Record, Weights, misfit, sendable
+from fedsift.maths import codec
+from fedsift.protocol import Delivery, Description, Peer, Signature
+from fedsift.values import Budget, Factor, HeadStart, Moments, Plan, Schema, Total
 
 
 class GroupWeights(Record):

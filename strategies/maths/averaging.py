@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fedsift.records import Array, Weights
+from fedsift.common.records import Array, Weights
 
 
 def weighted_mean(updates: Iterable[tuple[Weights, float]]) -> Weights:

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from scipy.spatial.distance import squareform
 
-from fedsift.protocol import Moments, Signature
-from fedsift.records import Array
+from fedsift.common.records import Array
+from fedsift.protocol import Signature
+from fedsift.values import Moments
 
 EPS = 1e-3
 _BLOCK = 256

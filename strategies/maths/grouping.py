@@ -6,8 +6,8 @@ import numpy as np
 from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
 
-from fedsift.protocol import HeadStart
-from fedsift.records import Array
+from fedsift.common.records import Array
+from fedsift.values import HeadStart
 
 MOST_GROUPS = 10
 

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedsift.frame import standardise
-from fedsift.protocol import HeadStart, Moments, Signature
-from fedsift.records import Array
+from fedsift.common.records import Array
+from fedsift.protocol import Signature
+from fedsift.schema.frame import standardise
+from fedsift.values import HeadStart, Moments
 from strategies.maths.distances import by_class, within_variance
 
 BORROWED = 0.25

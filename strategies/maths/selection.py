@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedsift.records import Array
+from fedsift.common.records import Array
 
 
 def scaled(values: Sequence[float]) -> Array:

@@ -11,7 +11,7 @@ from math import comb
 
 import numpy as np
 
-from fedsift.records import Array
+from fedsift.common.records import Array
 
 SAMPLES = 50
 EXACT_UP_TO = 7

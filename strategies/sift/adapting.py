@@ -4,14 +4,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedsift import chunks
-from fedsift.frame import floored
+from fedsift.common import chunks
+from fedsift.common.seeds import generator
 from fedsift.models.fusion import Linear
 from fedsift.models.head import Head
 from fedsift.models.inputs import Inputs
 from fedsift.models.model import Model
-from fedsift.protocol import Plan, Pooled, Reading, Schema
-from fedsift.seeds import generator
+from fedsift.schema.frame import floored
+from fedsift.values import Plan, Pooled, Reading, Schema
 from strategies.sift.learner import SiftLearner
 from strategies.sift.pooling import Pool
 

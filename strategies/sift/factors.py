@@ -8,9 +8,9 @@ matrix itself, keeps it positive. The diagonal travels exactly, and restores wha
 import numpy as np
 from scipy.linalg import eigh, qr
 
-from fedsift.frame import floored
-from fedsift.protocol import Factor
-from fedsift.records import Array
+from fedsift.common.records import Array
+from fedsift.schema.frame import floored
+from fedsift.values import Factor
 
 LEVELS = 31
 

@@ -6,8 +6,9 @@ import numpy as np
 from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
 
-from fedsift.protocol import Moments, Signature
-from fedsift.records import Array
+from fedsift.common.records import Array
+from fedsift.protocol import Signature
+from fedsift.values import Moments
 from strategies.maths.distances import by_class, within_variance
 from strategies.maths.grouping import MOST_GROUPS, Grouping, cut, one_group, renumber, silhouette
 

@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedsift import chunks, metrics
+from fedsift.common import chunks
+from fedsift.common.records import Array
 from fedsift.data.splits import FOLDS, folds
+from fedsift.maths import metrics
 from fedsift.models.discriminant import Discriminant
 from fedsift.models.inputs import Inputs
 from fedsift.models.sift import Posterior
 from fedsift.models.trees import Trees
-from fedsift.protocol import Pooled
-from fedsift.records import Array
+from fedsift.values import Pooled
 from strategies.sift.posterior import Prior, axes
 from strategies.sift.sums import Sums
 from strategies.sift.unlabelled import SHARPNESS, Belief

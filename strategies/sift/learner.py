@@ -6,17 +6,18 @@ from functools import cached_property
 
 import numpy as np
 
-from fedsift import chunks, metrics
+from fedsift.common import chunks
+from fedsift.common.records import Array
 from fedsift.data.splits import last_fifth
-from fedsift.frame import standardise
+from fedsift.maths import metrics
 from fedsift.models.encoders import Encoder, Lesson, Parts
 from fedsift.models.familiar import Familiar, Own, Spread
 from fedsift.models.fusion import Evidence
 from fedsift.models.inputs import Inputs
 from fedsift.models.model import Fusion, Model, gather
 from fedsift.models.sift import Blend, Posterior
-from fedsift.protocol import Plan, Pooled
-from fedsift.records import Array
+from fedsift.schema.frame import standardise
+from fedsift.values import Plan, Pooled
 from strategies.sift import trials, weighing
 from strategies.sift.knowledge import Knowledge
 from strategies.sift.posterior import joined

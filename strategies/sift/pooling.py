@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedsift.frame import floored
-from fedsift.protocol import Factor, Pooled
-from fedsift.records import Array
+from fedsift.common.records import Array
+from fedsift.schema.frame import floored
+from fedsift.values import Factor, Pooled
 from strategies.sift import factors
 from strategies.sift.sums import Totals
 

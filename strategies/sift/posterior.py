@@ -16,11 +16,11 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy.linalg import eigh
 
-from fedsift.frame import floored
-from fedsift.labelling import Labelling
+from fedsift.common.records import Array
+from fedsift.maths.labelling import Labelling
 from fedsift.models.sift import Gaussian
-from fedsift.protocol import Pooled
-from fedsift.records import Array
+from fedsift.schema.frame import floored
+from fedsift.values import Pooled
 from strategies.sift import factors
 from strategies.sift.sums import Sums
 

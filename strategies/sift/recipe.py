@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedsift.common.records import Array
+from fedsift.common.seeds import generator
 from fedsift.models.encoders import encoders
 from fedsift.models.inputs import Inputs
-from fedsift.protocol import Enrol, Factor, Signatures
-from fedsift.records import Array
-from fedsift.seeds import generator
+from fedsift.protocol import Enrol, Signatures
+from fedsift.values import Factor
 from strategies.recipe import Recipe
 from strategies.sift import factors
 from strategies.sift.learner import SiftLearner

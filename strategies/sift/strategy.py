@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from flwr.serverapp import Grid
 
-from fedsift import settings
+from fedsift.common.records import Array
+from fedsift.config import settings
+from fedsift.config.settings import Share, setting
 from fedsift.errors import UserError
 from fedsift.models.encoders import architecture
 from fedsift.models.model import Model
-from fedsift.protocol import Kind, Plan, Pooled
-from fedsift.records import Array
-from fedsift.settings import Share, setting
+from fedsift.values import Kind, Plan, Pooled
 from strategies.base import Strategy, by_site
 from strategies.loop.hooks import Bid, Cohort, Round
 from strategies.loop.state import State

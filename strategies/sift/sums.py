@@ -11,10 +11,11 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
-from fedsift import chunks
-from fedsift.labelling import Labelling
-from fedsift.protocol import Factor, Moments, Signature
-from fedsift.records import Array
+from fedsift.common import chunks
+from fedsift.common.records import Array
+from fedsift.maths.labelling import Labelling
+from fedsift.protocol import Signature
+from fedsift.values import Factor, Moments
 from strategies.sift import factors
 
 TRUST = 20.0

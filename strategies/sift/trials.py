@@ -8,9 +8,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fedsift.labelling import SELDOM
+from fedsift.common.records import Array
+from fedsift.maths.labelling import SELDOM
 from fedsift.models.inputs import Inputs
-from fedsift.records import Array
 from strategies.sift.knowledge import Knowledge
 from strategies.sift.unlabelled import SHARPNESS, WAYS, Points, adapted, scores
 

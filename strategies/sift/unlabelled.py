@@ -5,10 +5,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fedsift.labelling import ONE_LABEL, Labelling
+from fedsift.common.records import Array
+from fedsift.maths.labelling import ONE_LABEL, Labelling
 from fedsift.models.inputs import Inputs
 from fedsift.models.sift import Gaussian
-from fedsift.records import Array
 from strategies.sift.posterior import Axes, Prior, axes, gaussian
 from strategies.sift.sums import Sums
 

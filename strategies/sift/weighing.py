@@ -3,9 +3,9 @@
 import numpy as np
 from scipy.optimize import minimize
 
-from fedsift.labelling import Labelling
+from fedsift.common.records import Array
+from fedsift.maths.labelling import Labelling
 from fedsift.models.fusion import Evidence
-from fedsift.records import Array
 from strategies.sift.knowledge import Knowledge
 
 OWN_WEIGHT, OWN_HALF = 0.5, 10.0

@@ -6,14 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
+from fedsift.common.records import Array
+from fedsift.common.seeds import generator
 from fedsift.models.encoders import Encoder, Lesson, Parts
 from fedsift.models.familiar import Familiar
 from fedsift.models.fusion import ENCODER, Evidence, Forest, Linear
 from fedsift.models.inputs import Inputs
 from fedsift.models.model import Fusion, Model, gather
-from fedsift.protocol import HeadStart, Plan
-from fedsift.records import Array
-from fedsift.seeds import generator
+from fedsift.values import HeadStart, Plan
 from strategies.maths import shapley
 
 

@@ -3,15 +3,16 @@
 import numpy as np
 from scipy import sparse
 
+from fedsift.common.records import Array
+from fedsift.common.seeds import generator
 from fedsift.data.samples import Samples
-from fedsift.frame import WIDEST, moments
 from fedsift.models.embedders import describe, embed
 from fedsift.models.encoders import uses_embeddings
 from fedsift.models.inputs import Inputs
-from fedsift.protocol import Moments, Plan, Reading, Signature, Signatures
-from fedsift.records import Array
-from fedsift.schema import THUMBNAIL
-from fedsift.seeds import generator
+from fedsift.protocol import Signature, Signatures
+from fedsift.schema.agreement import THUMBNAIL
+from fedsift.schema.frame import WIDEST, moments
+from fedsift.values import Moments, Plan, Reading
 
 
 def channel_moments(samples: Samples, rows: dict[str, Array]) -> dict[str, Moments]:

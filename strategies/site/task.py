@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from fedsift.common.records import Array, Weights, misfit, sendable
 from fedsift.errors import UserError
 from fedsift.models.encoders import Encoder, Parts
-from fedsift.records import Array, Weights, misfit, sendable
 from strategies.site.learner import Learner
 
 

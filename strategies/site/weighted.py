@@ -5,12 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
+from fedsift.common.records import Array
 from fedsift.data.splits import last_fifth
 from fedsift.models.discriminant import Discriminant
 from fedsift.models.encoders import Encoder, Parts
 from fedsift.models.fusion import USUAL_WEIGHTS, Evidence, Weighted, own_share
 from fedsift.models.model import Experts, Fusion, Model, expert_logits, gather
-from fedsift.records import Array
 from strategies.site.learner import Learner
 
 

@@ -7,10 +7,11 @@ OUT/members/NAME     all that one site has sent
 from collections.abc import Iterator
 from pathlib import Path
 
-from fedsift import files
-from fedsift.protocol import Description, Factor, FinalScores, Moments, Shape, Signature
-from fedsift.records import Finite, Record
-from fedsift.settings import Config
+from fedsift.common import files
+from fedsift.common.records import Finite, Record
+from fedsift.config.settings import Config
+from fedsift.protocol import Description, FinalScores, Signature
+from fedsift.values import Factor, Moments, Shape
 from strategies.loop.state import Traffic
 
 

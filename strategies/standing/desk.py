@@ -9,11 +9,11 @@ from typing import NoReturn
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedsift import files
+from fedsift.common import files
+from fedsift.common.words import printable, size, some
 from fedsift.errors import RunError
 from fedsift.protocol import Refusal, Reply, Request
-from fedsift.report.words import printable, size, some
-from fedsift.transport import Deployed, Roll, wrap
+from fedsift.protocol.transport import Deployed, Roll, wrap
 from strategies.base import Strategy
 from strategies.loop.link import is_own_answer, opened
 from strategies.standing.federation import Federation

@@ -5,13 +5,16 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from fedsift import files, protocol, schema
+from fedsift import protocol
+from fedsift.common import files
+from fedsift.common.seeds import generator
+from fedsift.config.policy import privacy_of
 from fedsift.data.federation import reading_of
 from fedsift.errors import UserError
-from fedsift.policy import privacy_of
-from fedsift.protocol import Description, Moments, Schema, Signature
-from fedsift.seeds import generator
-from fedsift.transport import Roll
+from fedsift.protocol import Description, Signature
+from fedsift.protocol.transport import Roll
+from fedsift.schema import agreement
+from fedsift.values import Moments, Schema
 from strategies.base import Strategy
 from strategies.loop.hooks import Cohort
 from strategies.loop.run import check_unchanged
@@ -124,11 +127,11 @@ class Federation:
         if site.multi_label and classes and not self.charter.multi_label:
             return "it has several labels per sample and the others have one"
         try:
-            schema.build([site], self.plan)
+            agreement.build([site], self.plan)
         except UserError as error:
             return str(error).rstrip(".")
         theirs, own = "(the others)", site.name
-        found = schema.conflicts(
+        found = agreement.conflicts(
             {theirs: shapes, own: site.modalities}, {theirs: classes, own: site.classes}
         )
         return " ".join(found[:3]).rstrip(".") or None
@@ -169,7 +172,7 @@ class Federation:
         novel = any(
             name not in shapes
             or not set(shape.channels) <= set(shapes[name].channels)
-            or schema.mismatch(shape, shapes[name])
+            or agreement.mismatch(shape, shapes[name])
             for name, shape in site.modalities.items()
         )
         dropped = before and (

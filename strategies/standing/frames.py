@@ -11,8 +11,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fedsift import schema, tables
-from fedsift.protocol import Description, Moments, Plan, Schema, Shape
+from fedsift.protocol import Description
+from fedsift.schema import agreement, tables
+from fedsift.values import Moments, Plan, Schema, Shape
 from strategies.standing.archive import Frame
 
 GROWTH = 1.25
@@ -27,7 +28,7 @@ LONGEST_WAIT = 28 * 86_400
 
 def ideal(sites: Sequence[Description], plan: Plan) -> dict[str, Frame]:
     """The frames that an ordinary run of these sites would have."""
-    built, found = schema.build(sites, plan), {}
+    built, found = agreement.build(sites, plan), {}
     for name, shape in built.modalities.items():
         content = {"shape": shape, "moments": built.moments.get(name), "wide": built.wide.get(name)}
         digest = hashlib.sha256(b"".join(each.pack() for each in content.values() if each))
@@ -109,7 +110,7 @@ def _is_unfit(frame: Frame, wanted: Frame) -> bool:
         0 if not m else len(m.mean) if m.counts is None else np.count_nonzero(m.counts)
         for m in (frame.moments, wanted.moments)
     )
-    return bool(frame.tainted or new > 1.5 * old or schema.mismatch(wanted.shape, frame.shape))
+    return bool(frame.tainted or new > 1.5 * old or agreement.mismatch(wanted.shape, frame.shape))
 
 
 def _has_moved(old: Moments | None, new: Moments | None) -> bool:

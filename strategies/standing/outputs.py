@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from fedsift import files
-from fedsift.protocol import FinalScores, Schema
-from fedsift.records import Array
-from fedsift.report import words, write_report
-from fedsift.transport import Roll
+from fedsift.common import files, words
+from fedsift.common.records import Array
+from fedsift.protocol import FinalScores
+from fedsift.protocol.transport import Roll
+from fedsift.report import write_report
+from fedsift.values import Schema
 from strategies.loop import results
 from strategies.loop.link import left_out
 from strategies.loop.notes import notes

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from fedsift import frame
-from fedsift.protocol import Moments, Schema, Signature
+from fedsift.protocol import Signature
+from fedsift.schema import frame
+from fedsift.values import Moments, Schema
 from strategies.maths.grouping import Grouping, one_group
 from strategies.sift.pooling import Pool, Seat
 from strategies.sift.sums import Sums, Totals

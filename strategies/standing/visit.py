@@ -5,10 +5,11 @@ import math
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
-from fedsift import files, protocol
-from fedsift.policy import budget_of
+from fedsift import protocol
+from fedsift.common import files
+from fedsift.common.words import percent, some
+from fedsift.config.policy import budget_of
 from fedsift.protocol import Notice, Request
-from fedsift.report.words import percent, some
 from strategies.loop import budget
 from strategies.loop.enrolment import fits
 from strategies.loop.link import LARGEST_DESCRIPTION, check_identity

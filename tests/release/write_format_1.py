@@ -14,11 +14,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from fedsift.embedded import EmbeddedGrid, run_embedded, simulated_nodes
 
 import fedsift
 from fedsift import files
 from fedsift.data.federation import forget
-from fedsift.embedded import EmbeddedGrid, run_embedded, simulated_nodes
 
 CLASSES = np.array(["rest", "run", "walk"])
 TEXT = {"text-embedder": "tests.release.embedder:Letters", "precision": "float32"}

@@ -1,4 +1,4 @@
-"""Writes models of files that are now read in another way: python write_format_1_readings.py ARCHIVE.zip
+"""Writes models of files that are now read in another way.
 
 Run it as `write_format_1.py` is run.
 """

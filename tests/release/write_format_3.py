@@ -16,9 +16,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from fedsift.embedded import EmbeddedGrid
 
 import fedsift
-from fedsift.embedded import EmbeddedGrid
 from fedsift.privacy import noise
 from tests.release.cases import seed_noise
 from tests.release.write_format_1 import CLASSES, TEXT, write_data

@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 from flwr.app import Message
 
-from fedsift import files
 from fedsift.cli import main
+from fedsift.common import files
 from fedsift.data.federation import forget
-from fedsift.embedded import EmbeddedGrid, run_embedded, simulated_nodes
+from fedsift.deploy.embedded import EmbeddedGrid, run_embedded, simulated_nodes
 from fedsift.errors import UserError
 from fedsift.protocol import REQUESTS
-from fedsift.transport import unwrap, wrap
+from fedsift.protocol.transport import unwrap, wrap
 from strategies.loop.state import State
 
 ROOT = Path(__file__).parents[2]

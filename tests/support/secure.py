@@ -3,11 +3,11 @@
 from flwr.app import Message
 
 from fedsift import protocol
+from fedsift.config.policy import privacy_of
+from fedsift.config.settings import Settings
 from fedsift.data.federation import reading_of
-from fedsift.embedded import EmbeddedGrid
-from fedsift.policy import privacy_of
-from fedsift.settings import Settings
-from fedsift.transport import unwrap
+from fedsift.deploy.embedded import EmbeddedGrid
+from fedsift.protocol.transport import unwrap
 from strategies.sift.summed.exact import Exact
 from strategies.sift.summed.noisy import Noisy
 from tests.support.runs import request_in

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from fedsift.config.settings import Settings
 from fedsift.data import checks
 from fedsift.data.federation import forget, open_federation, reading_of
-from fedsift.data.forms import read_site
-from fedsift.settings import Settings
+from fedsift.data.reading.forms import read_site
 
 
 def save(path, table, **options):

@@ -8,9 +8,10 @@ from flwr.proto.node_pb2 import NodeInfo
 
 import fedsift
 from client_app import app
-from fedsift import files, protocol
-from fedsift.embedded import EmbeddedGrid
-from fedsift.transport import Roll
+from fedsift import protocol
+from fedsift.common import files
+from fedsift.deploy.embedded import EmbeddedGrid
+from fedsift.protocol.transport import Roll
 from server_app.catalogue import configure
 from strategies.standing.desk import Desk
 from strategies.standing.federation import Federation

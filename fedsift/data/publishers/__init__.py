@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fedsift.data.publishers import images, sensors, speech
 from fedsift.data.samples import Samples
-from fedsift.protocol import Reading
+from fedsift.values import Reading
 
 Found = Samples | dict[str, Samples]
 """A pooled data set, or its natural sites."""

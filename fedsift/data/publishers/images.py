@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsift.data.folders import read_class_folders
-from fedsift.data.images import read_pixels
+from fedsift.data.formats.images import read_pixels
+from fedsift.data.formats.sheet import Sheet
+from fedsift.data.reading.folders import read_class_folders
 from fedsift.data.samples import Column, Media, Samples
-from fedsift.data.sheet import Sheet
 from fedsift.errors import UserError
-from fedsift.protocol import Reading
+from fedsift.values import Reading
 
 
 def busi(root: Path, reading: Reading) -> Samples:

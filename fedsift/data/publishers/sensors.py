@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedsift.common.optional import require
+from fedsift.common.records import Array
 from fedsift.data.samples import Column, Samples, resample
 from fedsift.errors import UserError
-from fedsift.optional import require
-from fedsift.protocol import Reading
-from fedsift.records import Array
+from fedsift.values import Reading
 
 _DSA_UNITS = ("torso", "right_arm", "left_arm", "right_leg", "left_leg")
 _ACTIONSENSE_STREAMS = {

@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from fedsift.data.samples import Column, Media, Samples
-from fedsift.protocol import Reading
+from fedsift.values import Reading
 
 _CLIPS = {
     "train": "train_splits",

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from PIL import Image
 
-from fedsift.data.images import read_pixels
-from fedsift.data.media import read_audio
+from fedsift.common.records import Array
+from fedsift.data.formats.images import read_pixels
+from fedsift.data.formats.media import read_audio
 from fedsift.errors import UserError
 from fedsift.models.precision import device, reduce_precision
 from fedsift.models.pretrained import audio, text, vision
 from fedsift.models.pretrained.loading import identity
-from fedsift.protocol import Kind
-from fedsift.records import Array
+from fedsift.values import Kind
 
 _LOADERS = {"image": vision.load, "text": text.load, "audio": audio.load}
 _TOKENS = 1024

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu
 
+from fedsift.common.records import Array
+from fedsift.common.references import is_reference
 from fedsift.models.precision import device
 from fedsift.models.pretrained.loading import Loaded, cached_first, from_factory, from_transformers
-from fedsift.records import Array
-from fedsift.references import is_reference
 
 _SILENCE = 0.5
 """Seconds of it that Whisper hears after a sound, in place of the half minute that it would pad."""

@@ -10,8 +10,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from fedsift.common.references import resolve
 from fedsift.errors import UserError
-from fedsift.references import resolve
 
 
 class Loaded(NamedTuple):

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from fedsift.common.references import is_reference
 from fedsift.models.precision import device
 from fedsift.models.pretrained.loading import (
     Loaded,
@@ -17,7 +18,6 @@ from fedsift.models.pretrained.loading import (
     from_factory,
     from_transformers,
 )
-from fedsift.references import is_reference
 
 
 def _weighted_mean(tokens: Tensor) -> Tensor:

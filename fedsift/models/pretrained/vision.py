@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
+from fedsift.common.references import is_reference
 from fedsift.errors import UserError, nearest
 from fedsift.models.pretrained.loading import (
     Loaded,
@@ -26,7 +27,6 @@ from fedsift.models.pretrained.loading import (
     from_factory,
     from_transformers,
 )
-from fedsift.references import is_reference
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _DEPTHS = (0.5, 0.75, 1.0)

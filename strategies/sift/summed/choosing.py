@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from fedsift import metrics
+from fedsift.maths import metrics
 from strategies.site.learner import Fit
 
 

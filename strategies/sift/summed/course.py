@@ -8,12 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
+from fedsift.common.records import Array
 from fedsift.data.samples import Samples
 from fedsift.models.inputs import Inputs
 from fedsift.models.model import Model
 from fedsift.privacy.vectors import Arrays, Field, Format, Key
-from fedsift.protocol import FinalScores, Plan, Pooled, Privacy, Reading, Schema, Total
-from fedsift.records import Array
+from fedsift.protocol import FinalScores
+from fedsift.values import Plan, Pooled, Privacy, Reading, Schema, Total
 from strategies.sift import trials
 from strategies.sift.adapting import blank_model, unfitted
 

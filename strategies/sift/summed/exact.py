@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from fedsift import frame, metrics, tables
+from fedsift.common.records import Array
 from fedsift.data.samples import Samples
+from fedsift.maths import metrics
 from fedsift.models.inputs import Inputs
 from fedsift.privacy.vectors import Arrays, Field, Key
-from fedsift.protocol import FinalScores, Moments, Pooled
-from fedsift.records import Array
+from fedsift.protocol import FinalScores
+from fedsift.schema import frame, tables
+from fedsift.values import Moments, Pooled
 from strategies.sift import trials
 from strategies.sift.pooling import pooled
 from strategies.sift.summed.course import Course, Outcome

@@ -3,10 +3,10 @@
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 
-from fedsift import frame, tables
+from fedsift.common.records import Array
 from fedsift.data.samples import Column
-from fedsift.protocol import Moments, Shape
-from fedsift.records import Array
+from fedsift.schema import frame, tables
+from fedsift.values import Moments, Shape
 
 MAGNITUDES = 2.0 ** (np.arange(-63, 64) / 2)
 VALUES = np.r_[0, MAGNITUDES, -MAGNITUDES]

@@ -17,13 +17,15 @@ Shrinking the radius step by step is the idea of CoinPress (Biswas et al., arXiv
 import numpy as np
 from scipy import sparse
 
-from fedsift import chunks, frame, metrics
+from fedsift.common import chunks
+from fedsift.common.records import Array
 from fedsift.data.samples import Samples
 from fedsift.data.splits import units_of
+from fedsift.maths import metrics
 from fedsift.privacy import accounting
 from fedsift.privacy.vectors import Arrays, Field, Key
-from fedsift.protocol import Pooled, Total
-from fedsift.records import Array
+from fedsift.schema import frame
+from fedsift.values import Pooled, Total
 from strategies.sift import factors
 from strategies.sift.summed import histograms
 from strategies.sift.summed.course import Course

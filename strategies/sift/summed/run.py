@@ -7,14 +7,16 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
-from fedsift import files, limits, protocol, schema
+from fedsift import limits, protocol
+from fedsift.common import files, words
+from fedsift.config.policy import budget_of
+from fedsift.config.settings import Config, Settings
 from fedsift.data.checks import NO_LABELS
 from fedsift.errors import UserError
-from fedsift.policy import budget_of
 from fedsift.privacy.masking import willing
-from fedsift.report import words, write_report
+from fedsift.report import write_report
 from fedsift.report.tracker import Tracker
-from fedsift.settings import Config, Settings
+from fedsift.schema import agreement
 from strategies.loop import run as loop
 from strategies.loop.hooks import Hooks
 from strategies.loop.journal import Journal
@@ -69,9 +71,9 @@ def _begin(config: Config, settings: Settings, link: Link, describe: protocol.De
     assert describe.privacy and describe.plan
     privacy, founders = describe.privacy, loop.founders_of(settings, link, describe)
     shapes = {site.name: site.modalities for site in founders}
-    if conflicts := schema.conflicts(shapes, {site.name: site.classes for site in founders}):
+    if conflicts := agreement.conflicts(shapes, {site.name: site.classes for site in founders}):
         raise UserError("\n".join(conflicts))
-    layout = schema.build(founders, describe.plan)
+    layout = agreement.build(founders, describe.plan)
     if not layout.classes:
         raise UserError(CLASSES_NEEDED if privacy.epsilon and not founders[0].peers else NO_LABELS)
     able = {site.name: site.fewest_sites for site in founders if site.contributes}
@@ -116,7 +118,7 @@ def _adder(
         loop.check_erasures(link.roll, state, journal.out)
         for name in sorted(link.online() - set(state.members)):
             site = link.descriptions[name]
-            if cause := schema.misfit(site, state.schema_):
+            if cause := agreement.misfit(site, state.schema_):
                 link.turn_away(name, cause)
                 continue
             site = site.but(contributes=site.contributes and not late)

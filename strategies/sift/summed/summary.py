@@ -4,10 +4,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from fedsift import files, metrics
+from fedsift.common import files
+from fedsift.common.records import Record
+from fedsift.maths import metrics
 from fedsift.privacy import accounting
-from fedsift.protocol import Description, FinalScores, Privacy
-from fedsift.records import Record
+from fedsift.protocol import Description, FinalScores
+from fedsift.values import Privacy
 from strategies.loop import results
 from strategies.sift.summed.exact import Exact
 from strategies.sift.summed.noisy import Noisy

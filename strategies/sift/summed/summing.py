@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from fedsift import protocol
+from fedsift.config.settings import Settings
 from fedsift.errors import RunError
 from fedsift.privacy import masking
-from fedsift.protocol import Reply, Request, Total
-from fedsift.settings import Settings
+from fedsift.protocol import Reply, Request
+from fedsift.values import Total
 from strategies.loop import run as loop
 from strategies.loop.journal import Journal
 from strategies.loop.link import Link

@@ -1,0 +1,117 @@
+"""What a deployed site's owner decides. The coordinator can tighten these, never loosen them."""
+
+import re
+import unicodedata
+from collections.abc import Collection
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from fedsift import limits
+from fedsift.config.settings import (
+    DELTA,
+    Count,
+    Delta,
+    Epsilon,
+    Layout,
+    Limits,
+    Settings,
+    listed,
+    setting,
+)
+from fedsift.errors import UserError, nearest
+from fedsift.values import Budget, Privacy, Reading
+
+_REVEALING = ("label_column", "categories", "folders")
+"""With these a coordinator could have patients' names sent to it, as classes or categories."""
+_ADDED = ("ignore", "group_column", "split_column", "text", "missing")
+
+
+class OwnerRefusesError(UserError):
+    """`reason` is a fixed sentence, which the coordinator is told."""
+
+    def __init__(self, reason: str, more: str) -> None:
+        super().__init__(f"This site tells the coordinator that {reason}. {more}")
+        self.reason = reason
+
+
+def _fingerprints(text: str) -> str:
+    if not all(re.fullmatch(r"[0-9a-f]{32}", each) for each in listed(text.lower())):
+        raise ValueError("each is a fingerprint of 32 digits, as `fedsift keygen` prints it")
+    return text
+
+
+class Policy(Layout, Limits):
+    private: str = setting("", "Modalities from which nothing is ever sent: 'audio, notes'.")
+    min_class_size: Count = setting(
+        3, "The fewest samples behind a mean or an update that is sent."
+    )
+    allow_code: bool = setting(False, "Run a study's own code: a recipe or a module:factory.")
+    secure_sum: bool = setting(False, "Take part only in runs with a secure sum.")
+    min_sites: Annotated[int, Field(ge=2, le=limits.SUMMED_SITES)] = setting(
+        3, "The fewest sites in a secure sum that this one adds to."
+    )
+    peers: Annotated[str, AfterValidator(_fingerprints)] = setting(
+        "", "Fingerprints of the only keys to trust in a sum. Else, all that the authority signs."
+    )
+    epsilon: Epsilon = setting(
+        "none", "Take part only under noise, and spend at most this over all runs and visits."
+    )
+    delta: Delta = setting(DELTA, "The delta that goes with it.")
+    hold: bool = setting(False, "Answer no new study until `fedsift approve` has named it.")
+    log_contents: bool = setting(False, "Keep what each reply held, beside the log.")
+
+    def check_privacy(self, offered: Privacy | None) -> None:
+        if self.secure_sum and not (offered and offered.secure_sum):
+            raise OwnerRefusesError("its owner requires secure-sum", "The study has none.")
+        if self.epsilon != "none" and not (offered and offered.epsilon):
+            raise OwnerRefusesError("its owner requires epsilon", "The study sets none.")
+
+    def check_private(self, modalities: Collection[str]) -> None:
+        """A misspelt name here would share the very modality that it was meant to keep."""
+        for name in listed(self.private):
+            if name not in modalities:
+                hint = nearest(name, modalities)
+                raise UserError(
+                    f"'private' names '{name}', which is no modality. Did you mean '{hint}'?"
+                )
+
+    def check_code(self, reference: str) -> None:
+        if not self.allow_code:
+            raise UserError(f"The study asks to run '{reference}'. To agree, set allow-code=true.")
+
+    def applied_to(self, reading: Reading) -> Reading:
+        """The study's way of reading, with the owner's added to it or in its place."""
+        own, asked = self.layout(), dict(reading)
+        # Under epsilon any could dissolve the groups, and `text` could empty a private table.
+        guarded = [*own] if reading.stable else [*_REVEALING, *["text"] * bool(self.private)]
+        for name in (name for name in guarded if name not in ("multi_label", "frames")):
+            agreed = set(asked[name]) <= set(own[name]) if name in _ADDED else own[name]
+            if asked[name] and not agreed and not self.allow_code:
+                key, value = name.replace("_", "-"), asked[name]
+                pair = f"{key}={value if isinstance(value, str) else ','.join(value)}"
+                raise UserError(f"The study asks to read the data with {pair}. To agree, set that.")
+        merged = {
+            name: [*value, *asked[name]] if name in _ADDED else value or asked[name]
+            for name, value in own.items()
+        }
+        fewest = max(reading.min_class_size, self.min_class_size)
+        return reading.but(**merged, min_class_size=fewest)
+
+
+def privacy_of(study: Settings) -> Privacy | None:
+    if not study.guarded:
+        return None
+    return Privacy(
+        epsilon=None if study.epsilon == "none" else study.epsilon,
+        delta=study.delta,
+        secure_sum=study.secure_sum,
+        classes=sorted({unicodedata.normalize("NFC", each) for each in listed(study.classes)}),
+    )
+
+
+def budget_of(given: Limits) -> Budget:
+    values = {name: getattr(given, name) for name in Limits.model_fields}
+    return Budget(
+        **{k.replace("budget_", ""): None if v == "none" else v for k, v in values.items()}
+    )

@@ -1,0 +1,47 @@
+"""What kind of file something is, and decoding a sound."""
+
+from math import gcd
+from pathlib import Path
+
+import numpy as np
+
+from fedsift.common.optional import require
+from fedsift.common.records import Array
+from fedsift.data.formats.dicom import is_dicom
+from fedsift.data.samples import Media
+from fedsift.errors import UserError
+from fedsift.values import Kind
+
+KINDS: dict[str, Kind] = {
+    **dict.fromkeys((".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp"), "image"),
+    **dict.fromkeys((".dcm", ".dicom", ".ima"), "image"),
+    **dict.fromkeys((".wav", ".flac", ".ogg", ".mp3"), "audio"),
+    **dict.fromkeys((".csv", ".tsv", ".npy"), "signal"),
+}
+AUDIO_SECONDS = 30
+
+
+def kind_of(path: Path, legacy: bool = False) -> Kind | None:
+    """By its suffix. DICOM files often have none, so they are known by their first bytes too."""
+    kind = KINDS.get(path.suffix.lower())
+    if legacy:
+        return None if is_dicom(path) else kind
+    return kind or ("image" if is_dicom(path) else None)
+
+
+def read_audio(media: Media, rate: int) -> Array:
+    """The first half minute, in mono at `rate`."""
+    require("soundfile", "Audio")
+    import soundfile
+    from scipy.signal import resample_poly
+
+    try:
+        with soundfile.SoundFile(media.source) as file:
+            found = file.samplerate
+            sound = file.read(AUDIO_SECONDS * found, "float32", always_2d=True).mean(axis=1)
+    except soundfile.SoundFileError:
+        raise UserError("it cannot be read as audio. Replace or remove it.") from None
+    if not len(sound):
+        raise UserError("it holds no sound. Replace or remove it.")
+    common = gcd(rate, found)
+    return np.asarray(resample_poly(sound, rate // common, found // common), "f4")

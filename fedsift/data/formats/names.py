@@ -1,0 +1,64 @@
+"""Names, labels and codes as people type them, and the files that a folder's owner means."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from fedsift.data.samples import Labels
+from fedsift.values import Reading
+
+
+def missing_codes(column: str, reading: Reading) -> set[str]:
+    """What the `missing` setting declares for this column."""
+    pairs = (entry.rpartition(":") for entry in reading.missing)
+    return {
+        code.strip().casefold()
+        for name, _, code in pairs
+        if is_named(column, [name.strip() or "*"])
+    }
+
+
+def missing_numbers(column: str, reading: Reading) -> list[float]:
+    codes = missing_codes(column, reading)
+    return [float(code) for code in codes if re.fullmatch(r"[-+]?\d*\.?\d+(e[-+]?\d+)?", code)]
+
+
+def parse_labels(text: str, multi_label: bool) -> Labels:
+    """Labels as typed. Padding goes, and so does the '.0' that a spreadsheet gives an integer."""
+    parts = re.split(r"[|;]", text) if multi_label else [text]
+    cleaned = (re.sub(r"^(-?\d+)[.,]0+$", r"\1", normal(part.strip())) for part in parts)
+    return tuple(sorted({label for label in cleaned if label}))
+
+
+def normal(text: str) -> str:
+    """One spelling for accented letters, which macOS and Windows store differently, and spaces."""
+    return unicodedata.normalize("NFC", text).replace("\u00a0", " ")
+
+
+def is_ignored(name: str, patterns: Sequence[str]) -> bool:
+    """Whether the user asked to leave this out, or an operating system put it there."""
+    name = name.casefold()
+    litter = name.startswith((".", "~$")) or name in (
+        "thumbs.db",
+        "desktop.ini",
+        "__macosx",
+        "dicomdir",
+    )
+    return litter or is_named(name, patterns)
+
+
+def is_named(name: str, patterns: Sequence[str]) -> bool:
+    """By a pattern, or letter for letter, since a header may hold brackets."""
+    name, folded = name.casefold(), [pattern.casefold() for pattern in patterns]
+    return name in folded or any(fnmatchcase(name, pattern) for pattern in folded)
+
+
+def entries(folder: Path, ignore: Sequence[str] = ()) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not is_ignored(path.name, ignore))
+
+
+def walk(folder: Path, ignore: Sequence[str]) -> list[Path]:
+    found = entries(folder, ignore)
+    return [file for path in found for file in (walk(path, ignore) if path.is_dir() else [path])]

@@ -1,0 +1,72 @@
+"""From a model's probabilities to answers, under the user's prevalence and thresholds."""
+
+from collections.abc import Mapping
+from numbers import Real
+
+import numpy as np
+
+from fedsift.common.records import Array
+from fedsift.errors import UserError, nearest
+from fedsift.models.model import Model
+
+Shares = Mapping[str, float] | None
+_LEAST = 1e-6
+"""A class that the model has ruled out stays so, whatever its prevalence."""
+
+
+class Decider:
+    def __init__(self, model: Model, threshold: Shares = None, prevalence: Shares = None) -> None:
+        self._fusion, self._labels = model.fusion, model.schema_.labelling
+        self._thresholds = _by_class(threshold, model.schema_.classes, "threshold")
+        self._shift = _shift(model, prevalence) if prevalence else None
+
+    def probabilities(self, own: Array) -> Array:
+        """By Bayes' rule, each class's odds grow by its prevalence over the model's own."""
+        return own if self._shift is None else self._labels.shifted(own.astype("f8"), self._shift)
+
+    def decide(self, probabilities: Array) -> Array:
+        """A class with a threshold is given if it reaches that, and otherwise not.
+
+        Where classes compete and several reach theirs, it is the one furthest above.
+        """
+        bound = ~np.isnan(self._thresholds)
+        if not bound.any():
+            return self._fusion.decide(probabilities)
+        reached = probabilities >= self._thresholds
+        if not self._labels.exclusive:
+            return np.where(bound, reached, self._fusion.decide(probabilities))
+        above = np.log1p(probabilities / np.fmax(self._thresholds, 1e-300))
+        return self._labels.decide(np.where(bound, above + np.where(reached, 2, -2), probabilities))
+
+
+def _shift(model: Model, prevalence: Shares) -> Array:
+    labels, wanted = (
+        model.schema_.labelling,
+        _by_class(prevalence, model.schema_.classes, "prevalence"),
+    )
+    if (prior := model.prior) is None:
+        raise UserError(
+            "This model does not know how common its classes were, so no prevalence can be set."
+            " Use a site's model, or fit this one with `fedsift adapt`."
+        )
+    own, rest = labels.probabilities(prior.astype("f8")).clip(_LEAST, 1 - _LEAST), np.isnan(wanted)
+    left = 1 - wanted[~rest].sum() if labels.exclusive else own[rest].sum()
+    if labels.exclusive and (left < -0.02 or (left > 0.02 and not rest.any())):
+        raise UserError(f"The prevalences add up to {1 - left:.3g}. All classes together have 1.")
+    wanted[rest] = own[rest] * left / max(own[rest].sum(), _LEAST)
+    return labels.logits(wanted.clip(1e-12, 1 - 1e-12)) - labels.logits(own)
+
+
+def _by_class(given: Shares, classes: list[str], what: str) -> Array:
+    """NaN for a class that is not named."""
+    found = np.full(len(classes), np.nan)
+    if not isinstance(given, Mapping | None):
+        raise UserError(f"Give the {what} by class, as in {{{classes[-1]!r}: 0.1}}.")
+    for name, value in (given or {}).items():
+        if str(name) not in classes:
+            hint = nearest(str(name), classes)
+            raise UserError(f"The {what} names '{name}', which is no class. Did you mean '{hint}'?")
+        if not (isinstance(value, Real) and 0 <= float(value) <= 1):
+            raise UserError(f"The {what} of '{name}' is {value}. Give a number from 0 to 1.")
+        found[classes.index(str(name))] = value
+    return found

@@ -1,0 +1,183 @@
+"""Using a model on new data."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedsift.common.records import Array
+from fedsift.common.words import some
+from fedsift.data import checks
+from fedsift.data.reading.forms import read_site
+from fedsift.data.reading.memory import read_memory
+from fedsift.data.samples import Column, Problem, Samples
+from fedsift.errors import UserError
+from fedsift.inference.deciding import Decider
+from fedsift.models.model import Model
+from fedsift.schema import agreement, tables
+from fedsift.values import Reading, Shape
+
+
+@dataclass(frozen=True)
+class Predictions:
+    samples: list[str]
+    labels: list[str]
+    """The predicted class; with several labels per sample, the classes joined by '|'."""
+    probabilities: Array
+    """(samples, classes), in the order of `Predictor.classes`."""
+    notes: list[str]
+    """What in the data was not used."""
+    unfamiliar: Array | None = None
+    """Whether each sample is unlike what the model learned from. None if the model cannot tell."""
+    unfamiliar_in: dict[str, Array] = field(default_factory=dict)
+    """The same for each modality."""
+    skipped: list[str] = field(default_factory=list)
+    """Each file or sample that could not be read, and why."""
+
+
+class Predictor:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._model = Model.open(Path(path))
+        self.classes = self._model.schema_.classes
+        self.modalities = self._model.modalities
+
+    def predict(
+        self,
+        data: Any,
+        *,
+        threshold: Mapping[str, float] | None = None,
+        prevalence: Mapping[str, float] | None = None,
+        skip_unreadable: bool = False,
+    ) -> Predictions:
+        """Answer for every sample, in order. Any modality may be missing, but not all.
+
+        `data` is a path to one site's data, labels optional; a data frame; or a dict from modality
+        to arrays, texts, images, paths or files' bytes. With one modality it needs no dict.
+        """
+        model, reading = self._model, reading_of(self._model)
+        decider = Decider(model, threshold, prevalence)
+        if isinstance(data, str | os.PathLike):
+            samples = read_site(Path(data), reading, model.shapes)
+        else:
+            samples = read_memory(data, reading, model.shapes)
+        return answer(model, samples, decider, skip_unreadable)
+
+
+def reading_of(model: Model) -> Reading:
+    """A model that was trained on arrays still needs recordings cut to their length."""
+    lengths = {shape.length for shape in model.shapes.values() if shape.kind == "signal"}
+    reading = model.reading
+    if len(lengths) != 1 or any(shape.ragged for shape in model.shapes.values()):
+        return reading
+    window = max(lengths.pop(), 2)
+    return reading.but(window=window, stride=max(reading.stride * window // reading.window, 1))
+
+
+def answer(model: Model, samples: Samples, decider: Decider, skip: bool = False) -> Predictions:
+    skipped: list[Problem] = []
+    if skip:
+        samples = _without(samples, [*samples.problems, *checks.empty(samples)], skipped)
+        if not len(samples) and skipped:
+            checks.refuse(samples.problems)
+            return _nothing(model, skipped)
+    samples = conformed(samples, model)
+    inputs = model.inputs(samples)
+    try:
+        probabilities = decider.probabilities(model.answers(inputs, np.arange(len(samples))))
+        flags = {name: each.flags(inputs, name) for name, each in model.familiar.items()}
+    except (UserError, OSError):
+        if not (broken := checks.undecodable(samples)):  # to say which file it was
+            raise
+        checks.refuse(broken * (not skip))
+        rest = _without(samples, broken, skipped)
+        found = answer(model, rest, decider) if len(rest) else _nothing(model, [])
+        return replace(found, skipped=[*map(str, skipped)])
+    classes = model.schema_.classes
+    return Predictions(
+        samples=[*samples.ids],
+        labels=[
+            "|".join(classes[i] for i in row.nonzero()[0]) for row in decider.decide(probabilities)
+        ],
+        probabilities=probabilities,
+        notes=[*map(str, samples.problems)],
+        unfamiliar=np.any([*flags.values()], axis=0) if flags else None,
+        unfamiliar_in=flags,
+        skipped=[*map(str, skipped)],
+    )
+
+
+def _without(samples: Samples, problems: list[Problem], skipped: list[Problem]) -> Samples:
+    """The samples that no fault of their own spoils. Those faults are added to `skipped`."""
+    spoiled: set[int] = set()
+    for problem in (each for each in problems if each.fatal and each.rows is not None):
+        skipped += [problem] * (not problem.rows or not spoiled.issuperset(problem.rows))
+        spoiled.update(problem.rows or ())
+    if spoiled:
+        samples = samples.take(np.setdiff1d(np.arange(len(samples)), [*spoiled]), keep_empty=True)
+    return replace(samples, problems=[each for each in samples.problems if each.rows is None])
+
+
+def _nothing(model: Model, skipped: list[Problem]) -> Predictions:
+    none = np.zeros((0, len(model.schema_.classes)), "f4")
+    flags = {name: np.zeros(0, bool) for name in model.familiar}
+    return Predictions(
+        [], [], none, [], next(iter(flags.values()), None), flags, [*map(str, skipped)]
+    )
+
+
+def read_labelled(data: Path, model: Model) -> Samples:
+    """For fitting or scoring, which need every file and every class to be sound."""
+    classes, multi_label = model.schema_.classes, model.schema_.multi_label
+    reading = reading_of(model).but(multi_label=multi_label)
+    samples = conformed(read_site(data, reading, model.shapes), model)
+    for label in sorted(set(samples.classes) - set(classes)):
+        hint = "".join(f" Did you mean '{each}'?" for each in get_close_matches(label, classes, 1))
+        raise UserError(
+            f"{data} has the class '{label}', and the model has only {some(classes)}. Spell it as"
+            f" one of those, or remove its samples.{hint}"
+        )
+    if samples.multi_label and not multi_label:
+        raise UserError(f"{data} has several labels per sample, and the model has one.")
+    checks.refuse(checks.undecodable(samples))
+    return samples
+
+
+def conformed(samples: Samples, model: Model) -> Samples:
+    """The modalities that the model knows, after checking that they have its shapes."""
+    columns = {}
+    for name, column in samples.columns.items():
+        if name not in model.modalities:
+            samples = samples.noting(f"the model does not use '{name}'.")
+        elif column.present.any():
+            expected = model.schema_.modalities[name]
+            if column.kind == expected.kind == "table" and expected.named:
+                column, note = _in_order(column, expected)
+                samples = samples.noting(note) if note else samples
+            if cause := agreement.mismatch(column.shape(), expected.but(embedder="", width=0)):
+                raise UserError(f"{samples.source}: '{name}' does not fit the model: {cause}.")
+            columns[name] = column
+    checks.refuse(samples.problems)
+    if not columns:
+        wanted = ", ".join(model.modalities)
+        raise UserError(f"{samples.source} has no sample with any of: {wanted}. Add one.")
+    samples = replace(samples, columns=columns)
+    checks.refuse(checks.readable(samples))
+    return samples
+
+
+def _in_order(table: Column, shape: Shape) -> tuple[Column, str]:
+    """The table with the model's columns, and what the caller should know about that."""
+    names = shape.channels
+    if not table.shape().named:
+        fits = len(table.channels) == len(names)
+        note = f"the table's columns have no names, and are taken to be {', '.join(names)}."
+        return replace(table, channels=names if fits else table.channels), note
+    own, wanted = (tables.by_column(each).keys() for each in (table.channels, names))
+    if not own & wanted:
+        raise UserError(f"The table has none of the model's columns: {', '.join(wanted)}.")
+    odd = ", ".join(sorted(own ^ wanted))
+    return table.aligned(shape), odd and f"empty or unknown columns are not used: {odd}."

@@ -1,0 +1,1 @@
+"""Pure functions of arrays: labels, scores, intervals and the codec."""

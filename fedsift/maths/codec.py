@@ -1,0 +1,99 @@
+"""Differences between weights, as blobs that are small and have a known size.
+
+Both ends know the names and shapes of the arrays, so a blob has no header. Matrices and kernels
+are rounded to `bits` per number, in blocks that share one scale. Vectors and scalars (biases,
+BatchNorm statistics, counters) are few and sensitive, and always travel as float32.
+"""
+
+import numpy as np
+
+from fedsift.common.records import Array, Weights
+
+BLOCK = 256
+
+
+def encode(difference: Weights, bits: int) -> bytes:
+    """Each rounded number is off by at most `max(|block|) / (2**bits - 2)`."""
+    return b"".join(_encode(difference[name], bits) for name in sorted(difference))
+
+
+def decode(blob: bytes, like: Weights, bits: int) -> Weights:
+    """The difference in `blob`. Raises ValueError unless it fits `like` and is finite."""
+    if len(blob) != size(like, bits):
+        raise ValueError(f"it has {len(blob)} bytes where its shapes need {size(like, bits)}")
+    difference, rest = {}, memoryview(blob)
+    for name in sorted(like):
+        length = _size(like[name], bits)
+        with np.errstate(invalid="ignore", over="ignore"):
+            difference[name] = _decode(rest[:length], like[name], bits)
+        if not np.isfinite(difference[name]).all():
+            raise ValueError("it holds NaN or infinity")
+        rest = rest[length:]
+    return difference
+
+
+def size(like: Weights, bits: int) -> int:
+    return sum(_size(array, bits) for array in like.values())
+
+
+def compress(difference: Weights, owed: Weights | None, bits: int) -> tuple[bytes, Weights]:
+    """Encode with error feedback: add what earlier rounding left `owed`, return what is now."""
+    wanted = add(difference, owed) if owed else difference
+    blob = encode(wanted, bits)
+    if bits == 32 or not all(np.isfinite(array).all() for array in wanted.values()):
+        return blob, {}
+    return blob, subtract(wanted, decode(blob, wanted, bits))
+
+
+def subtract(new: Weights, old: Weights) -> Weights:
+    return {name: np.asarray(np.subtract(new[name], old[name], dtype="f4")) for name in old}
+
+
+def add(weights: Weights, difference: Weights) -> Weights:
+    """The sum, in the types of `weights`: a counter stays an integer, a scalar an array."""
+    total = {}
+    for name, array in weights.items():
+        exact = array + difference[name]
+        total[name] = np.asarray(exact if array.dtype.kind == "f" else np.rint(exact), array.dtype)
+    return total
+
+
+def _is_exact(array: Array, bits: int) -> bool:
+    return bits == 32 or array.ndim < 2
+
+
+def _blocks(array: Array) -> int:
+    return -(-array.size // BLOCK)
+
+
+def _size(array: Array, bits: int) -> int:
+    if _is_exact(array, bits):
+        return 4 * array.size
+    return 4 * _blocks(array) + -(-array.size * bits // 8)
+
+
+def _encode(array: Array, bits: int) -> bytes:
+    values = array.astype("<f4").ravel()
+    if _is_exact(array, bits):
+        return values.tobytes()
+    top = 2 ** (bits - 1) - 1
+    blocks = np.pad(values, (0, -values.size % BLOCK)).reshape(-1, BLOCK)
+    scales = np.abs(blocks).max(axis=1, keepdims=True) / np.float32(top)
+    with np.errstate(invalid="ignore", divide="ignore"):  # a block of zeros, or a diverged one
+        levels = np.nan_to_num(blocks / scales).round().clip(-top, top)
+    codes = (levels + top).astype("u1").ravel()
+    if bits == 4:
+        codes = codes[0::2] << 4 | codes[1::2]
+    return (scales.astype("<f4").tobytes() + codes.tobytes())[: _size(array, bits)]
+
+
+def _decode(data: memoryview, like: Array, bits: int) -> Array:
+    if _is_exact(like, bits):
+        return np.frombuffer(data, "<f4").reshape(like.shape)
+    scales = np.frombuffer(data, "<f4", _blocks(like))
+    codes = np.frombuffer(data, "u1", offset=scales.nbytes)
+    if bits == 4:
+        codes = np.stack([codes >> 4, codes & 15], axis=1).ravel()
+    levels = codes[: like.size].astype("f4") - (2 ** (bits - 1) - 1)
+    values: Array = levels * np.repeat(scales, BLOCK)[: like.size]
+    return values.reshape(like.shape)

@@ -1,0 +1,56 @@
+"""A record inside a Flower message, and what a deployed grid knows beyond Flower's own."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol, runtime_checkable
+
+from flwr.app import ConfigRecord, RecordDict
+
+from fedsift.values import Credential
+
+PIECE = 2**16
+"""Flower drops an upload if no whole record comes for 180 s, and heartbeats queue behind one."""
+MOST_PIECES = 512
+"""Each costs a request."""
+
+
+def wrap(blob: bytes) -> RecordDict:
+    size = max(PIECE, -(-len(blob) // MOST_PIECES))
+    pieces = enumerate(blob[start : start + size] for start in range(0, len(blob) or 1, size))
+    return RecordDict({_name(at): ConfigRecord({"record": piece}) for at, piece in pieces})
+
+
+def unwrap(content: RecordDict) -> bytes:
+    """The blob in a message. Raises ValueError if it holds anything else."""
+    pieces = []
+    for at in range(len(content) or 1):
+        record = content.config_records.get(_name(at))
+        piece = record.get("record") if record and len(record) == 1 else None
+        if not isinstance(piece, bytes):
+            raise ValueError("the message is not a fedsift record")
+        pieces.append(piece)
+    return b"".join(pieces)
+
+
+def _name(piece: int) -> str:
+    return f"fedsift {piece}" if piece else "fedsift"
+
+
+class Roll(NamedTuple):
+    """Who may take part, and who no longer may."""
+
+    sites: frozenset[str] = frozenset()
+    revoked: frozenset[str] = frozenset()
+    erasures: tuple[tuple[str, str], ...] = ()
+    """Each site's name, and when its erasure was asked for."""
+    credentials: Mapping[str, Credential] = {}
+    """With which sites check each other in a secure sum."""
+
+
+@runtime_checkable
+class Deployed(Protocol):
+    """The grid of `fedsift serve`."""
+
+    roll: Roll
+
+    def abandon(self, message_id: str) -> None:
+        """Free a message that is no longer wanted, and whatever has come of its reply."""

@@ -1,0 +1,1 @@
+"""Laying different sites' data over each other: shapes, columns and scales."""

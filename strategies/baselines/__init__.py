@@ -1,0 +1,1 @@
+"""The methods to compare with, a file each."""

@@ -1,0 +1,29 @@
+"""FedBN (Li et al., arXiv:2102.07623): FedAvg, but each site keeps its own BatchNorm layers.
+
+Their scales, shifts and running statistics absorb how a site's inputs differ from the others'.
+"""
+
+import logging
+
+from fedsift.common.records import Weights
+from fedsift.values import Plan
+from strategies.base import Strategy
+from strategies.recipe import Recipe as BaseRecipe
+
+log = logging.getLogger("fedsift")
+_MARK = "running_mean"
+
+
+class FedBN(Strategy):
+    class Recipe(BaseRecipe):
+        def private_layers(self, weights: Weights) -> list[str]:
+            layers = {name.rpartition(".")[0] for name in weights if name.endswith(_MARK)}
+            return [name for name in weights if name.rpartition(".")[0] in layers]
+
+    def plan(self) -> Plan:
+        plan = super().plan()
+        return plan.but(encoder="batch-norm") if plan.encoder == "auto" else plan
+
+    def check(self, sites: dict[str, list[str]], complete: bool) -> None:
+        if self.settings.encoder in ("head", "mlp", "cnn", "lstm"):
+            log.warning("'%s' has no BatchNorm, so fedbn is fedavg.", self.settings.encoder)

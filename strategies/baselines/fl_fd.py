@@ -1,0 +1,15 @@
+"""FL-FD, a re-implementation: FedAvg on one network that fuses the inputs.
+
+Modalities are stacked as channels, with zeros for a missing one. The original first turns signals
+into images; this does not.
+"""
+
+from fedsift.values import Plan
+from strategies.base import Strategy
+
+
+class FLFD(Strategy):
+    name = "fl-fd"
+
+    def plan(self) -> Plan:
+        return super().plan().but(joint="inputs")

@@ -1,0 +1,114 @@
+import errno
+import os
+import random
+
+import pytest
+
+from fedsift.common import files
+from fedsift.errors import RunError, UserError
+from tests.support.data import write_site
+from tests.support.processes import Processes, until
+from tests.support.runs import Outputs, run
+
+
+class Crash(BaseException):
+    pass
+
+
+@pytest.mark.slow(but=["sift"])
+@pytest.mark.parametrize("strategy", ["sift", "mfedmc", "harmony", "local"])
+def test_a_crash_at_a_write_changes_nothing(signals, strategy, monkeypatch, narrow):
+    writes, fatal, sync = [], None, os.fsync
+
+    def counted(descriptor):
+        writes.append(descriptor)
+        if len(writes) == fatal:
+            raise Crash
+        sync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", counted)
+    unbroken = run(signals, strategy=strategy, rounds=3)
+    total = len(writes)
+    for fatal in [1, *random.Random(0).sample(range(2, total - 1), 5), total - 1, total]:
+        writes.clear()
+        with pytest.raises(Crash):
+            run(signals, strategy=strategy, rounds=3, out=f"broken-{fatal}")
+        resumed = run(signals, strategy=strategy, rounds=3, out=f"broken-{fatal}", resume=True)
+        assert resumed.summary == unbroken.summary
+        assert resumed.ledger() == unbroken.ledger()
+
+
+@pytest.mark.slow
+def test_sigkill_and_resume(signals, tmp_path):
+    command = ["fedsift", "run", "--data", signals, "--rounds", 40, "--out", "out", "--resume"]
+    with Processes(tmp_path) as processes:
+        for moment in (" 0/40", " 9/40", "23/40"):
+            process = processes.start(*command)
+            until(lambda: moment in process.log.read_text() or process.poll() is not None)  # noqa: B023
+            process.kill()
+            process.wait()
+        assert processes.start(*command).wait() == 0
+    assert Outputs(tmp_path / "out").summary == run(signals, rounds=40).summary
+
+
+def test_a_finished_run_resumes_to_itself_or_to_more_rounds(signals):
+    first = run(signals, out="out").summary
+    assert run(signals, out="out", resume=True).summary == first
+    assert run(signals, out="out", resume=True, rounds=4).summary == run(signals, rounds=4).summary
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({}, "already holds a run"),
+        ({"resume": True, "seed": 1}, "'seed' was 0 and is now 1"),
+        ({"resume": True, "sift.share": 0.5}, "'sift.share' was 0.25"),
+        ({"resume": True, "rounds": 1}, "2 are done"),
+    ],
+)
+def test_an_existing_run_is_left_whole(signals, settings, message):
+    out = run(signals, out="out").out
+    before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+    with pytest.raises(UserError, match=message):
+        run(signals, settings, out="out")
+    assert all(path.read_bytes() == content for path, content in before.items() if content)
+
+
+@pytest.mark.parametrize("rounds", [2, 3], ids=["finished", "unfinished"])
+def test_changed_data_is_refused_on_resume(signals, rounds):
+    out = run(signals, out="out").out
+    before = (out / "checkpoint").read_bytes()
+    write_site(signals / "s2.npz", 77)
+    with pytest.raises(UserError, match="data of site 's2' has changed"):
+        run(signals, out="out", resume=True, rounds=rounds)
+    assert (out / "checkpoint").read_bytes() == before
+    assert (out / "summary.json").exists()
+
+
+def test_a_full_disk_leaves_the_checkpoint_whole(signals, monkeypatch):
+    done = run(signals, out="out")
+
+    def full(_):
+        if (done.out / ".checkpoint.draft").exists():
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
+        patch.setattr(os, "fsync", full)
+        run(signals, out="out", resume=True, rounds=4)
+    assert done.state.round == 2
+    assert run(signals, out="out", resume=True, rounds=4).summary == run(signals, rounds=4).summary
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [(lambda b: b[:-9], "damaged"), (lambda b: b.replace(b"format 3", b"format 4", 1), "Upgrade")],
+)
+def test_a_checkpoint_that_cannot_be_read_is_named(signals, spoil, message):
+    checkpoint = run(signals, out="out").out / "checkpoint"
+    files.write(checkpoint, spoil(checkpoint.read_bytes()))
+    with pytest.raises(UserError, match=message):
+        run(signals, out="out", resume=True)
+
+
+def test_a_store_keeps_only_the_generations_that_may_be_needed(signals):
+    assert len(list(run(signals, rounds=12).out.glob("sites/s0/runs/*/generation-*"))) <= 3
