@@ -23,18 +23,20 @@ os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-_Place = str | os.PathLike[str]
+_PathLike = str | os.PathLike[str]
 USUAL_COMPARISON = ("sift", "fmcl", "mfedmc", "fedavg", "local")
 
 
-def load(path: _Place) -> "Predictor":
+def load(path: _PathLike) -> "Predictor":
     """Open a model's folder."""
     from fedsift.inference.predictor import Predictor
 
     return Predictor(path)
 
 
-def run(data: _Place | None = None, *, study: _Place | None = None, **settings: Any) -> "RunResult":
+def run(
+    data: _PathLike | None = None, *, study: _PathLike | None = None, **settings: Any
+) -> "RunResult":
     """Simulate a federation in this process, as `fedsift run` does. With no data, the demo.
 
     A keyword is any setting, with underscores for hyphens. `strategy` may be a class, and a
@@ -42,17 +44,17 @@ def run(data: _Place | None = None, *, study: _Place | None = None, **settings: 
     """
     from fedsift.api import runs, studies
 
-    given = studies.config_from({"data": data, **settings})
-    return runs.run(Path(study) if study else None, given)
+    overrides = studies.config_from({"data": data, **settings})
+    return runs.run(Path(study) if study else None, overrides)
 
 
 def compare(
-    data: _Place | None = None,
+    data: _PathLike | None = None,
     strategies: Sequence[str | type] = USUAL_COMPARISON,
     *,
     seeds: int = 3,
     link_speed: float = 1.0,
-    study: _Place | None = None,
+    study: _PathLike | None = None,
     **settings: Any,
 ) -> "ComparisonResult":
     """Run each strategy with each of `seeds` seeds on identical splits, as `fedsift compare` does.
@@ -61,11 +63,14 @@ def compare(
     """
     from fedsift.api import runs, studies
 
+    if isinstance(strategies, str | type):
+        strategies = [strategies]
     entries = {}
-    for each in [strategies] if isinstance(strategies, str | type) else strategies:
-        if isinstance(each, str):
-            entries[each] = runs.entry_of(each)
+    for strategy in strategies:
+        if isinstance(strategy, str):
+            entries[strategy] = runs.entry_of(strategy)
         else:
-            entries[getattr(each, "name", repr(each))] = studies.config_from({"strategy": each})
-    given = studies.config_from({"data": data, **settings})
-    return runs.compare(Path(study) if study else None, given, entries, seeds, link_speed)
+            name = getattr(strategy, "name", repr(strategy))
+            entries[name] = studies.config_from({"strategy": strategy})
+    overrides = studies.config_from({"data": data, **settings})
+    return runs.compare(Path(study) if study else None, overrides, entries, seeds, link_speed)

@@ -1,17 +1,21 @@
-"""Keeping arrays of samples by classes small, however many there are of both."""
+"""Subsampling and batching rows, so that an array with a row per sample stays small."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 CELLS = 2_000_000
+"""The number of elements that one such array should stay within."""
 
 
 def some(rows: NDArray[np.intp], cells_each: int) -> NDArray[np.intp]:
-    """As many of the rows as fit into `CELLS`, evenly spread."""
-    most = max(CELLS // cells_each, 1)
-    return rows if len(rows) <= most else rows[np.linspace(0, len(rows) - 1, most).astype(int)]
+    """An evenly spaced subsample of `rows` that fits into `CELLS`, at `cells_each` per row."""
+    max_rows = max(CELLS // cells_each, 1)
+    if len(rows) <= max_rows:
+        return rows
+    return rows[np.linspace(0, len(rows) - 1, max_rows).astype(int)]
 
 
 def batches(count: int, cells_each: int) -> list[NDArray[np.intp]]:
-    """All rows, in batches that fit into `CELLS`. There is always at least one batch."""
-    return np.array_split(np.arange(count), min(count * cells_each // CELLS + 1, max(count, 1)))
+    """Split `range(count)` into batches that fit into `CELLS`. There is always at least one."""
+    needed = count * cells_each // CELLS + 1
+    return np.array_split(np.arange(count), min(needed, max(count, 1)))

@@ -4,15 +4,17 @@ import logging
 import sys
 
 
-class _Stderr(logging.Handler):
+class _StderrHandler(logging.Handler):
+    """Looks `sys.stderr` up for every record, because Flower swaps the stream."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)  # Flower swaps the stream
+        print(self.format(record), file=sys.stderr, flush=True)
 
 
 def to_stderr() -> None:
-    """Does nothing if the caller has already set the `fedsift` logger up."""
+    """Send the `fedsift` logger to stderr, unless the caller has already given it a handler."""
     logger = logging.getLogger("fedsift")
     if not logger.handlers:
-        logger.addHandler(_Stderr())
+        logger.addHandler(_StderrHandler())
         logger.setLevel(logger.level or logging.INFO)
         logger.propagate = False

@@ -6,24 +6,26 @@ from typing import Any
 
 from fedsift.errors import UserError
 
-_named: dict[str, type] = {}
+_registry: dict[str, type] = {}
 """Classes that `reference_to` has named. Those of a notebook or a function cannot be imported."""
 
 
 def reference_to(kind: type) -> str:
+    """The `module:name` of a class. In this process it resolves even if it cannot be imported."""
     reference = f"{kind.__module__}:{kind.__qualname__}"
-    _named[reference] = kind
+    _registry[reference] = kind
     return reference
 
 
 def is_reference(name: str) -> bool:
-    """Whether it names code. timm's prefixes name weights."""
+    """Whether `name` has the form `module:name`. timm's prefixes name weights, not code."""
     return ":" in name and not name.startswith(("hf-hub:", "hf_hub:", "local-dir:"))
 
 
 def resolve(reference: str) -> Any:
-    if reference in _named:
-        return _named[reference]
+    """Import the object that `module:name` points to, or raise UserError."""
+    if reference in _registry:
+        return _registry[reference]
     module, _, name = reference.partition(":")
     try:
         return attrgetter(name)(importlib.import_module(module.removesuffix(".py")))

@@ -1,4 +1,4 @@
-"""Numbers as people read them."""
+"""Formatting numbers, names and tables for people."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +9,13 @@ def percent(fraction: float | None) -> str:
     return "n/a" if fraction is None else f"{100 * fraction:.1f} %"
 
 
+def counted(count: int, noun: str) -> str:
+    """A count with its noun, whose plural must be regular: "1 site", "3 sites"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def size(count: float) -> str:
+    """A number of bytes, to three digits: "1.23 MB"."""
     for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= 0.9995 * factor:
             return f"{count / factor:.3g} {unit}"
@@ -17,7 +23,7 @@ def size(count: float) -> str:
 
 
 def short(path: Path) -> Path:
-    """From the current folder, if it lies within that."""
+    """The path relative to the current folder, or unchanged if it lies outside that."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
@@ -29,36 +35,48 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    """The text with its control characters written as escapes."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def some(names: Sequence[str], most: int = 8) -> str:
-    more = f" and {len(names) - most} more" * (len(names) > most)
-    return printable(", ".join(names[:most])) + more or "none"
+    """The first `most` names and a count of the rest: "a, b and 3 more". With no names, "none"."""
+    text = printable(", ".join(names[:most]))
+    if len(names) > most:
+        text += f" and {len(names) - most} more"
+    return text or "none"
 
 
 def points(difference: float) -> str:
+    """A difference between two fractions, in signed percentage points."""
     return f"{100 * difference:+.1f}".replace("-", "−")
 
 
 def privacy(about: Mapping[str, Any]) -> str:
-    """What a summary's or a site's `privacy` comes to."""
-    said = ["The coordinator saw only totals over the sites."] * about["secure_sum"]
-    if about["epsilon"] is None:
-        return " ".join([*said, "There is no noise, and so no differential privacy."])
-    units = {
+    """Describe the `privacy` entry of a run's summary or of a site's results."""
+    epsilon = about["epsilon"]
+    sentences = []
+    if about["secure_sum"]:
+        sentences.append("The coordinator saw only totals over the sites.")
+    if epsilon is None:
+        sentences.append("There is no noise, and so no differential privacy.")
+        return " ".join(sentences)
+    protected = {
         "group": "each group, such as a patient",
         "sample": "each sample",
     }.get(about["unit"], "each group at sites that have groups, and each sample at the others")
-    said += [
-        f"Noise protects {units}, with epsilon {about['epsilon']:.3g} and delta {about['delta']:g}."
-    ]
-    windows = "Overlapping windows are separate samples, so a recording or its wearer has less."
-    return " ".join(said + [windows] * (about["unit"] != "group"))
+    sentences.append(
+        f"Noise protects {protected}, with epsilon {epsilon:.3g} and delta {about['delta']:g}."
+    )
+    if about["unit"] != "group":
+        sentences.append(
+            "Overlapping windows are separate samples, so a recording or its wearer has less."
+        )
+    return " ".join(sentences)
 
 
 def shared_model(strategy: str, sites: int) -> str:
-    """For its card."""
+    """Describe the shared model, for its model card."""
     return (
         f"This is the shared model of {sites} sites, made by {strategy}. The report's scores are"
         " of the sites' own models, not of this one. Fit it to a site with fedsift adapt."

@@ -23,21 +23,28 @@ DELTA = 1e-5
 _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
-def _bytes(value: Any) -> Any:
+def _parse_bytes(value: Any) -> Any:
+    """Turn a size such as '100kB' into bytes. Anything else is left for pydantic to judge."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]+)", str(value).lower())
-    return round(float(match[1]) * _UNITS[match[2]]) if match and match[2] in _UNITS else value
+    if not match or match[2] not in _UNITS:
+        return value
+    return round(float(match[1]) * _UNITS[match[2]])
 
 
 Bytes = Annotated[
-    Annotated[int, Field(ge=0, le=limits.BUDGET)] | Literal["none"], BeforeValidator(_bytes)
+    Annotated[int, Field(ge=0, le=limits.BUDGET)] | Literal["none"], BeforeValidator(_parse_bytes)
 ]
 
 
-_SINGLE = ("multi_label", "folders", "frames")
+_NOT_LISTS = ("multi_label", "folders", "frames")
+"""Every other field of `Layout` is a comma-separated list."""
 
 
-def _levels(text: str) -> str:
-    roles = [role.strip() for role in text.lower().strip("/ ").split("/") if text.strip()]
+def _parse_folder_roles(text: str) -> str:
+    """Check and normalise the `folders` setting, such as 'split/*/label'."""
+    if not text.strip():
+        return ""
+    roles = [role.strip() for role in text.lower().strip("/ ").split("/")]
     named = [role for role in roles if role != "*"]
     if not set(named) <= {"split", "label", "group"} or len(set(named)) < len(named):
         raise ValueError("each level is split, label, group or *, and each word stands once")
@@ -67,6 +74,7 @@ class Options(BaseModel):
 
     @classmethod
     def keys(cls) -> dict[str, FieldInfo]:
+        """The fields, by their kebab-case keys."""
         return {field.alias or name: field for name, field in cls.model_fields.items()}
 
     @classmethod
@@ -83,24 +91,31 @@ class Options(BaseModel):
 
     @classmethod
     def under(cls, name: str, config: Mapping[str, Any]) -> Self:
-        """The options whose keys in `config` start with a strategy's name and a dot."""
+        """Parse the options whose keys in `config` start with a strategy's name and a dot."""
         prefix = f"{name}."
-        own = {key.removeprefix(prefix): v for key, v in config.items() if key.startswith(prefix)}
-        return cls.parse(own, prefix)
+        options = {
+            key.removeprefix(prefix): value
+            for key, value in config.items()
+            if key.startswith(prefix)
+        }
+        return cls.parse(options, prefix)
 
     @classmethod
     def _explain(cls, prefix: str, key: str, value: object, cause: str) -> str:
-        if key not in cls.keys():
-            hint = f"Did you mean '{prefix}{nearest(key, cls.keys())}'?" if cls.keys() else ""
-            return f"Unknown setting '{prefix}{key}'. {hint or 'Remove it.'}"
-        words = words_in(cls.keys()[key].annotation)
-        hint = ""
-        if words and str(value)[:1].isalpha():
-            hint = f" Did you mean '{nearest(str(value), words)}'?"
-        return f"Setting '{prefix}{key}' cannot be {value!r}: {cause.lower()}.{hint}"
+        """The message for one fault, which suggests the nearest key or choice."""
+        fields = cls.keys()
+        if key not in fields:
+            hint = f"Did you mean '{prefix}{nearest(key, fields)}'?" if fields else "Remove it."
+            return f"Unknown setting '{prefix}{key}'. {hint}"
+        message = f"Setting '{prefix}{key}' cannot be {value!r}: {cause.lower()}."
+        choices = words_in(fields[key].annotation)
+        if choices and str(value)[:1].isalpha():
+            message += f" Did you mean '{nearest(str(value), choices)}'?"
+        return message
 
 
 def words_in(annotation: Any) -> list[str]:
+    """The strings that the `Literal`s within a type annotation allow."""
     if isinstance(annotation, str):
         return [annotation]
     return [word for inner in get_args(annotation) for word in words_in(inner)]
@@ -127,7 +142,7 @@ class Layout(Options):
     text: str = setting("", "Columns that are prose, whatever they look like, as patterns.")
     categories: str = setting("", "Columns that are categories, whatever they look like.")
     missing: str = setting("", "Codes for a missing value, in all columns or one: '-9, weight:0'.")
-    folders: Annotated[str, AfterValidator(_levels)] = setting(
+    folders: Annotated[str, AfterValidator(_parse_folder_roles)] = setting(
         "", "What each level of image folders names: 'split/label/group', with * for neither."
     )
     frames: Literal["refuse", "first", "middle"] = setting(
@@ -135,10 +150,14 @@ class Layout(Options):
     )
 
     def layout(self) -> dict[str, Any]:
-        """As the fields of a `Reading`."""
-        given = {name: getattr(self, name) for name in Layout.model_fields}
-        lists = {k: listed(v) for k, v in given.items() if k not in _SINGLE}
-        return given | lists | {"frames": self.frames.replace("refuse", "")}
+        """These settings as the fields of a `Reading`."""
+        fields = {}
+        for name in Layout.model_fields:
+            value = getattr(self, name)
+            fields[name] = value if name in _NOT_LISTS else listed(value)
+        if self.frames == "refuse":
+            fields["frames"] = ""
+        return fields
 
 
 class Settings(Layout, Limits):
@@ -236,6 +255,7 @@ class Settings(Layout, Limits):
 
     @property
     def guarded(self) -> bool:
+        """Whether the run uses a secure sum or differential privacy."""
         return self.secure_sum or self.epsilon != "none"
 
     @property

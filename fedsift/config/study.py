@@ -16,7 +16,7 @@ from fedsift.errors import UserError
 
 SERVER_APP, CLIENT_APP = "server_app:app", "client_app:app"
 _OUR_PACKAGES = ("fedsift", "strategies", "server_app", "client_app")
-_PATHS = ("data", "out", "embedder", "text-embedder", "audio-embedder")
+_PATH_KEYS = ("data", "out", "embedder", "text-embedder", "audio-embedder")
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,12 @@ class Study:
 
     def site_code(self) -> list[str]:
         """References to the study's own code that sites must run."""
-        named = [v for key, v in self.config.items() if key.endswith(("embedder", "encoder"))]
-        return [name for name in map(str, [*named, self.recipe]) if is_reference(name)]
+        models = [
+            str(value)
+            for key, value in self.config.items()
+            if key.endswith(("embedder", "encoder"))
+        ]
+        return [name for name in [*models, self.recipe] if is_reference(name)]
 
     def make_importable(self) -> None:
         """Let references name the study's own files. Installed packages still come first."""
@@ -41,7 +45,7 @@ class Study:
 
 
 def read_study(folder: Path) -> Study:
-    """Relative paths in a study are taken from its folder."""
+    """Read a study's pyproject.toml. Relative paths in it are resolved against its folder."""
     path = folder / "pyproject.toml"
     try:
         project = tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -54,24 +58,30 @@ def read_study(folder: Path) -> Study:
     except ValueError as error:
         raise UserError(f"{path} is not valid TOML: {error}. Correct it.") from None
     if project.get("project", {}).get("name") != "fedsift":
-        for name in _OUR_PACKAGES:
-            for own in (folder / f"{name}.py", folder / name / "__init__.py"):
-                if own.exists():
-                    raise UserError(f"{own} would hide fedsift's own '{name}'. Rename it.")
+        _refuse_shadowing(folder)
     config = dict(_flattened(app.get("config", {})))
-    for key in _PATHS:
+    for key in _PATH_KEYS:
         value = config.get(key)
         if isinstance(value, str) and value not in ("", "auto", "watch"):
-            beside = folder / Path(value).expanduser()
-            if key in ("data", "out") or beside.is_dir():
-                config[key] = str(beside.resolve())
+            local_path = folder / Path(value).expanduser()
+            if key in ("data", "out") or local_path.is_dir():  # an embedder may be a hub's name
+                config[key] = str(local_path.resolve())
     apps = app.get("components", {})
     return Study(
         folder, config, apps.get("serverapp", SERVER_APP), apps.get("clientapp", CLIENT_APP)
     )
 
 
+def _refuse_shadowing(folder: Path) -> None:
+    """Raise UserError if a module in the study has the name of one of our packages."""
+    for name in _OUR_PACKAGES:
+        for module in (folder / f"{name}.py", folder / name / "__init__.py"):
+            if module.exists():
+                raise UserError(f"{module} would hide fedsift's own '{name}'. Rename it.")
+
+
 def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
+    """The items of nested TOML tables, under dotted keys."""
     for key, value in table.items():
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key}.")
@@ -80,7 +90,7 @@ def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str
 
 
 def overrides(pairs: Iterable[str]) -> Config:
-    """`KEY=VALUE` pairs. Values stay text here; the setting's own type reads them."""
+    """Parse `KEY=VALUE` pairs. Values lose their quotes but stay text, for the setting to read."""
     config: Config = {}
     for pair in pairs:
         key, equals, value = pair.partition("=")
@@ -91,31 +101,36 @@ def overrides(pairs: Iterable[str]) -> Config:
 
 
 def toml_value(value: object) -> str:
+    """A value as TOML, which writes these as JSON does, except that DEL must be escaped."""
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def settings_text(
     values: Mapping[str, Any], sections: Mapping[str, type[Options]], omit: Container[str] = ()
 ) -> str:
-    """Every setting of each section (keyed by its prefix), with its meaning above it."""
+    """TOML for every setting in `sections`, which are keyed by prefix, under its description."""
     lines = []
     for prefix, options in sections.items():
-        for key, about in options.keys().items():
-            if prefix + key in omit:
+        fields = options.keys()
+        for key, definition in fields.items():
+            full_key = prefix + key
+            if full_key in omit:
                 continue
             lines += textwrap.wrap(
-                about.description or key, 100, initial_indent="# ", subsequent_indent="# "
+                definition.description or key, 100, initial_indent="# ", subsequent_indent="# "
             )
-            lines.append(f"{prefix}{key} = {toml_value(values.get(prefix + key, about.default))}")
-        lines += [""] * bool(options.keys())
+            lines.append(f"{full_key} = {toml_value(values.get(full_key, definition.default))}")
+        if fields:
+            lines.append("")
     return "\n".join(lines)
 
 
 def project_text(name: str, settings: str, apps: tuple[str, str], files: list[str]) -> str:
     """A study's pyproject.toml. Of its folder, only `files` travel to sites."""
     slug = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:24]
+    project_name = f"study-{slug}" if slug else "study"
     return f"""[project]
-name = "study{f"-{slug}" if slug else ""}"
+name = "{project_name}"
 version = "1.0.0"
 description = "A fedsift study"
 dependencies = []  # every machine has fedsift installed
