@@ -1,7 +1,7 @@
-"""95 % intervals for shares, gains and areas under ROC curves.
+"""95 % confidence intervals for proportions, paired gains and areas under ROC curves.
 
-Samples of one patient are right or wrong together. So each sample has the number of its *unit*,
-and variances are of the units' totals.
+Samples of one patient are right or wrong together. So `units` gives each sample the number of its
+cluster, and variances are of the clusters' totals.
 """
 
 import numpy as np
@@ -15,10 +15,12 @@ Z = float(ndtri(0.975))
 
 def wilson(share: float, count: float) -> Interval:
     """Wilson's score interval (1927). For 7 of 13 it is 0.29 to 0.77."""
-    pull = Z**2 / count
-    half = (pull * (share * (1 - share) + pull / 4)) ** 0.5
-    low, high = ((share + pull / 2 + side * half) / (1 + pull) for side in (-1, 1))
-    return float(low) if share else 0.0, float(high) if share < 1 else 1.0
+    shrinkage = Z**2 / count
+    centre = share + shrinkage / 2
+    half_width = (shrinkage * (share * (1 - share) + shrinkage / 4)) ** 0.5
+    low = float((centre - half_width) / (1 + shrinkage)) if share else 0.0
+    high = float((centre + half_width) / (1 + shrinkage)) if share < 1 else 1.0
+    return low, high
 
 
 def design_effect(values: Array, units: Array) -> float:
@@ -27,51 +29,65 @@ def design_effect(values: Array, units: Array) -> float:
     As in Korn and Graubard (1998), it grows by (t / z)^2 since few units estimate it roughly. If
     the values are all alike, each unit is taken to be one sample repeated.
     """
-    sizes = np.unique(units, return_counts=True)[1]
-    if len(sizes) == len(values):
+    _, unit_sizes = np.unique(units, return_counts=True)
+    unit_count = len(unit_sizes)
+    if unit_count == len(values):
         return 1.0
-    gaps = values - values.mean()
-    if len(sizes) == 1 or not gaps.any():
-        return float(sizes @ sizes / len(values))
-    effect = _squared_totals(gaps, units) / (gaps @ gaps)
-    return float(min(max(effect, 1) * (stdtrit(len(sizes) - 1, 0.975) / Z) ** 2, len(values)))
+    residuals = values - values.mean()
+    if unit_count == 1 or not residuals.any():
+        return float(unit_sizes @ unit_sizes / len(values))
+    unit_totals = np.bincount(units, residuals)
+    clustered_variance = float(unit_totals @ unit_totals * unit_count / (unit_count - 1))
+    effect = max(clustered_variance / (residuals @ residuals), 1)
+    correction = (stdtrit(unit_count - 1, 0.975) / Z) ** 2
+    return float(min(effect * correction, len(values)))
 
 
 def share(hits: Array, units: Array) -> Interval:
-    return wilson(float(hits.mean()), len(hits) / design_effect(1.0 * hits, units))
+    """Wilson's interval for the proportion of `hits`, at their effective sample size."""
+    effective_count = len(hits) / design_effect(hits.astype("f8"), units)
+    return wilson(float(hits.mean()), effective_count)
 
 
 def gain(tested: int, right: int, alone: int, gained: int | None, effect: float = 1) -> Interval:
-    """Of (right - alone) / tested, by Bonett and Price's interval for paired shares (2012).
+    """Bonett and Price's interval (2012) for the paired difference (right - alone) / tested.
 
-    `gained` samples are right, and wrong alone. If that is unknown, as many as can be.
+    `gained` counts the samples that are right, but wrong when training alone. If it is unknown,
+    the largest possible count gives the widest interval. `effect` is the design effect.
     """
-    gained = min(right, tested - alone) if gained is None else gained
+    if gained is None:
+        gained = min(right, tested - alone)
+    lost = gained - right + alone
     count = tested / effect + 2
-    up, down = ((each / effect + 1) / count for each in (gained, gained - right + alone))
-    half = Z * ((up + down - (up - down) ** 2) / count) ** 0.5
-    return max(up - down - half, -1.0), min(up - down + half, 1.0)
+    p_gained = (gained / effect + 1) / count
+    p_lost = (lost / effect + 1) / count
+    difference = p_gained - p_lost
+    half_width = Z * ((p_gained + p_lost - difference**2) / count) ** 0.5
+    return max(difference - half_width, -1.0), min(difference + half_width, 1.0)
 
 
 def auc(scores: Array, positive: Array, units: Array) -> tuple[float, Interval]:
-    """DeLong's variance (1988), by units as Obuchowski has it (1997), on the logit scale.
+    """The area under the ROC curve, and its interval on the logit scale.
 
-    Where there is no variance to go by, it is a share of the smaller side's units.
+    The variance is DeLong's (1988), clustered by unit as Obuchowski has it (1997). Where there is
+    no variance to go by, the interval is Wilson's, for the units of the class that has fewer.
     """
-    influence, sides = np.zeros(len(scores)), []
-    for side, sign in ((~positive, -1), (positive, 1)):
-        others, own = np.sort(sign * scores[~side]), sign * scores[side]
-        places = sum(np.searchsorted(others, own, end) for end in ("left", "right"))
-        area = float(np.mean(wins := places / 2 / len(others)))
-        sides.append(count := len(np.unique(units[side])))
-        influence[side] = (wins - area) / len(own) * (count / max(count - 1, 1)) ** 0.5
-    deviation = float(np.linalg.norm(np.bincount(units, influence)))
-    if min(sides) < 2 or deviation < 1e-12:
-        return area, wilson(area, min(sides))
-    half = stdtrit(min(sides) - 1, 0.975) * deviation / (area * (1 - area))
-    return area, (float(expit(logit(area) - half)), float(expit(logit(area) + half)))
-
-
-def _squared_totals(gaps: Array, units: Array) -> float:
-    totals, count = np.bincount(units, gaps), len(np.unique(units))
-    return float(totals @ totals * count / (count - 1))
+    influence = np.zeros(len(scores))
+    unit_counts = []
+    for members, sign in ((~positive, -1), (positive, 1)):
+        member_scores = sign * scores[members]
+        other_scores = np.sort(sign * scores[~members])
+        beaten = np.searchsorted(other_scores, member_scores, "left")
+        beaten_or_tied = np.searchsorted(other_scores, member_scores, "right")
+        placements = (beaten + beaten_or_tied) / 2 / len(other_scores)
+        area = float(np.mean(placements))  # the same from either class
+        unit_count = len(np.unique(units[members]))
+        unit_counts.append(unit_count)
+        correction = (unit_count / max(unit_count - 1, 1)) ** 0.5
+        influence[members] = (placements - area) / len(member_scores) * correction
+    standard_error = float(np.linalg.norm(np.bincount(units, influence)))
+    fewest_units = min(unit_counts)
+    if fewest_units < 2 or standard_error < 1e-12:
+        return area, wilson(area, fewest_units)
+    half_width = stdtrit(fewest_units - 1, 0.975) * standard_error / (area * (1 - area))
+    return area, (float(expit(logit(area) - half_width)), float(expit(logit(area) + half_width)))

@@ -1,4 +1,4 @@
-"""All that differs between one label per sample and several.
+"""All that differs between single-label and multi-label classification.
 
 Logits and probabilities are (samples, classes). Targets and decisions are boolean, of that shape.
 """
@@ -13,7 +13,7 @@ from fedsift.common.records import Array
 SMOOTHING = 0.5
 """Samples added to every class of a site's prior, which keeps unseen classes reachable."""
 SELDOM = 0.05
-"""If fewer training samples than this have none of several labels, the likeliest is given."""
+"""If a smaller share of training samples has no label, a multi-label model always gives one."""
 
 
 class Labelling(ABC):
@@ -25,11 +25,11 @@ class Labelling(ABC):
 
     @abstractmethod
     def logits(self, probabilities: Array, floor: float = 0) -> Array:
-        """The inverse, once `floor` is added to the probability of every outcome."""
+        """The inverse of `probabilities`, after `floor` is added to that of every outcome."""
 
     @abstractmethod
     def sides(self, targets: Array) -> Array:
-        """(samples, sets): the sets of samples that a model of each class's inputs tells apart."""
+        """(samples, sides): membership in the sets of samples that a generative model fits."""
 
     @abstractmethod
     def contrast(self, scores: Array, known: Array) -> Array:
@@ -52,11 +52,12 @@ class Labelling(ABC):
         """The logits without whatever the probabilities do not depend on."""
 
     @abstractmethod
-    def decide(self, probabilities: Array) -> Array: ...
+    def decide(self, probabilities: Array) -> Array:
+        """The predicted classes, as a boolean matrix."""
 
     @abstractmethod
     def lead(self, probabilities: Array) -> Array:
-        """For each sample, how far the decision is ahead of the nearest other one."""
+        """Each sample's margin: how far its decision is ahead of the next most probable one."""
 
     @abstractmethod
     def votes(self, logits: Array) -> Array:
@@ -86,8 +87,8 @@ class OneLabel(Labelling):
 
     def loss(self, logits: Array, targets: Array) -> float:
         shifted = logits - logits.max(axis=-1, keepdims=True)
-        logs = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
-        return float(-logs[targets].sum())
+        log_probabilities = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+        return float(-log_probabilities[targets].sum())
 
     def log_prior(self, targets: Array) -> Array:
         counts = targets.sum(axis=0) + SMOOTHING
@@ -105,14 +106,16 @@ class OneLabel(Labelling):
 
     def lead(self, probabilities: Array) -> Array:
         ranked = np.sort(probabilities, axis=1)
-        return ranked[:, -1] - ranked[:, -2:-1].sum(axis=1)
+        runner_up = ranked[:, -2] if ranked.shape[1] > 1 else 0
+        return ranked[:, -1] - runner_up
 
     def votes(self, logits: Array) -> Array:
         return np.asarray(logits.argmax(axis=-1, keepdims=True), "i2")
 
     def confusion(self, targets: Array, decisions: Array) -> Array:
         """(true, predicted) counts."""
-        counts = np.zeros((targets.shape[1],) * 2, "i4")
+        class_count = targets.shape[1]
+        counts = np.zeros((class_count, class_count), "i4")
         if len(targets):
             np.add.at(counts, (targets.argmax(axis=1), decisions.argmax(axis=1)), 1)
         return counts
@@ -130,11 +133,13 @@ class SeveralLabels(Labelling):
         return np.log((probabilities + floor) / (1 - probabilities + floor))
 
     def sides(self, targets: Array) -> Array:
-        """With each label, and then without each."""
+        """Two sides per class: first the samples with each label, then those without it."""
         return np.c_[targets, ~targets]
 
     def contrast(self, scores: Array, known: Array) -> Array:
-        return np.subtract(*np.split(scores, 2, axis=1)) * known.reshape(2, -1).all(axis=0)
+        with_label, without_label = np.split(scores, 2, axis=1)
+        both_known = known.reshape(2, -1).all(axis=0)
+        return (with_label - without_label) * both_known
 
     def loss(self, logits: Array, targets: Array) -> float:
         return float((np.logaddexp(0, logits) - logits * targets).sum())
@@ -160,11 +165,14 @@ class SeveralLabels(Labelling):
 
     def confusion(self, targets: Array, decisions: Array) -> Array:
         """(class, true, predicted) counts."""
-        cells = [[((targets == t) & (decisions == d)).sum(axis=0) for d in (0, 1)] for t in (0, 1)]
-        return np.moveaxis(np.array(cells, "i4"), 2, 0)
+        counts = np.zeros((targets.shape[1], 2, 2), "i4")
+        for true, predicted in np.ndindex(2, 2):
+            counts[:, true, predicted] = ((targets == true) & (decisions == predicted)).sum(axis=0)
+        return counts
 
 
-ONE_LABEL, SEVERAL_LABELS = OneLabel(), SeveralLabels()
+ONE_LABEL = OneLabel()
+SEVERAL_LABELS = SeveralLabels()
 
 
 def labelling(multi_label: bool) -> Labelling:

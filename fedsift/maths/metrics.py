@@ -10,7 +10,7 @@ from fedsift.common.records import Array
 
 BINS = 64
 _EDGES = expit(np.sinh(np.linspace(-4, 4, BINS - 1)))
-"""Even in the asinh of the logit: fine near one half, yet able to rank confident answers."""
+"""Bin edges, evenly spaced in asinh(logit): fine near one half, yet they rank confident answers."""
 
 
 def hits(targets: Array, decisions: Array) -> Array:
@@ -21,11 +21,12 @@ def hits(targets: Array, decisions: Array) -> Array:
 def majority(targets: Array) -> Array:
     """The most frequent row; on a tie, the one with the earliest class."""
     packed = np.packbits(~targets, axis=1)
-    _, first, counts = np.unique(packed, axis=0, return_index=True, return_counts=True)
-    return targets[first[counts.argmax()]]
+    _, first_rows, counts = np.unique(packed, axis=0, return_index=True, return_counts=True)
+    return targets[first_rows[counts.argmax()]]
 
 
 def histograms(targets: Array, probabilities: Array) -> Array:
+    """(classes, 2, BINS): each class's probabilities, binned for its negatives and positives."""
     counts = np.zeros((targets.shape[1], 2, BINS), "i4")
     bins = np.searchsorted(_EDGES, probabilities)
     np.add.at(counts, (np.arange(targets.shape[1]), targets.astype(int), bins), 1)
@@ -37,19 +38,25 @@ def ratio(part: float, whole: float) -> float | None:
 
 
 def macro_f1(counts: Array) -> float | None:
-    """Mean F1 over the classes that occur or are predicted."""
-    if counts.ndim == 3:
-        right, wrong = counts[:, 1, 1], counts[:, 0, 1] + counts[:, 1, 0]
+    """Mean F1 from confusion counts, over the classes that occur or are predicted."""
+    if counts.ndim == 3:  # multi-label: (class, true, predicted)
+        true_positives = counts[:, 1, 1]
+        errors = counts[:, 0, 1] + counts[:, 1, 0]
     else:
-        right = counts.diagonal()
-        wrong = counts.sum(axis=0) + counts.sum(axis=1) - 2 * right
-    used = right + wrong > 0
-    return float(np.mean(2 * right[used] / (2 * right + wrong)[used])) if used.any() else None
+        true_positives = counts.diagonal()
+        errors = counts.sum(axis=0) + counts.sum(axis=1) - 2 * true_positives
+    present = true_positives + errors > 0
+    if not present.any():
+        return None
+    return float(np.mean(2 * true_positives[present] / (2 * true_positives + errors)[present]))
 
 
 def auc(counts: Array) -> float | None:
-    """Mean one-against-the-rest area under the ROC curve. Scores in one bin count as tied."""
-    negative, positive = counts[:, 0].astype("f8"), counts[:, 1].astype("f8")
-    pairs = negative.sum(axis=1) * positive.sum(axis=1)
-    wins = (positive * (negative.cumsum(axis=1) - negative / 2)).sum(axis=1)
-    return float(np.mean(wins[pairs > 0] / pairs[pairs > 0])) if pairs.any() else None
+    """Mean one-vs-rest area under the ROC curve, from `histograms`. Scores in one bin are tied."""
+    negatives = counts[:, 0].astype("f8")
+    positives = counts[:, 1].astype("f8")
+    pairs = negatives.sum(axis=1) * positives.sum(axis=1)
+    if not pairs.any():
+        return None
+    wins = (positives * (negatives.cumsum(axis=1) - negatives / 2)).sum(axis=1)
+    return float(np.mean(wins[pairs > 0] / pairs[pairs > 0]))

@@ -1,5 +1,6 @@
 """Distances between sites, from their signatures."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,70 +11,84 @@ from fedsift.protocol import Signature
 from fedsift.values import Moments
 
 EPS = 1e-3
-_BLOCK = 256
+_BLOCK_ROWS = 256
 
 
 def by_class(signatures: Sequence[Signature]) -> Iterator[tuple[int, Array, Array, Array]]:
     """For each class: its number, the sites that hold it, their means and their counts."""
-    held: dict[int, list[tuple[int, Array, int]]] = {}
+    holders: dict[int, list[tuple[int, Array, int]]] = defaultdict(list)
     for site, signature in enumerate(signatures):
         for label, mean, count in zip(
             signature.classes, signature.vectors, signature.counts, strict=True
         ):
-            held.setdefault(label, []).append((site, mean, count))
-    for label in sorted(held):
-        sites, means, counts = zip(*held[label], strict=True)
+            holders[label].append((site, mean, count))
+    for label in sorted(holders):
+        sites, means, counts = zip(*holders[label], strict=True)
         yield label, np.array(sites), np.array(means, "f8"), np.array(counts, "f8")
 
 
 def within_variance(signatures: Sequence[Signature], scale: Moments) -> Array:
-    """Per dimension, the variance about a site's own class mean: the total less the rest."""
-    total = sum(sum(each.counts) for each in signatures)
-    between = sum(np.dot(each.counts, (each.vectors - scale.mean) ** 2) for each in signatures)
-    return np.maximum(scale.variance - between / total, 1e-3 * scale.variance + 1e-12)
+    """Each dimension's variance within a site's class: the total less that between their means."""
+    sample_count = sum(sum(signature.counts) for signature in signatures)
+    between_scatter = sum(
+        np.dot(signature.counts, (signature.vectors - scale.mean) ** 2) for signature in signatures
+    )
+    floor = 1e-3 * scale.variance + 1e-12
+    return np.maximum(scale.variance - between_scatter / sample_count, floor)
 
 
 def overlap_aware(
     signatures: Sequence[Signature], alpha: float = 1.0, beta: float = 100.0
 ) -> Array:
-    """FMCL's distance. With `alpha` 0, the overlap between two sites does not scale it.
+    """FMCL's distances between sites, (sites, sites), from the cosines of their class means.
 
-    A zero mean is at cosine distance 1 from everything. Pairs with no shared class get
-    min(2 P95, P99) of the others, or 1 if no two sites share a class.
+        w[c]     = the smaller of the two sites' shares of class c;  overlap = sum of w
+        distance = sum of w[c] (1 - cosine[c]) / overlap * min(overlap^-alpha, beta)
+
+    With `alpha` 0, the overlap does not scale the distance. A zero mean is at cosine distance 1
+    from everything. Pairs with no shared class get min(2 P95, P99) of the others, or 1 if no two
+    sites share a class.
     """
-    count = len(signatures)
-    totals = np.array([sum(signature.counts) for signature in signatures])
+    site_count = len(signatures)
+    site_sizes = np.array([sum(signature.counts) for signature in signatures])
     classes = []
-    for _, sites, means, counts in by_class(signatures):
-        shares, dense = np.zeros(count, "f4"), np.zeros((count, means.shape[1]), "f4")
-        shares[sites], dense[sites] = counts / totals[sites], means
-        classes.append((shares, dense, np.linalg.norm(dense, axis=1)))
+    for _, sites, class_means, counts in by_class(signatures):
+        shares = np.zeros(site_count, "f4")  # a site that lacks the class keeps zeros
+        shares[sites] = counts / site_sizes[sites]
+        means = np.zeros((site_count, class_means.shape[1]), "f4")
+        means[sites] = class_means
+        classes.append((shares, means, np.linalg.norm(means, axis=1)))
 
-    distances = np.empty((count, count), "f4")
-    for start in range(0, count, _BLOCK):  # the upper triangle, a few rows at a time
-        rows, rest = slice(start, start + _BLOCK), slice(start, None)
-        weighted = np.zeros(distances[rows, rest].shape, "f4")
-        overlap = np.zeros_like(weighted)
-        for shares, means, lengths in classes:
-            common = np.minimum(shares[rows, None], shares[rest])
-            cosine = means[rows] @ means[rest].T / (lengths[rows, None] * lengths[rest] + EPS)
-            weighted += common * (1 - cosine)
-            overlap += common
-        block = weighted / (overlap + EPS) * np.minimum(np.maximum(overlap, EPS) ** -alpha, beta)
-        distances[rows, rest] = np.where(overlap > 0, block.clip(0), np.nan)
+    distances = np.empty((site_count, site_count), "f4")
+    for start in range(0, site_count, _BLOCK_ROWS):  # the upper triangle, a few rows at a time
+        rows = slice(start, start + _BLOCK_ROWS)
+        columns = slice(start, None)
+        weighted_sum = np.zeros(distances[rows, columns].shape, "f4")
+        overlap = np.zeros_like(weighted_sum)
+        for shares, means, norms in classes:
+            weights = np.minimum(shares[rows, None], shares[columns])
+            cosines = means[rows] @ means[columns].T / (norms[rows, None] * norms[columns] + EPS)
+            weighted_sum += weights * (1 - cosines)
+            overlap += weights
+        penalty = np.minimum(np.maximum(overlap, EPS) ** -alpha, beta)
+        block = weighted_sum / (overlap + EPS) * penalty
+        distances[rows, columns] = np.where(overlap > 0, block.clip(0), np.nan)
 
     pairs = squareform(distances, checks=False)
     del distances
-    unknown = np.isnan(pairs)
-    if unknown.any():
-        p95, p99 = np.percentile(pairs[~unknown], [95, 99]) if not unknown.all() else (1, 1)
-        pairs[unknown] = min(2 * p95, p99)
+    disjoint = np.isnan(pairs)
+    if disjoint.all():
+        pairs[:] = 1
+    elif disjoint.any():
+        p95, p99 = np.percentile(pairs[~disjoint], [95, 99])
+        pairs[disjoint] = min(2 * p95, p99)
     return squareform(pairs)
 
 
 def cosine(vectors: Array) -> Array:
-    units = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-    distances = np.triu((1 - units @ units.T).clip(0), 1)
+    """The cosine distances between rows: exactly symmetric, with a zero diagonal."""
+    directions = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+    distances = np.triu((1 - directions @ directions.T).clip(0), 1)
     return distances + distances.T
 
 
@@ -81,6 +96,6 @@ def smallest_angle(bases: Sequence[Array]) -> Array:
     """The smallest principal angle, in degrees, between subspaces with orthonormal rows."""
     rank = max(len(basis) for basis in bases)
     padded = np.array([np.pad(basis, ((0, rank - len(basis)), (0, 0))) for basis in bases], "f8")
-    closest = [np.linalg.svd(padded @ basis.T, compute_uv=False)[:, 0] for basis in padded]
-    angles = np.triu(np.degrees(np.arccos(np.clip(closest, 0, 1))), 1)
+    largest_cosines = [np.linalg.svd(padded @ basis.T, compute_uv=False)[:, 0] for basis in padded]
+    angles = np.triu(np.degrees(np.arccos(np.clip(largest_cosines, 0, 1))), 1)
     return angles + angles.T
