@@ -15,20 +15,24 @@ import numpy as np
 from scipy.optimize import brentq
 
 _ORDERS = 1 + np.geomspace(1e-3, 1e6, 20_000)
-"""Every order gives a valid bound, so trying only these can cost a little, and never cheats."""
+"""The Renyi orders `a` to try. Each gives a valid bound, so a grid never understates epsilon."""
 
 
 def epsilon_of(rho: float, delta: float) -> float:
+    """The epsilon at `delta` that a total cost of `rho` amounts to."""
+    if not rho:
+        return 0.0
     bounds = _ORDERS * rho + np.log1p(-1 / _ORDERS) - np.log(delta * _ORDERS) / (_ORDERS - 1)
-    return max(float(bounds.min()), 0.0) if rho else 0.0
+    return max(float(bounds.min()), 0.0)
 
 
 @lru_cache
 def rho_of(epsilon: float, delta: float) -> float:
-    """The most that can be spent, a hair less so that shares of it cannot round above it."""
-    found = brentq(lambda rho: epsilon_of(rho, delta) - epsilon, 0, 2 * epsilon + 1, xtol=1e-300)
-    return float(found) * (1 - 1e-9)
+    """The largest rho within (epsilon, delta), less a hair so that its shares cannot round over."""
+    root = brentq(lambda rho: epsilon_of(rho, delta) - epsilon, 0, 2 * epsilon + 1, xtol=1e-300)
+    return float(root) * (1 - 1e-9)
 
 
 def sigma_of(rho: float, sensitivity: float) -> float:
+    """The standard deviation of the Gaussian noise that costs `rho`."""
     return float(sensitivity / np.sqrt(2 * rho))

@@ -29,69 +29,94 @@ K = TypeVar("K")
 SEED = 16
 ENVELOPE = 2 * SEED + 16
 _NONCE = bytes(12)
-"""Each envelope has a key of its own."""
+"""A fixed nonce is safe, because each envelope has a key of its own."""
 
 
 def threshold_of(peers: int, fewest: int) -> int:
-    """The sites that must stay to the end. Two such sets always overlap by a third of all."""
+    """How many sites must stay to the end. Two such sets always overlap by a third of all."""
     return max(peers - peers // 3, fewest)
 
 
 def willing(fewest: Mapping[K, int]) -> list[K]:
     """The largest set of sites in which each has as many peers as its owner asks for."""
-    sites = [*fewest]
-    while (kept := [site for site in sites if fewest[site] <= len(sites)]) != sites:
-        sites = kept
-    return sites
+    sites = list(fewest)
+    while True:
+        satisfied = [site for site in sites if fewest[site] <= len(sites)]
+        if satisfied == sites:
+            return sites
+        sites = satisfied
 
 
 def contributors(adverts: Mapping[int, Advert]) -> dict[str, list[int]]:
-    """Who adds each modality. To count a site that holds it back would leave the rest exposed."""
-    names = {name for advert in adverts.values() for name in advert.modalities}
-    return {
-        name: willing({at: each.fewest for at, each in adverts.items() if name in each.modalities})
-        for name in names
-    }
+    """For each modality, the sites that add it: those that have it and have enough peers in it.
+
+    To count a site that holds the modality back would leave the rest exposed.
+    """
+    modalities = {modality for advert in adverts.values() for modality in advert.modalities}
+    sites_by_modality = {}
+    for modality in modalities:
+        fewest = {
+            site: advert.fewest for site, advert in adverts.items() if modality in advert.modalities
+        }
+        sites_by_modality[modality] = willing(fewest)
+    return sites_by_modality
 
 
 def exposed(adverts: Mapping[int, Advert], survivors: Collection[int]) -> dict[int, str]:
     """The survivors that have too few peers left in some modality, and that modality."""
-    left = {name: {*sites} & {*survivors} for name, sites in contributors(adverts).items()}
-    return {at: m for m, sites in left.items() for at in sites if len(sites) < adverts[at].fewest}
+    modality_by_site = {}
+    for modality, sites in contributors(adverts).items():
+        remaining = set(sites) & set(survivors)
+        for site in remaining:
+            if len(remaining) < adverts[site].fewest:
+                modality_by_site[site] = modality
+    return modality_by_site
 
 
 class Seeds(Record):
-    """A site's half of one sum."""
+    """A site's secrets for one sum, and its steps of the protocol."""
 
     context: bytes
     cipher: bytes
+    """Seeds the key pair that encrypts envelopes."""
     pairs: bytes
+    """s[u], which seeds the key pair behind the pairwise masks."""
     own: bytes
+    """b[u], which seeds the self-mask."""
 
     @classmethod
     def fresh(cls, context: bytes) -> Self:
-        cipher, pairs, own = (secrets.token_bytes(SEED) for _ in range(3))
-        return cls(context=context, cipher=cipher, pairs=pairs, own=own)
+        return cls(
+            context=context,
+            cipher=secrets.token_bytes(SEED),
+            pairs=secrets.token_bytes(SEED),
+            own=secrets.token_bytes(SEED),
+        )
 
     def advert(self, modalities: list[str], fewest: int) -> Advert:
-        cipher, pairs = (_public(seed) for seed in (self.cipher, self.pairs))
-        return Advert(cipher_key=cipher, mask_key=pairs, modalities=modalities, fewest=fewest)
+        """The site's two public keys, with what it can add and how many peers it asks for."""
+        return Advert(
+            cipher_key=_public_key(self.cipher),
+            mask_key=_public_key(self.pairs),
+            modalities=modalities,
+            fewest=fewest,
+        )
 
     def envelopes(self, me: int, peers: Sequence[Advert], threshold: int) -> list[bytes]:
-        """One for each peer, and one for this site itself."""
-        pairs, own = (
-            Shamir.split(threshold, len(peers), seed, False) for seed in (self.pairs, self.own)
-        )
-        return [
-            self._seal(peer, me, to).encrypt(_NONCE, pairs[to][1] + own[to][1], None)
-            for to, peer in enumerate(peers)
-        ]
+        """Encrypt a Shamir share of both mask seeds for each peer, this site included."""
+        pair_shares = Shamir.split(threshold, len(peers), self.pairs, ssss=False)
+        self_shares = Shamir.split(threshold, len(peers), self.own, ssss=False)
+        envelopes = []
+        for receiver, peer in enumerate(peers):
+            shares = pair_shares[receiver][1] + self_shares[receiver][1]  # without their indices
+            envelopes.append(self._cipher_for(peer, me, receiver).encrypt(_NONCE, shares, None))
+        return envelopes
 
     def opened(self, me: int, peers: Sequence[Advert], inbox: Sequence[bytes]) -> dict[int, bytes]:
-        """Both shares from each peer that sent any. Raises ValueError for a forged envelope."""
+        """Decrypt both shares from each peer that sent any. Raises ValueError for a forgery."""
         try:
             return {
-                sender: self._seal(peer, sender, me).decrypt(_NONCE, envelope, None)
+                sender: self._cipher_for(peer, sender, me).decrypt(_NONCE, envelope, None)
                 for sender, (peer, envelope) in enumerate(zip(peers, inbox, strict=True))
                 if envelope
             }
@@ -99,17 +124,21 @@ class Seeds(Record):
             raise ValueError("an envelope is not from the peer that it names") from None
 
     def masked(self, vector: Array, me: int, sharers: Mapping[int, Advert]) -> Array:
-        own = _stream(self.own, self.context, len(vector))
-        return vector + own + _pair_masks(self.pairs, me, sharers, self.context, len(vector))
+        """Add the self-mask and the pairwise masks to `vector`, modulo 2^64."""
+        self_mask = _stream(self.own, self.context, len(vector))
+        return vector + self_mask + _pair_masks(self.pairs, me, sharers, self.context, len(vector))
 
-    def _seal(self, peer: Advert, sender: int, receiver: int) -> ChaCha20Poly1305:
+    def _cipher_for(self, peer: Advert, sender: int, receiver: int) -> ChaCha20Poly1305:
+        """The cipher for one envelope between this site and `peer`."""
         purpose = b"envelope %d %d %s" % (sender, receiver, self.context)
-        return ChaCha20Poly1305(_key(_agreed(self.cipher, peer.cipher_key), purpose))
+        return ChaCha20Poly1305(_derive_key(_shared_secret(self.cipher, peer.cipher_key), purpose))
 
 
 def revealed(shares: Mapping[int, bytes], survivors: Collection[int]) -> list[bytes]:
-    """Of what `opened` gave: one of the two shares for each peer, in order."""
-    return [both[SEED:] if at in survivors else both[:SEED] for at, both in sorted(shares.items())]
+    """Pick from `Seeds.opened` one share per peer, in order: of b if it survived, else of s."""
+    return [
+        both[SEED:] if site in survivors else both[:SEED] for site, both in sorted(shares.items())
+    ]
 
 
 def unmasked(
@@ -119,16 +148,18 @@ def unmasked(
     reveals: Mapping[int, Sequence[bytes]],
     context: bytes,
 ) -> Array:
-    """The coordinator's half. `total` adds the survivors' vectors; `reveals` are a threshold's."""
-    stayed = {at: sharers[at] for at in survivors}
-    for index, (at, peer) in enumerate(sorted(sharers.items())):
-        seed = Shamir.combine(
-            [(sender + 1, each[index]) for sender, each in reveals.items()], False
-        )
-        if at in survivors:
+    """Remove the masks from `total`, the sum of the survivors' vectors, at the coordinator.
+
+    `reveals` holds the `revealed` shares of a threshold of sites.
+    """
+    surviving_adverts = {site: sharers[site] for site in survivors}
+    for index, (site, advert) in enumerate(sorted(sharers.items())):
+        shares = [(sender + 1, reveal[index]) for sender, reveal in reveals.items()]
+        seed = Shamir.combine(shares, ssss=False)
+        if site in survivors:
             total = total - _stream(seed, context, len(total))
-        elif _public(seed) == peer.mask_key:
-            total = total + _pair_masks(seed, at, stayed, context, len(total))
+        elif _public_key(seed) == advert.mask_key:
+            total = total + _pair_masks(seed, site, surviving_adverts, context, len(total))
         else:
             raise ValueError("the shares of a site that dropped out do not give its key")
     return total
@@ -137,30 +168,33 @@ def unmasked(
 def _pair_masks(
     seed: bytes, me: int, peers: Mapping[int, Advert], context: bytes, length: int
 ) -> Array:
-    found = np.zeros(length, "u8")
-    for at, peer in peers.items():
-        if at != me:
-            stream = _stream(_agreed(seed, peer.mask_key), context, length)
-            found = found + stream if me < at else found - stream
-    return found
+    """The sum of one site's pairwise masks: plus for each later peer, minus for each earlier."""
+    total = np.zeros(length, "u8")
+    for site, advert in peers.items():
+        if site != me:
+            mask = _stream(_shared_secret(seed, advert.mask_key), context, length)
+            total = total + mask if me < site else total - mask
+    return total
 
 
-def _key(material: bytes, purpose: bytes) -> bytes:
-    return HKDF(SHA256(), 32, None, b"fedsift " + purpose).derive(material)
+def _derive_key(material: bytes, purpose: bytes) -> bytes:
+    return HKDF(SHA256(), length=32, salt=None, info=b"fedsift " + purpose).derive(material)
 
 
-def _private(seed: bytes) -> X25519PrivateKey:
-    return X25519PrivateKey.from_private_bytes(_key(seed, b"key"))
+def _private_key(seed: bytes) -> X25519PrivateKey:
+    return X25519PrivateKey.from_private_bytes(_derive_key(seed, b"key"))
 
 
-def _public(seed: bytes) -> bytes:
-    return _private(seed).public_key().public_bytes_raw()
+def _public_key(seed: bytes) -> bytes:
+    return _private_key(seed).public_key().public_bytes_raw()
 
 
-def _agreed(seed: bytes, public: bytes) -> bytes:
-    return _private(seed).exchange(X25519PublicKey.from_public_bytes(public))
+def _shared_secret(seed: bytes, peer_key: bytes) -> bytes:
+    return _private_key(seed).exchange(X25519PublicKey.from_public_bytes(peer_key))
 
 
 def _stream(material: bytes, context: bytes, length: int) -> Array:
-    cipher = Cipher(algorithms.ChaCha20(_key(material, b"mask " + context), bytes(16)), None)
+    """Expand a secret into `length` pseudorandom 64-bit words."""
+    key = _derive_key(material, b"mask " + context)
+    cipher = Cipher(algorithms.ChaCha20(key, nonce=bytes(16)), mode=None)
     return np.frombuffer(cipher.encryptor().update(bytes(8 * length)), "<u8")

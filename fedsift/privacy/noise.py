@@ -11,9 +11,11 @@ def require_sampler() -> None:
 
 
 def discrete_gaussian(count: int, sigma: float) -> Array:
+    """Draw `count` independent integers with mean zero and scale `sigma`."""
     require_sampler()
     from opendp import domains, measurements, metrics, mod
 
     mod.enable_features("contrib")
-    space = domains.vector_domain(domains.atom_domain(T="i64")), metrics.l2_distance(T="f64")
-    return np.array(measurements.make_gaussian(*space, scale=sigma)([0] * count), "i8")
+    integer_vectors = domains.vector_domain(domains.atom_domain(T="i64"))
+    add_noise = measurements.make_gaussian(integer_vectors, metrics.l2_distance(T="f64"), sigma)
+    return np.array(add_noise([0] * count), "i8")
