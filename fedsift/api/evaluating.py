@@ -24,16 +24,20 @@ BINS = 10
 
 
 def evaluate(folder: Path, data: Path, sensitivity: float, threshold: Shares) -> Scores:
+    """Score the model in `folder` on `data`, and find thresholds that reach `sensitivity`."""
     model = Model.open(folder)
     decider, classes = Decider(model, threshold), model.schema_.classes
-    samples = _scored(read_labelled(data, model))
-    found, targets = answer(model, samples, decider), samples.targets(classes)
+    samples = _samples_to_score(read_labelled(data, model))
+    predictions = answer(model, samples, decider)
+    targets = samples.targets(classes)
     units = units_of(samples.groups or [""] * len(samples))
-    probabilities = found.probabilities.astype("f8")
+    probabilities = predictions.probabilities.astype("f8")
     decisions = decider.decide(probabilities)
     scores = _scores(targets, probabilities, decisions, units, classes)
-    for at, each in enumerate(scores["classes"].values()):
-        each["threshold"] = _threshold(probabilities[:, at], targets[:, at], units, sensitivity)
+    for index, name in enumerate(classes):
+        scores["classes"][name]["threshold"] = _threshold(
+            probabilities[:, index], targets[:, index], units, sensitivity
+        )
     grouped = units.max() + 1 < len(units)
     return {
         "format": files.FORMAT,
@@ -41,99 +45,124 @@ def evaluate(folder: Path, data: Path, sensitivity: float, threshold: Shares) ->
         "wanted_sensitivity": sensitivity,
         "calibration": _calibration(targets, probabilities, model.schema_.multi_label),
         "groups": _by_group(targets, probabilities, units, decider, classes) if grouped else None,
-        "unfamiliar": None if found.unfamiliar is None else int(found.unfamiliar.sum()),
+        "unfamiliar": None if predictions.unfamiliar is None else int(predictions.unfamiliar.sum()),
         "notes": checks.condensed(samples.problems),
     }
 
 
-def _scored(samples: Samples) -> Samples:
-    marked = len(samples.test_rows) > 0
-    rows = np.flatnonzero(samples.labelled & samples.test if marked else samples.labelled)
+def _samples_to_score(samples: Samples) -> Samples:
+    """Pick the labelled test samples, or with no split all labelled ones, and note which it was."""
+    if len(samples.test_rows):
+        rows = np.flatnonzero(samples.labelled & samples.test)
+        note = f"only the {len(rows)} labelled samples that `split` holds out are scored."
+    else:
+        rows = np.flatnonzero(samples.labelled)
+        note = "all labelled samples are scored. Any that the model was trained on flatter it."
     if not len(rows):
         raise UserError(f"{samples.source} has no labelled samples to score. Add their labels.")
-    samples = samples.take(rows, keep_empty=True).noting(
-        f"only the {len(rows)} labelled samples that `split` holds out are scored."
-        if marked
-        else "all labelled samples are scored. Any that the model was trained on flatter it."
-    )
+    samples = samples.take(rows, keep_empty=True).noting(note)
     if samples.spans is not None and not samples.groups:
-        cause = "neighbouring windows are alike, so without a `group` the intervals are too narrow."
-        return samples.noting(cause)
+        note = "neighbouring windows are alike, so without a `group` the intervals are too narrow."
+        return samples.noting(note)
     return samples
 
 
 def _scores(
     targets: Array, probabilities: Array, decisions: Array, units: Array, classes: list[str]
 ) -> Scores:
-    hits, each = metrics.hits(targets, decisions), {}
-    for name, true, scores, given in zip(
-        classes, targets.T, probabilities.T, decisions.T, strict=True
-    ):
-        both = 0 < true.sum() < len(true)
-        area, interval = intervals.auc(scores, true, units) if both else (None, None)
-        each[name] = {"samples": int(true.sum()), **_rates(true, given, units)}
-        each[name] |= {"auc": area, "auc_interval": interval}
+    """The accuracy, and each class's rates and AUC against the rest."""
+    by_class = {}
+    for index, name in enumerate(classes):
+        positive = targets[:, index]
+        area = interval = None
+        if positive.any() and not positive.all():
+            area, interval = intervals.auc(probabilities[:, index], positive, units)
+        by_class[name] = {
+            "samples": int(positive.sum()),
+            **_rates(positive, decisions[:, index], units),
+            "auc": area,
+            "auc_interval": interval,
+        }
+    hits = metrics.hits(targets, decisions)
     return {
         "samples": len(hits),
         "accuracy": float(hits.mean()),
         "interval": intervals.share(hits, units),
-        "classes": each,
+        "classes": by_class,
     }
 
 
-def _rates(true: Array, given: Array, units: Array) -> Scores:
-    found: Scores = {}
-    for name, among in (("sensitivity", true), ("specificity", ~true), ("precision", given)):
-        hits = (true == given)[among]
-        found[name] = metrics.ratio(int(hits.sum()), len(hits))
-        found[f"{name}_interval"] = intervals.share(hits, units[among]) if len(hits) else None
-    return found
+def _rates(positive: Array, predicted: Array, units: Array) -> Scores:
+    """One class's sensitivity, specificity and precision, each with its interval."""
+    subsets = {"sensitivity": positive, "specificity": ~positive, "precision": predicted}
+    rates: Scores = {}
+    for name, subset in subsets.items():
+        hits = (positive == predicted)[subset]
+        rates[name] = metrics.ratio(int(hits.sum()), len(hits))
+        rates[f"{name}_interval"] = intervals.share(hits, units[subset]) if len(hits) else None
+    return rates
 
 
-def _threshold(scores: Array, true: Array, units: Array, sensitivity: float) -> Scores | None:
-    """The highest that reaches the sensitivity, cut to the fewest digits that change no answer."""
-    if not true.any():
+def _threshold(scores: Array, positive: Array, units: Array, sensitivity: float) -> Scores | None:
+    """The highest threshold that reaches the sensitivity, and the rates that it gives."""
+    if not positive.any():
         return None
-    needed = max(math.ceil(sensitivity * true.sum() - 1e-9), 1)
-    exact = float(np.sort(scores[true])[-needed])
-    below = scores[scores < exact].max(initial=-1)
-    cut = (float(Context(n, ROUND_FLOOR).create_decimal(exact)) for n in range(2, 18))
-    value = next((each for each in cut if each > below), exact)
-    return {"value": value, **_rates(true, scores >= value, units)}
+    needed = max(math.ceil(sensitivity * positive.sum() - 1e-9), 1)
+    exact = float(np.sort(scores[positive])[-needed])
+    next_lower = scores[scores < exact].max(initial=-1)
+    value = _round_down(exact, above=next_lower)
+    return {"value": value, **_rates(positive, scores >= value, units)}
+
+
+def _round_down(value: float, above: float) -> float:
+    """Round down to the fewest significant digits, two at least, that stay over `above`."""
+    for digits in range(2, 18):
+        rounded = float(Context(digits, ROUND_FLOOR).create_decimal(value))
+        if rounded > above:
+            return rounded
+    return value
 
 
 def _calibration(targets: Array, probabilities: Array, multi_label: bool) -> Scores:
-    """How often the likeliest class is right, by its probability. With several labels, each's."""
+    """The expected calibration error, the Brier score, and the accuracy in bins of confidence.
+
+    An answer is a sample's likeliest class, or with several labels each label's yes or no.
+    """
     if multi_label:
         confidence = np.maximum(probabilities, 1 - probabilities).ravel()
-        right = (targets == (probabilities > 0.5)).ravel()
+        correct = (targets == (probabilities > 0.5)).ravel()
     else:
         confidence = probabilities.max(axis=1)
-        right = targets[np.arange(len(targets)), probabilities.argmax(axis=1)]
-    which = np.minimum(confidence * BINS, BINS - 1).astype(int)
-    bins = [
-        {
-            "answers": int(among.sum()),
-            "confidence": float(confidence[among].mean()),
-            "accuracy": float(right[among].mean()),
-        }
-        for among in (which == each for each in np.unique(which))
-    ]
-    gaps = sum(each["answers"] * abs(each["confidence"] - each["accuracy"]) for each in bins)
+        correct = targets[np.arange(len(targets)), probabilities.argmax(axis=1)]
+    bin_indices = np.minimum(confidence * BINS, BINS - 1).astype(int)
+    bins = []
+    for index in np.unique(bin_indices):
+        in_bin = bin_indices == index
+        bins.append(
+            {
+                "answers": int(in_bin.sum()),
+                "confidence": float(confidence[in_bin].mean()),
+                "accuracy": float(correct[in_bin].mean()),
+            }
+        )
+    total_gap = sum(bin["answers"] * abs(bin["confidence"] - bin["accuracy"]) for bin in bins)
     brier = float(((probabilities - targets) ** 2).sum(axis=1).mean())
-    return {"error": gaps / len(right), "brier": brier, "bins": bins}
+    return {"error": total_gap / len(correct), "brier": brier, "bins": bins}
 
 
 def _by_group(
     targets: Array, probabilities: Array, units: Array, decider: Decider, classes: list[str]
 ) -> Scores:
-    """Each group is answered by its mean probabilities. One with mixed labels has no right one."""
-    members = sparse.csr_array((np.ones(len(units)), (units, np.arange(len(units)))))
-    sizes = members.sum(axis=1)[:, None]
-    counts = members @ targets.astype("f8")
-    alike = ((counts == 0) | (counts == sizes)).all(axis=1)
-    means, found = (members @ probabilities / sizes)[alike], {"mixed": int((~alike).sum())}
-    if not alike.any():
-        return found | {"samples": 0}
-    own = np.arange(len(means))
-    return found | _scores(counts[alike] > 0, means, decider.decide(means), own, classes)
+    """Score whole groups by their mean probabilities. Those with mixed labels are only counted."""
+    membership = sparse.csr_array((np.ones(len(units)), (units, np.arange(len(units)))))
+    sizes = membership.sum(axis=1)[:, None]
+    label_counts = membership @ targets.astype("f8")
+    unanimous = ((label_counts == 0) | (label_counts == sizes)).all(axis=1)
+    mixed = int((~unanimous).sum())
+    if not unanimous.any():
+        return {"mixed": mixed, "samples": 0}
+    means = (membership @ probabilities / sizes)[unanimous]
+    group_targets = label_counts[unanimous] > 0
+    group_units = np.arange(len(means))  # groups are independent of each other
+    scores = _scores(group_targets, means, decider.decide(means), group_units, classes)
+    return {"mixed": mixed, **scores}

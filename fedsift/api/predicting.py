@@ -18,88 +18,125 @@ from fedsift.inference.deciding import Decider, Shares
 from fedsift.inference.predictor import Predictions, answer, reading_of
 from fedsift.models.model import Model
 
-_BATCH, _RECENT = 5, 50
-"""Drift is spoken of from the first many samples on. On a stream it goes by the latest."""
-_OLD = "this model is too old to tell unfamiliar samples. `fedsift adapt` makes one that can."
-
-
-def predict(folder: Path, data: str, flag: bool, threshold: Shares, prevalence: Shares) -> None:
-    """`data` is a path, or '-' for stdin. What cannot be read is an error after the rest."""
-    model = Model.open(folder)
-    decider, reading = Decider(model, threshold, prevalence), reading_of(model)
-    if flag and not model.familiar:
-        raise UserError(f"--flag cannot be used: {_OLD}")
-    batches: Iterable[Samples]
-    if data == "-":
-        batches = read_live(cast(BufferedIOBase, sys.stdin.buffer), reading, model.shapes)
-    else:
-        batches = [read_site(Path(data), reading, model.shapes)]
-    account = _Account(live=data == "-")
-    header = [["sample", "prediction", *model.schema_.classes, *["unfamiliar"] * flag]]
-    try:
-        for samples in batches:
-            found = answer(model, samples, decider, skip=True)
-            if found.samples:
-                sys.stdout.buffer.write(files.csv_text([*header, *_rows(found, flag)]).encode())
-                sys.stdout.buffer.flush()
-                header = []
-            account.add(found)
-    except KeyboardInterrupt:
-        if data != "-":
-            raise
-    account.close(bool(model.familiar))
-
-
-def _rows(found: Predictions, flag: bool) -> Iterable[list[object]]:
-    for at, shares in enumerate(found.probabilities.tolist()):
-        last = [int(found.unfamiliar[at])] if flag and found.unfamiliar is not None else []
-        yield [found.samples[at], found.labels[at], *(round(p, 6) for p in shares), *last]
-
-
-class _Account:
-    def __init__(self, live: bool) -> None:
-        self._live, self._drifted = live, False
-        self._counts: Counter[str] = Counter()
-        self._modalities: Counter[str] = Counter()
-        self._recent: deque[bool] = deque(maxlen=_RECENT)
-        self._said: set[str] = set()
-
-    def add(self, found: Predictions) -> None:
-        for note in found.notes:
-            kind = re.sub(r"[\d.]+", "", note) if self._live else note
-            if kind not in self._said and (len(self._said) < 100 or not self._live):
-                self._said.add(kind)
-                _say(f"Note: {note}")
-        for cause in found.skipped:
-            _say(f"Left out: {cause}")
-        flags = [] if found.unfamiliar is None else found.unfamiliar.tolist()
-        self._counts.update(all=len(found.samples), odd=sum(flags), skipped=len(found.skipped))
-        self._modalities.update({m: int(each.sum()) for m, each in found.unfamiliar_in.items()})
-        self._recent.extend(flags)
-        if self._live and len(self._recent) == _RECENT:
-            share = sum(self._recent) / _RECENT
-            if share > 0.5 and not self._drifted:
-                _say(f"Most of the last {_RECENT} samples are unfamiliar. {_DRIFT}")
-            self._drifted = share > (0.2 if self._drifted else 0.5)
-
-    def close(self, can_tell: bool) -> None:
-        every, odd, skipped = (self._counts[key] for key in ("all", "odd", "skipped"))
-        where = ", ".join(f"{n} in '{name}'" for name, n in self._modalities.most_common() if n)
-        if not can_tell:
-            _say(f"Note: {_OLD}")
-        elif every:
-            unlike = f", unlike what the model learned from: {where}" * bool(odd)
-            _say(f"{odd} of {every} samples are unfamiliar{unlike}.")
-        if every >= _BATCH and 2 * odd > every:
-            _say(f"The whole batch seems to have drifted. {_DRIFT}")
-        if skipped:
-            raise UserError(f"{skipped} could not be read, as above. The rest are answered.")
-
-
-_DRIFT = (
+_MIN_DRIFT_SAMPLES = 5
+"""Fewer samples than this are not said to have drifted."""
+_DRIFT_WINDOW = 50
+"""On a stream, drift is judged by this many of the latest samples."""
+_MAX_STREAM_NOTES = 100
+_TOO_OLD = "this model is too old to tell unfamiliar samples. `fedsift adapt` makes one that can."
+_DRIFT_ADVICE = (
     "Check its units and how the sensor is worn. If it is as it should be, fit the model to it with"
     " `fedsift adapt`."
 )
+
+
+def predict(folder: Path, data: str, flag: bool, threshold: Shares, prevalence: Shares) -> None:
+    """Print a CSV row for each sample in `data`, which is a path, or '-' for stdin.
+
+    Samples that cannot be read raise a UserError, but only once the rest are answered.
+    """
+    model = Model.open(folder)
+    decider, reading = Decider(model, threshold, prevalence), reading_of(model)
+    if flag and not model.familiar:
+        raise UserError(f"--flag cannot be used: {_TOO_OLD}")
+    live = data == "-"
+    batches: Iterable[Samples]
+    if live:
+        batches = read_live(cast(BufferedIOBase, sys.stdin.buffer), reading, model.shapes)
+    else:
+        batches = [read_site(Path(data), reading, model.shapes)]
+    monitor = _Monitor(live)
+    header = ["sample", "prediction", *model.schema_.classes]
+    if flag:
+        header.append("unfamiliar")
+    pending_header = [header]
+    try:
+        for samples in batches:
+            predictions = answer(model, samples, decider, skip=True)
+            if predictions.samples:
+                text = files.csv_text([*pending_header, *_rows(predictions, flag)])
+                sys.stdout.buffer.write(text.encode())
+                sys.stdout.buffer.flush()
+                pending_header = []
+            monitor.add(predictions)
+    except KeyboardInterrupt:
+        if not live:
+            raise
+    monitor.close(bool(model.familiar))
+
+
+def _rows(predictions: Predictions, flag: bool) -> Iterable[list[object]]:
+    for index, probabilities in enumerate(predictions.probabilities.tolist()):
+        row: list[object] = [predictions.samples[index], predictions.labels[index]]
+        row += [round(probability, 6) for probability in probabilities]
+        if flag and predictions.unfamiliar is not None:
+            row.append(int(predictions.unfamiliar[index]))
+        yield row
+
+
+class _Monitor:
+    """Reports on stderr: notes on the data, samples that were left out, and drift."""
+
+    def __init__(self, live: bool) -> None:
+        self._live = live
+        self._answered = 0
+        self._unfamiliar = 0
+        self._skipped = 0
+        self._unfamiliar_by_modality: Counter[str] = Counter()
+        self._recent_flags: deque[bool] = deque(maxlen=_DRIFT_WINDOW)
+        self._drifted = False
+        self._seen_notes: set[str] = set()
+
+    def add(self, predictions: Predictions) -> None:
+        for note in predictions.notes:
+            self._say_once(note)
+        for cause in predictions.skipped:
+            _say(f"Left out: {cause}")
+        flags = [] if predictions.unfamiliar is None else predictions.unfamiliar.tolist()
+        self._answered += len(predictions.samples)
+        self._unfamiliar += sum(flags)
+        self._skipped += len(predictions.skipped)
+        for modality, unfamiliar in predictions.unfamiliar_in.items():
+            self._unfamiliar_by_modality[modality] += int(unfamiliar.sum())
+        if self._live:
+            self._watch_for_drift(flags)
+
+    def close(self, detects_unfamiliar: bool) -> None:
+        """Report the totals. Raises UserError if any sample was left out."""
+        if not detects_unfamiliar:
+            _say(f"Note: {_TOO_OLD}")
+        elif self._answered:
+            line = f"{self._unfamiliar} of {self._answered} samples are unfamiliar"
+            if self._unfamiliar:
+                counts = self._unfamiliar_by_modality.most_common()
+                where = ", ".join(f"{count} in '{name}'" for name, count in counts if count)
+                line += f", unlike what the model learned from: {where}"
+            _say(f"{line}.")
+        if self._answered >= _MIN_DRIFT_SAMPLES and 2 * self._unfamiliar > self._answered:
+            _say(f"The whole batch seems to have drifted. {_DRIFT_ADVICE}")
+        if self._skipped:
+            raise UserError(f"{self._skipped} could not be read, as above. The rest are answered.")
+
+    def _say_once(self, note: str) -> None:
+        """Print a note that is new. On a stream, other numbers in it do not make it new."""
+        if self._live and len(self._seen_notes) >= _MAX_STREAM_NOTES:
+            return
+        key = re.sub(r"[\d.]+", "", note) if self._live else note
+        if key not in self._seen_notes:
+            self._seen_notes.add(key)
+            _say(f"Note: {note}")
+
+    def _watch_for_drift(self, flags: list[bool]) -> None:
+        """Warn when most recent samples are unfamiliar, and not again until that has subsided."""
+        self._recent_flags.extend(flags)
+        if len(self._recent_flags) < _DRIFT_WINDOW:
+            return
+        share = sum(self._recent_flags) / _DRIFT_WINDOW
+        if share > 0.5 and not self._drifted:
+            _say(f"Most of the last {_DRIFT_WINDOW} samples are unfamiliar. {_DRIFT_ADVICE}")
+            self._drifted = True
+        elif share <= 0.2:
+            self._drifted = False
 
 
 def _say(line: str) -> None:

@@ -16,7 +16,8 @@ from fedsift.report.outputs import read_run
 
 class RunResult:
     def __init__(self, out: Path) -> None:
-        self.out, self._run = out, read_run(out)
+        self.out = out
+        self._run = read_run(out)
         self.summary: dict[str, Any] = read_json(out / "summary.json")
 
     @property
@@ -30,6 +31,7 @@ class RunResult:
         return pd.DataFrame(self._run.sites()).set_index("name")
 
     def model(self, site: str) -> Predictor:
+        """Open the model that the run made for a site."""
         if site not in self.summary["sites"]:
             hint = nearest(site, self.summary["sites"])
             raise UserError(f"The run has no site '{site}'. Did you mean '{hint}'?")
@@ -44,22 +46,24 @@ class RunResult:
 
 class ComparisonResult:
     def __init__(self, out: Path) -> None:
-        self.out, self._comparison = out, comparison.read(out)
+        self.out = out
+        self._comparison = comparison.read(out)
         self.runs = {
-            entry: [RunResult(out / place) for place in places]
-            for entry, places in self._comparison.places.items()
+            strategy: [RunResult(out / folder) for folder in folders]
+            for strategy, folders in self._comparison.folders.items()
         }
 
     @property
     def table(self) -> pd.DataFrame:
         """A row per strategy, with the columns of `comparison.csv`."""
         header, *rows = self._comparison.spreadsheet()
-        known = [[float("nan") if cell == "" else cell for cell in row] for row in rows]
-        return pd.DataFrame(known, columns=header).set_index("strategy")
+        cells = [[float("nan") if cell == "" else cell for cell in row] for row in rows]
+        return pd.DataFrame(cells, columns=header).set_index("strategy")
 
     def __repr__(self) -> str:
-        found, report = self._comparison, words.short(self.out) / "report.html"
-        return f"{words.table(found.rows())}\n\n{found.caption()}\nReport: {report}"
+        table = words.table(self._comparison.rows())
+        report = words.short(self.out) / "report.html"
+        return f"{table}\n\n{self._comparison.caption()}\nReport: {report}"
 
     def _repr_html_(self) -> str:
         header, *rows = self._comparison.rows()

@@ -9,14 +9,14 @@ from fedsift.report import charts, comparison, verdict
 from fedsift.report.outputs import read_run
 from fedsift.report.site import site_answer
 
-_pages = Environment(
+_templates = Environment(
     loader=PackageLoader("fedsift.report"),
     autoescape=True,
     undefined=StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_pages.filters |= {
+_templates.filters |= {
     "percent": words.percent,
     "size": words.size,
     "points": words.points,
@@ -26,21 +26,21 @@ _pages.filters |= {
 
 
 def write_site_report(store: Path) -> Path:
+    """Write the report on a site's own results into its store."""
     results = files.read_json(store / "results.json")
-    results["lifetime"] = (store / "privacy.json").exists() and files.read_json(
-        store / "privacy.json"
-    )
-    page = _pages.get_template("site.html")
-    files.write(
-        store / "report.html", page.render(site=results, answer=site_answer(results), charts=charts)
-    )
-    return store / "report.html"
+    privacy_file = store / "privacy.json"
+    lifetime = files.read_json(privacy_file) if privacy_file.exists() else None
+    return _write(store, "site.html", site=results, lifetime=lifetime, answer=site_answer(results))
 
 
 def write_report(out: Path) -> Path:
+    """Write the report on the run or the comparison in an output folder."""
     if (out / "comparison.json").exists():
-        page = _pages.get_template("comparison.html").render(it=comparison.read(out), charts=charts)
-    else:
-        page = _pages.get_template("run.html").render(run=read_run(out), charts=charts)
-    files.write(out / "report.html", page)
-    return out / "report.html"
+        return _write(out, "comparison.html", comparison=comparison.read(out))
+    return _write(out, "run.html", run=read_run(out))
+
+
+def _write(folder: Path, template: str, **variables: object) -> Path:
+    path = folder / "report.html"
+    files.write(path, _templates.get_template(template).render(charts=charts, **variables))
+    return path

@@ -7,14 +7,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageColor
 
 from fedsift.common.records import Array
 from fedsift.common.words import size
 
-WIDTH, HEIGHT, LEFT, BOTTOM = 720, 260, 52, 30
+WIDTH, HEIGHT = 720, 260
+LEFT, RIGHT, TOP, BOTTOM = 52, 30, 10, 30
+"""The margins of a line chart."""
 COLOURS = ("#1f6fb2", "#e08214", "#2a9d6f", "#b2457c", "#7261b8", "#8c6d31", "#17a2b8", "#6b7280")
-NAMED = 40
+MAX_NAMES = 40
 """The most sites or classes that a chart names one by one."""
 _INK = np.array([17, 74, 125])
 
@@ -24,56 +26,78 @@ def colour(index: int) -> str:
 
 
 def lines(curves: Mapping[str, Sequence[tuple[float, float]]]) -> dict[str, Any] | None:
-    """Accuracy against bytes, the bytes on a log scale if they span a wide range."""
-    everything = [point for curve in curves.values() for point in curve]
-    if not everything:
+    """Lay out curves of accuracy against bytes. Bytes that span a wide range get a log scale."""
+    all_points = [point for curve in curves.values() for point in curve]
+    if not all_points:
         return None
-    xs, ys = zip(*everything, strict=True)
-    low, high = math.log10(min(xs)), math.log10(max(xs))
-    wide = high - low > 1.3
-    low, high = (math.floor(low), math.ceil(high)) if wide else (0, 1)
-    ticks = [10.0**power for power in range(low, high + 1)] if wide else _ticks(0, max(xs))
-    levels = _ticks(100 * max(min(ys) - 0.01, 0), 100 * min(max(ys) + 0.01, 1))
+    byte_counts, accuracies = zip(*all_points, strict=True)
+    low_power = math.log10(min(byte_counts))
+    high_power = math.log10(max(byte_counts))
+    log_scale = high_power - low_power > 1.3
+    if log_scale:
+        low_power, high_power = math.floor(low_power), math.ceil(high_power)
+        x_ticks = [10.0**power for power in range(low_power, high_power + 1)]
+    else:
+        x_ticks = _ticks(0, max(byte_counts))
+    y_ticks = _ticks(100 * max(min(accuracies) - 0.01, 0), 100 * min(max(accuracies) + 0.01, 1))
 
-    def x(value: float) -> float:
-        share = (math.log10(value) - low) / (high - low) if wide else value / ticks[-1]
-        return round(LEFT + share * (WIDTH - LEFT - 30), 1)
+    def x(byte_count: float) -> float:
+        if log_scale:
+            share = (math.log10(byte_count) - low_power) / (high_power - low_power)
+        else:
+            share = byte_count / x_ticks[-1]
+        return round(LEFT + share * (WIDTH - LEFT - RIGHT), 1)
 
-    def y(value: float) -> float:
-        share = (value - levels[0]) / (levels[-1] - levels[0])
-        return round(HEIGHT - BOTTOM - share * (HEIGHT - BOTTOM - 10), 1)
+    def y(percentage: float) -> float:
+        share = (percentage - y_ticks[0]) / (y_ticks[-1] - y_ticks[0])
+        return round(HEIGHT - BOTTOM - share * (HEIGHT - BOTTOM - TOP), 1)
 
+    series = {
+        name: [(x(byte_count), y(100 * accuracy)) for byte_count, accuracy in curve]
+        for name, curve in curves.items()
+        if curve
+    }
     return {
-        "x_ticks": [(x(tick), size(tick)) for tick in ticks],
-        "y_ticks": [(y(level), f"{level:g} %") for level in levels],
-        "series": {name: [(x(a), y(100 * b)) for a, b in c] for name, c in curves.items() if c},
+        "x_ticks": [(x(tick), size(tick)) for tick in x_ticks],
+        "y_ticks": [(y(tick), f"{tick:g} %") for tick in y_ticks],
+        "series": series,
     }
 
 
 def _ticks(low: float, high: float) -> list[float]:
+    """Round numbers that cover the range, 1, 2 or 5 times a power of ten apart."""
     unit = 10.0 ** math.floor(math.log10((high - low) / 5))
     step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor * 6 >= high - low)
     return [step * n for n in range(math.floor(low / step), math.ceil(high / step - 1e-9) + 1)]
 
 
 def histogram(gains: Sequence[float]) -> list[tuple[str, int, bool]]:
-    """Label, count of sites, and whether the bin is a loss."""
-    edges = [-np.inf, -0.1, -0.02, 0.02, 0.1, 0.25, np.inf]
-    labels = ["lost over 10", "lost 2 to 10", "within 2", "gained 2 to 10", "gained 10 to 25"]
-    counts = np.histogram(gains, edges)[0]
-    return [(label, int(counts[i]), i < 2) for i, label in enumerate([*labels, "gained over 25"])]
+    """Bin the sites' gains. Each bin is its label, its count, and whether it is a loss."""
+    upper_edges = {
+        "lost over 10": -0.1,
+        "lost 2 to 10": -0.02,
+        "within 2": 0.02,
+        "gained 2 to 10": 0.1,
+        "gained 10 to 25": 0.25,
+        "gained over 25": np.inf,
+    }
+    counts, _ = np.histogram(gains, [-np.inf, *upper_edges.values()])
+    return [
+        (label, int(count), edge < 0)
+        for (label, edge), count in zip(upper_edges.items(), counts, strict=True)
+    ]
 
 
 def heat_map(values: Sequence[Sequence[float]], closeness: bool = False) -> str:
     """A picture with a pixel per cell: dark for large values, or for `closeness` small ones."""
     array = np.array(values, "f8")
     if closeness:
-        apart = array[~np.eye(len(array), dtype=bool)]
-        low, high = np.percentile(apart, [2, 95]) if apart.size else (0, 1)
+        off_diagonal = array[~np.eye(len(array), dtype=bool)]
+        low, high = np.percentile(off_diagonal, [2, 95]) if off_diagonal.size else (0, 1)
         shade = 1 - ((array - 0.8 * low) / max(high - 0.8 * low, 1e-9)).clip(0, 1)
     else:
         shade = array / np.maximum(array.sum(axis=1, keepdims=True), 1)
-    return _picture(255 + shade[..., None] * (_INK - 255))
+    return _data_url(255 + shade[..., None] * (_INK - 255))
 
 
 def blocks(labels: Sequence[int]) -> list[tuple[int, int]]:
@@ -83,23 +107,26 @@ def blocks(labels: Sequence[int]) -> list[tuple[int, int]]:
 
 
 def upload_grid(rounds: Sequence[Mapping[str, Sequence[str]]]) -> dict[str, Any] | None:
-    """A row per site and a column per round, in which each modality has its own stripe."""
+    """Draw who uploaded what: a row per site, a column per round, and in it a stripe per part."""
     parts = sorted({part for uploads in rounds for part in uploads})
-    sites = sorted({site for uploads in rounds for names in uploads.values() for site in names})
-    if not sites:
+    uploaders: set[str] = set()
+    for uploads in rounds:
+        uploaders.update(*uploads.values())
+    if not uploaders:
         return None
-    rows = {site: row for row, site in enumerate(sites)}
-    pixels = np.full((len(sites), len(rounds), len(parts) + 1, 3), 243)
-    pixels[:, :, -1] = 255
+    sites = sorted(uploaders)
+    row_of = {site: row for row, site in enumerate(sites)}
+    pixels = np.full((len(sites), len(rounds), len(parts) + 1, 3), 243)  # light grey
+    pixels[:, :, -1] = 255  # a white gap after each round
     for column, uploads in enumerate(rounds):
         for stripe, part in enumerate(parts):
-            chosen = [rows[site] for site in uploads.get(part, ())]
-            pixels[chosen, column, stripe] = list(bytes.fromhex(colour(stripe)[1:]))
-    picture = _picture(pixels.reshape(len(sites), -1, 3))
+            rows = [row_of[site] for site in uploads.get(part, ())]
+            pixels[rows, column, stripe] = ImageColor.getrgb(colour(stripe))
+    picture = _data_url(pixels.reshape(len(sites), -1, 3))
     return {"parts": parts, "sites": sites, "rounds": len(rounds), "picture": picture}
 
 
-def _picture(pixels: Array) -> str:
+def _data_url(pixels: Array) -> str:
     file = io.BytesIO()
     Image.fromarray(pixels.round().astype("u1")).save(file, "PNG")
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()

@@ -1,4 +1,4 @@
-"""An evaluation, for a terminal."""
+"""Formatting the result of `fedsift evaluate` for a terminal."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,62 +9,63 @@ Scores = dict[str, Any]
 _RATES = ("sensitivity", "specificity", "precision")
 
 
-def evaluation_text(found: Scores) -> str:
-    return "\n\n".join(_paragraphs(found))
+def evaluation_text(evaluation: Scores) -> str:
+    return "\n\n".join(_paragraphs(evaluation))
 
 
-def _paragraphs(found: Scores) -> Iterator[str]:
-    groups = found["groups"]
-    by_group = ", by group" * bool(groups)
+def _paragraphs(evaluation: Scores) -> Iterator[str]:
+    groups = evaluation["groups"]
+    by_group = ", by group" if groups else ""
     yield f"Percentages, with 95 % intervals{by_group}."
-    yield from _scores(found, "samples")
+    yield from _scores(evaluation, "samples")
     if groups and groups["samples"]:
         yield from _scores(groups, "groups")
     if groups and groups["mixed"]:
         yield f"{groups['mixed']} groups have samples of several classes, and no answer as a whole."
+    yield from _thresholds(evaluation)
+    yield from _calibration(evaluation["calibration"])
+    if evaluation["unfamiliar"] is not None:
+        yield f"{evaluation['unfamiliar']} of {evaluation['samples']} samples are unfamiliar."
+    yield "\n".join(f"Note: {printable(note)}" for note in evaluation["notes"])
 
+
+def _scores(scores: Scores, unit: str) -> Iterator[str]:
+    """The accuracy and a table of the classes. `unit` is "samples" or "groups"."""
+    accuracy = _cell(scores | {"accuracy_interval": scores["interval"]}, "accuracy")
+    yield f"Accuracy on {scores['samples']} {unit}: {accuracy}"
+    rows = [["class", unit, *_RATES, "AUC"]]
+    for name, class_scores in scores["classes"].items():
+        cells = [_cell(class_scores, key) for key in (*_RATES, "auc")]
+        rows.append([name, str(class_scores["samples"]), *cells])
+    yield table(rows)
+
+
+def _thresholds(evaluation: Scores) -> Iterator[str]:
     yield (
-        f"For a sensitivity of {100 * found['wanted_sensitivity']:g} %, predict with --threshold"
-        " CLASS=THRESHOLD.\nIt is chosen on these samples, so check it on others."
+        f"For a sensitivity of {100 * evaluation['wanted_sensitivity']:g} %, predict with"
+        " --threshold CLASS=THRESHOLD.\nIt is chosen on these samples, so check it on others."
     )
-    yield table(
-        [["class", "threshold", *_RATES]]
-        + [
-            [name, repr(cut["value"]), *(_cell(cut, key) for key in _RATES)]
-            for name, each in found["classes"].items()
-            if (cut := each["threshold"])
-        ]
-    )
-    calibration = found["calibration"]
+    rows = [["class", "threshold", *_RATES]]
+    for name, class_scores in evaluation["classes"].items():
+        if threshold := class_scores["threshold"]:
+            cells = [_cell(threshold, key) for key in _RATES]
+            rows.append([name, repr(threshold["value"]), *cells])
+    yield table(rows)
+
+
+def _calibration(calibration: Scores) -> Iterator[str]:
     yield (
         f"Confidence is off by {100 * calibration['error']:.1f} points on average. The Brier score"
         f" is {calibration['brier']:.3f}."
     )
-    yield table(
-        [["confidence", "right", "answers"]]
-        + [
-            [percent(each["confidence"]), percent(each["accuracy"]), str(each["answers"])]
-            for each in calibration["bins"]
-        ]
-    )
-    if found["unfamiliar"] is not None:
-        yield f"{found['unfamiliar']} of {found['samples']} samples are unfamiliar."
-    yield "\n".join(f"Note: {printable(note)}" for note in found["notes"])
-
-
-def _scores(found: Scores, of: str) -> Iterator[str]:
-    accuracy = _cell(found | {"accuracy_interval": found["interval"]}, "accuracy")
-    yield f"Accuracy on {found['samples']} {of}: {accuracy}"
-    yield table(
-        [["class", of, *_RATES, "AUC"]]
-        + [
-            [name, str(each["samples"]), *(_cell(each, key) for key in (*_RATES, "auc"))]
-            for name, each in found["classes"].items()
-        ]
-    )
+    rows = [["confidence", "right", "answers"]]
+    for bin in calibration["bins"]:
+        rows.append([percent(bin["confidence"]), percent(bin["accuracy"]), str(bin["answers"])])
+    yield table(rows)
 
 
 def _cell(scores: Scores, key: str) -> str:
+    """A score with its interval, in per cent: "53.8 (29.1 to 76.8)"."""
     if scores[key] is None:
         return "n/a"
     low, high = scores[f"{key}_interval"]
