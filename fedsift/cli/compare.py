@@ -31,7 +31,7 @@ def compare(
     """Run several strategies over several seeds, and tabulate them."""
     from fedsift.api import runs
 
-    flags = {"data": data, "rounds": rounds, "seed": seed, "out": out}
     entries = {entry: runs.entry_of(entry) for entry in strategy or USUAL_COMPARISON}
-    given = options.given(sets, resume=resume or None, **flags)
-    print(f"\n{runs.compare(study, given, entries, seeds, link_speed)}")
+    given = options.given(sets, resume=resume or None, data=data, rounds=rounds, seed=seed, out=out)
+    result = runs.compare(study, given, entries, seeds, link_speed)
+    print(f"\n{result}")

@@ -8,8 +8,8 @@ import typer
 
 from fedsift.cli import options
 from fedsift.common import files
-from fedsift.common.words import printable
-from fedsift.config.settings import Config, Settings
+from fedsift.common.words import counted, printable
+from fedsift.config.settings import Config, Options, Settings
 from fedsift.config.study import (
     CLIENT_APP,
     SERVER_APP,
@@ -20,7 +20,7 @@ from fedsift.config.study import (
 )
 from fedsift.errors import UserError
 
-_OWN_STRATEGY = '''"""A place for your own strategy. To use it, set strategy = "custom:Custom"."""
+_CUSTOM_PY = '''"""A place for your own strategy. To use it, set strategy = "custom:Custom"."""
 
 from strategies import Bid, Round, Sift
 
@@ -42,19 +42,24 @@ def check(
 
     is_study = (Path(path) / "pyproject.toml").is_file()
     config = read_study(Path(path)).config if is_study else {"data": path}
-    sites, problems = open_federation(Settings.of(config | overrides(sets or []))).check()
+    settings = Settings.of(config | overrides(sets or []))
+    sites, problems = open_federation(settings).check()
     fatal = [problem for problem in problems if problem.fatal]
-    problems += [] if fatal else outliers.in_other_units(sites)
-    notes = condensed(p for p in problems if not (p.fatal or p.doubt))
-    doubts = condensed(p for p in problems if p.doubt and not p.fatal)
-    lines = [*overview(sites), *(f"Note: {note}" for note in notes)]
-    lines += [*(f"Doubt: {doubt}" for doubt in doubts), *(f"Problem: {each}" for each in fatal)]
     if not fatal:
-        raised = f"{len(doubts)} doubt{'s' * (len(doubts) > 1)} to look into. A run can start."
-        lines.append(raised if doubts else "No problems.")
+        problems += outliers.in_other_units(sites)
+    notes = condensed(problem for problem in problems if not (problem.fatal or problem.doubt))
+    doubts = condensed(problem for problem in problems if problem.doubt and not problem.fatal)
+    lines = list(overview(sites))
+    lines += [f"Note: {note}" for note in notes]
+    lines += [f"Doubt: {doubt}" for doubt in doubts]
+    lines += [f"Problem: {problem}" for problem in fatal]
     print("\n".join(map(printable, lines)))
     if fatal:
-        raise UserError(f"{path} has {len(fatal)} problem{'s' * (len(fatal) > 1)}, listed above.")
+        raise UserError(f"{path} has {counted(len(fatal), 'problem')}, listed above.")
+    if doubts:
+        print(f"{counted(len(doubts), 'doubt')} to look into. A run can start.")
+    else:
+        print("No problems.")
 
 
 def init(
@@ -69,8 +74,9 @@ def init(
     from fedsift.data.federation import open_federation
     from server_app.catalogue import BUILT_IN, configure
 
-    if (folder / "pyproject.toml").exists():
-        raise UserError(f"{folder / 'pyproject.toml'} exists already. Choose another folder.")
+    project_file = folder / "pyproject.toml"
+    if project_file.exists():
+        raise UserError(f"{project_file} exists already. Choose another folder.")
     if "_" in folder.resolve().name:
         print(
             f"Note: `flwr run` may refuse a folder name with an underscore: {folder}",
@@ -89,16 +95,18 @@ def init(
         "sites": len(sites),
         "multi-label": any(samples.multi_label for samples in sites.values()),
     }
-    known = BUILT_IN | {each.name: each for each in chosen.lineage()}
-    values = {key: value for each in known.values() for key, value in each(config).config().items()}
-    sections = {"": Settings} | {f"{name}.": each.Options for name, each in known.items()}
+    strategy_classes = BUILT_IN | {cls.name: cls for cls in chosen.lineage()}
+    values: Config = {}
+    sections: dict[str, type[Options]] = {"": Settings}
+    inherited_keys: set[str] = set()
+    for name, cls in strategy_classes.items():
+        values |= cls(config).config()
+        sections[f"{name}."] = cls.Options
+        inherited_keys.update(key for key, _ in cls.inherited())
     # An inherited option stands once, under its parent's name, since its own key would hide that.
-    inherited = {own for each in known.values() for own, _ in each.inherited()} - set(given)
-    settings = settings_text(values | inferred, sections, inherited)
+    settings = settings_text(values | inferred, sections, omit=inherited_keys - set(given))
     if not any(folder.glob("*.py")):  # Flower refuses a `fab-include` that matches nothing
-        files.write(folder / "custom.py", _OWN_STRATEGY)
-    files.write(
-        folder / "pyproject.toml",
-        project_text(folder.resolve().name, settings, (SERVER_APP, CLIENT_APP), ["/*.py"]),
-    )
-    print(f"Wrote {folder / 'pyproject.toml'}, for {len(sites)} sites. Next: fedsift run {folder}")
+        files.write(folder / "custom.py", _CUSTOM_PY)
+    project = project_text(folder.resolve().name, settings, (SERVER_APP, CLIENT_APP), ["/*.py"])
+    files.write(project_file, project)
+    print(f"Wrote {project_file}, for {len(sites)} sites. Next: fedsift run {folder}")

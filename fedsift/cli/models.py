@@ -1,6 +1,7 @@
 """`fedsift predict`, `evaluate`, `adapt` and `export`: what is done with a model."""
 
 import json
+import math
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -32,7 +33,7 @@ def predict(
     """Write CSV: sample, prediction, then one probability per class."""
     from fedsift.api import predicting
 
-    _find_own_modules()
+    _allow_local_imports()
     predicting.predict(model, data, flag, _by_class(threshold), _by_class(prevalence))
 
 
@@ -49,9 +50,9 @@ def evaluate(
     from fedsift.api import evaluating
     from fedsift.report.evaluation import evaluation_text
 
-    _find_own_modules()
-    found = evaluating.evaluate(model, data, _share(sensitivity), _by_class(threshold))
-    print(json.dumps(found, indent=1) if as_json else evaluation_text(found))
+    _allow_local_imports()
+    scores = evaluating.evaluate(model, data, _parse_share(sensitivity), _by_class(threshold))
+    print(json.dumps(scores, indent=1) if as_json else evaluation_text(scores))
 
 
 def adapt(
@@ -65,7 +66,7 @@ def adapt(
     """Fit a model to one site's data, with no network."""
     from fedsift.api import adapting
 
-    _find_own_modules()
+    _allow_local_imports()
     print("\n".join(map(printable, adapting.adapt(model, data, out, prior))))
 
 
@@ -78,26 +79,36 @@ def export(
     require("onnxruntime", "Exporting")
     from fedsift.export import export
 
-    _find_own_modules()
-    print(printable(f"Wrote {file}: {size(export(model, file))}."))
+    _allow_local_imports()
+    byte_count = export(model, file)
+    print(printable(f"Wrote {file}: {size(byte_count)}."))
 
 
-def _find_own_modules() -> None:
-    """A study may have named a module:factory."""
+def _allow_local_imports() -> None:
+    """Make the current folder importable, since a model may name a module:factory in it."""
     sys.path.append(str(Path.cwd()))
 
 
 def _by_class(pairs: list[str] | None) -> dict[str, float]:
-    if odd := [pair for pair in pairs or () if "=" not in pair]:
-        raise UserError(f"'{odd[0]}' names no class. Write CLASS=0.1.")
-    return {name: _share(text) for name, _, text in (p.rpartition("=") for p in pairs or ())}
+    """Parse CLASS=SHARE pairs. A class's name may itself hold an equals sign."""
+    pairs = pairs or []
+    if malformed := [pair for pair in pairs if "=" not in pair]:
+        raise UserError(f"'{malformed[0]}' names no class. Write CLASS=0.1.")
+    shares = {}
+    for pair in pairs:
+        name, _, text = pair.rpartition("=")
+        shares[name] = _parse_share(text)
+    return shares
 
 
-def _share(text: str) -> float:
+def _parse_share(text: str) -> float:
+    """Parse a number from 0 to 1, written as 0.95, 0,95 or 95%."""
     try:
-        number = float(text.replace(",", ".").strip().removesuffix("%"))
+        share = float(text.replace(",", ".").strip().removesuffix("%"))
     except ValueError:
-        number = -1
-    if not 0 <= (share := number / (100 if "%" in text else 1)) <= 1:
+        share = math.nan
+    if "%" in text:
+        share /= 100
+    if not 0 <= share <= 1:
         raise UserError(f"'{text}' is no share. Write a number from 0 to 1, or one like 95%.")
     return share

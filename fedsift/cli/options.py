@@ -21,6 +21,6 @@ Resume = Annotated[bool, typer.Option("--resume", help="Go on from the checkpoin
 
 
 def given(sets: list[str] | None, **flags: object) -> Config:
-    """The settings that the command line lays over a study."""
-    named = {key: str(value) for key, value in flags.items() if value is not None}
-    return overrides(sets or []) | named
+    """The settings with which the command line overrides a study. A flag wins over `--set`."""
+    from_flags = {key: str(value) for key, value in flags.items() if value is not None}
+    return overrides(sets or []) | from_flags

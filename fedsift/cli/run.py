@@ -33,37 +33,36 @@ def run(
 
 def report(out: Annotated[Path, typer.Argument(help="A run's output folder.")]) -> None:
     """Rebuild OUT/report.html."""
-    if not any(
-        (out / name).exists() for name in ("history.jsonl", "summary.json", "comparison.json")
-    ):
+    outputs = ("history.jsonl", "summary.json", "comparison.json")
+    if not any((out / name).exists() for name in outputs):
         raise UserError(f"{out} holds no run. Give the folder that has history.jsonl.")
     print(write_report(out))
 
 
 def print_summary(summary: dict[str, Any], out: Path) -> None:
-    sites = len(summary["sites"])
-    unlabelled = any(site["n_test"] and not site["n_train"] for site in summary["sites"].values())
-    shared = summary.get("privacy", {}).get("scores_from") == "shared model"
+    """Print a finished run's main figures, its headline, and the privacy that it gave."""
+    sites = summary["sites"].values()
+    privacy_summary = summary.get("privacy", {})
+    accuracy_title = f"Accuracy with {summary['strategy']}"
+    if privacy_summary.get("scores_from") == "shared model":
+        accuracy_title = "Accuracy of the shared model"
+    alone_title = "  training alone"
+    if any(site["n_test"] and not site["n_train"] for site in sites):
+        alone_title += ", at the sites with labels"
     rows = [
-        (
-            f"Accuracy {'of the shared model' if shared else 'with ' + summary['strategy']}",
-            percent(summary["accuracy"]),
-        ),
-        (
-            "  training alone" + ", at the sites with labels" * unlabelled,
-            percent(summary["alone_accuracy"]),
-        ),
+        (accuracy_title, percent(summary["accuracy"])),
+        (alone_title, percent(summary["alone_accuracy"])),
         ("  always the majority class", percent(summary["majority_accuracy"])),
-        *(
-            (f"Groups for {name}", " + ".join(str(len(group)) for group in groups) + " sites")
-            for name, groups in summary["groups"].items()
-        ),
-        ("Sent per site", size(summary["bytes_up"] / sites)),
-        ("Received per site", size(summary["bytes_down"] / sites)),
-        *([("Shared model", str(short(out) / "model"))] if (out / "model").exists() else []),
-        ("Report", str(short(out) / "report.html")),
     ]
+    for modality, groups in summary["groups"].items():
+        group_sizes = " + ".join(str(len(group)) for group in groups)
+        rows.append((f"Groups for {modality}", f"{group_sizes} sites"))
+    rows.append(("Sent per site", size(summary["bytes_up"] / len(sites))))
+    rows.append(("Received per site", size(summary["bytes_down"] / len(sites))))
+    if (out / "model").exists():
+        rows.append(("Shared model", str(short(out) / "model")))
+    rows.append(("Report", str(short(out) / "report.html")))
     print("\n" + table(rows))
     print("\n" + textwrap.fill(printable(read_run(out).headline()), 100))
-    if about := summary.get("privacy"):
-        print(privacy(about))
+    if privacy_summary:
+        print(privacy(privacy_summary))

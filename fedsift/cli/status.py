@@ -14,5 +14,5 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="For programs.")] = False,
 ) -> None:
     """Show where a coordinator or a site stands."""
-    found = read_status(folder)
-    print(json.dumps(found, indent=1) if as_json else status_text(found))
+    state = read_status(folder)
+    print(json.dumps(state, indent=1) if as_json else status_text(state))
