@@ -19,68 +19,89 @@ IMAGE_USER = 10001
 def write_compose(
     folder: Path, roster: Roster, data: Mapping[str, Path], study: Study, image: str
 ) -> Path:
-    """Containers run as the user who provisions, so that they can read the keys; never as root."""
+    """Write compose.yaml beside the credentials, for the sites on the roster that have `data`."""
     folder = folder.resolve()
-    user, group = (os.getuid(), os.getgid()) if os.getuid() else (IMAGE_USER, IMAGE_USER)
-
-    def service(
-        command: list[str], state: Path, healthy: str, read: dict[str, Path]
-    ) -> dict[str, Any]:
-        state.mkdir(parents=True, exist_ok=True)
-        if not os.getuid():
-            for path in [state, *read["/keys"].glob("*.key")]:
-                os.chown(path, user, group)
-        mounts = [(state, "/state", False), *((path, at, True) for at, path in read.items())]
-        return {
-            "image": image,
-            "user": f"{user}:{group}",
-            "command": [word.replace("$", "$$") for word in command],
-            "restart": "on-failure:5",
-            "init": True,
-            "cap_drop": ["ALL"],
-            "healthcheck": {
-                "test": ["CMD", "grep", "-qE", healthy, "/proc/net/tcp", "/proc/net/tcp6"],
-                "interval": "10s",
-                "start_period": "60s",
-            },
-            "volumes": [
-                # Compose would read a `$` in a path as a variable.
-                {
-                    "type": "bind",
-                    "source": str(path.resolve()).replace("$", "$$"),
-                    "target": at,
-                    "read_only": fixed,
-                }
-                for path, at, fixed in mounts
-            ],
-        }
-
-    # The user owns the study and every site, so the sites read and run what the study says.
-    named = {k: str(v) for k, v in study.config.items() if k.endswith(("embedder", "encoder"))}
-    local = {key: Path(name) for key, name in named.items() if Path(name).is_absolute()}
-    layout = {key: study.config.get(key, about.default) for key, about in Layout.keys().items()}
-    owners = [f"--set={k}={v}" for k, v in layout.items() if v != Layout.keys()[k].default]
-    owners += ["--set=allow-code=true"] * bool(study.site_code())
-    models = {f"/models/{key}": path for key, path in local.items()}
-
+    local_models = {
+        key: Path(str(value))
+        for key, value in study.config.items()
+        if key.endswith(("embedder", "encoder")) and Path(str(value)).is_absolute()
+    }
     serve = ["serve", "/keys", "/study", "--out", "/state", "--resume"]
-    serve += [f"--set={key}=/models/{key}" for key in local]
-    shown = {
+    serve += [f"--set={key}=/models/{key}" for key in local_models]
+    mounts = {
         "/keys": folder / "coordinator",
         "/study/pyproject.toml": study.folder / "pyproject.toml",
     }
-    shown |= {f"/study/{path.name}": path for path in sorted(study.folder.glob("*.py"))}
-    services = {
-        roster.host: service(serve, folder / "out", f":{roster.port:04X} 0+:0000 0A", shown)
-    }
+    mounts |= {f"/study/{path.name}": path for path in sorted(study.folder.glob("*.py"))}
+    listening = f":{roster.port:04X} 0+:0000 0A"
+    services = {roster.host: _service(image, serve, folder / "out", mounts, listening)}
+
+    connected = f":{roster.port:04X} 01 "
     for number, name in enumerate(sorted(set(roster.sites) & set(data)), 1):
-        inside = "/data" if data[name].is_dir() else "/data.npz"
+        data_target = "/data" if data[name].is_dir() else "/data.npz"
+        join = ["join", "/keys", "--data", data_target, "--store", "/state", *_owner_flags(study)]
+        store = folder / "stores" / files.folder_name(name)
+        mounts = {"/keys": bundle_folder(folder, name), data_target: data[name]}
+        mounts |= {f"/models/{key}": path for key, path in local_models.items()}
         slug = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:40]
-        services[f"site-{number}-{slug}".rstrip("-")] = service(
-            ["join", "/keys", "--data", inside, "--store", "/state", *owners],
-            folder / "stores" / files.folder_name(name),
-            f":{roster.port:04X} 01 ",
-            {"/keys": bundle_folder(folder, name), inside: data[name], **models},
-        )
-    files.write(folder / "compose.yaml", yaml.safe_dump({"services": services}, sort_keys=False))
-    return folder / "compose.yaml"
+        service_name = f"site-{number}-{slug}".rstrip("-")
+        services[service_name] = _service(image, join, store, mounts, connected)
+    compose_file = folder / "compose.yaml"
+    files.write(compose_file, yaml.safe_dump({"services": services}, sort_keys=False))
+    return compose_file
+
+
+def _owner_flags(study: Study) -> list[str]:
+    """Flags that let a site read and run what the study says, since one user owns them all."""
+    flags = []
+    for key, field in Layout.keys().items():
+        value = study.config.get(key, field.default)
+        if value != field.default:
+            flags.append(f"--set={key}={value}")
+    if study.site_code():
+        flags.append("--set=allow-code=true")
+    return flags
+
+
+def _service(
+    image: str, command: list[str], state: Path, mounts: dict[str, Path], socket_pattern: str
+) -> dict[str, Any]:
+    """Describe one container, and make its `state` folder. All other mounts are read-only.
+
+    It runs as the user who provisions, so that it can read the keys, but never as root. It is
+    healthy while a line of /proc/net/tcp matches `socket_pattern`.
+    """
+    state.mkdir(parents=True, exist_ok=True)
+    user, group = os.getuid(), os.getgid()
+    if user == 0:
+        user = group = IMAGE_USER
+        for path in [state, *mounts["/keys"].glob("*.key")]:
+            os.chown(path, user, group)
+    volumes = [
+        {
+            "type": "bind",
+            "source": _escape(str(source.resolve())),
+            "target": target,
+            "read_only": target != "/state",
+        }
+        for target, source in {"/state": state, **mounts}.items()
+    ]
+    return {
+        "image": image,
+        "user": f"{user}:{group}",
+        "command": [_escape(word) for word in command],
+        "restart": "on-failure:5",
+        "init": True,
+        "cap_drop": ["ALL"],
+        "healthcheck": {
+            "test": ["CMD", "grep", "-qE", socket_pattern, "/proc/net/tcp", "/proc/net/tcp6"],
+            "interval": "10s",
+            "start_period": "60s",
+        },
+        "volumes": volumes,
+    }
+
+
+def _escape(text: str) -> str:
+    """Keep Compose from reading a `$` as the start of a variable."""
+    return text.replace("$", "$$")

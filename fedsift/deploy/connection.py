@@ -20,7 +20,7 @@ from fedsift.errors import UserError
 
 SILENCE = 180.0
 """A SuperNode that completes no call but heartbeats for this long is deaf, or its link is dead."""
-_CLOCK = "Set this machine's clock, best by NTP"
+_SET_CLOCK = "Set this machine's clock, best by NTP"
 
 
 @dataclass
@@ -31,11 +31,17 @@ class LostError(Exception):
 
 
 class Connection:
+    """The state of a SuperNode's link, kept up from the calls that its process reports."""
+
     def __init__(self, child: process.Child, folder: Path, home: Path, address: str) -> None:
-        self._folder, self._home, self._address = folder, home, address
+        self._bundle_folder = folder
+        self._home = home
+        self._address = address
         self._events: queue.SimpleQueue[list[str] | None] = queue.SimpleQueue()
+        """Each call's method, status code and details; then None, once the process has ended."""
         self._ever_called = False
         self.heard = time.monotonic()
+        """When the SuperNode last showed a sign of life other than a heartbeat."""
         self.connected = False
         self.busy = False
         """A message or a reply is on its way."""
@@ -44,29 +50,34 @@ class Connection:
         threading.Thread(target=self._listen, args=[child], daemon=True).start()
 
     def has_message(self) -> bool:
-        """Waits a moment for one. Raises LostError if this SuperNode is of no more use."""
+        """Wait a second for a message. Raises LostError if this SuperNode is of no more use."""
         try:
             event = self._events.get(timeout=1)
         except queue.Empty:
-            event = ["", "", ""]
+            self._check_silence()
+            return False
         if event is None:
             if not self._ever_called:
-                raise UserError(
-                    f"Flower's SuperNode did not start:{process.last_words(self._home)}"
-                )
+                raise UserError(f"Flower's SuperNode did not start:{process.log_tail(self._home)}")
             raise LostError(self.trouble or "the connection was lost")
-        call, code, details = event
-        self._ever_called |= bool(call)
-        if code == "OK" and call != "SendNodeHeartbeat":
-            self.heard, self.connected, self.trouble = time.monotonic(), True, ""
-            self.busy = call != "PullMessages"
-        elif code == "UNAVAILABLE" and not _is_certificate(details):
-            self.heard, self.trouble = time.monotonic(), self._unreachable(details)
-        elif code not in ("", "OK") and call != "SendNodeHeartbeat":
-            raise self._refusal(details)
+        method, code, details = event
+        self._ever_called = True
+        if code == "UNAVAILABLE" and not _is_certificate_error(details):
+            self.heard = time.monotonic()
+            self.trouble = self._why_unreachable(details)
+        elif method != "SendNodeHeartbeat":
+            if code != "OK":
+                raise self._refusal(details)
+            self.heard = time.monotonic()
+            self.connected = True
+            self.trouble = ""
+            self.busy = method != "PullMessages"
+        self._check_silence()
+        return method == "ConfirmMessageReceived" and code == "OK"
+
+    def _check_silence(self) -> None:
         if time.monotonic() > self.heard + SILENCE:
             raise LostError("the connection has gone silent")
-        return (call, code) == ("ConfirmMessageReceived", "OK")
 
     def _listen(self, child: process.Child) -> None:
         assert child.stdout
@@ -75,14 +86,15 @@ class Connection:
                 self._events.put(json.loads(line))
         self._events.put(None)
 
-    def _unreachable(self, details: str) -> str:
+    def _why_unreachable(self, details: str) -> str:
         if details == process.IN_USE:
             return "this site's key is in use. If by no other machine, it is free within a minute"
-        proxy = proxy_for(self._address).rpartition("@")[2]
-        through = f" through the proxy {proxy}" * bool(proxy)
+        proxy = proxy_for(self._address).rpartition("@")[2]  # without any password
+        through = f" through the proxy {proxy}" if proxy else ""
         return f"the coordinator at {self._address} cannot be reached{through}"
 
     def _refusal(self, details: str) -> LostError:
+        """Turn the details of a failed call into an error that names the cause."""
         now = datetime.now(UTC)
         if details == process.REVOKED:
             cause = "the coordinator has revoked this site"
@@ -91,46 +103,56 @@ class Connection:
         elif details == "Invalid timestamp":
             cause = (
                 f"the clock here says {now:%F %T} UTC, over 5 s ahead of the coordinator's or 5"
-                f" minutes behind it. {_CLOCK}"
+                f" minutes behind it. {_SET_CLOCK}"
             )
-        elif _is_certificate(details):
-            authority = x509.load_pem_x509_certificate((self._folder / "ca.crt").read_bytes())
-            cause = f"the server at {self._address} has no certificate of this federation"
-            cause += ", or a proxy opens TLS"
-            if "not yet valid" in details or not (
-                authority.not_valid_before_utc < now < authority.not_valid_after_utc
-            ):
-                cause = f"the clock here says {now:%F}, when the certificate is not valid. {_CLOCK}"
+        elif _is_certificate_error(details):
+            cause = self._why_untrusted(details, now)
         else:
             return LostError("the connection was lost")
         return LostError(cause, lasting=True)
+
+    def _why_untrusted(self, details: str, now: datetime) -> str:
+        """Tell a wrong clock from a server that has the wrong certificate."""
+        authority = x509.load_pem_x509_certificate((self._bundle_folder / "ca.crt").read_bytes())
+        in_date = authority.not_valid_before_utc < now < authority.not_valid_after_utc
+        if "not yet valid" in details or not in_date:
+            return f"the clock here says {now:%F}, when the certificate is not valid. {_SET_CLOCK}"
+        return (
+            f"the server at {self._address} has no certificate of this federation, or a proxy"
+            " opens TLS"
+        )
 
 
 @contextmanager
 def connect(
     folder: Path, bundle: Bundle, store_id: str, home: Path, port: int
 ) -> Iterator[Connection]:
+    """Start a SuperNode that dials the bundle's coordinator, and serves us on loopback's `port`."""
     arguments = [
         *("--superlink", bundle.coordinator, "--root-certificates", folder / "ca.crt"),
         *("--auth-supernode-private-key", folder / "site.key"),
         *("--isolation", "process", "--host", "127.0.0.1", "--port", port),
     ]
-    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    environment |= {"grpc_proxy": proxy} if (proxy := proxy_for(bundle.coordinator)) else {}
-    environment |= {process.STORE_ID: store_id}
+    environment = {
+        name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")
+    }
+    if proxy := proxy_for(bundle.coordinator):
+        environment["grpc_proxy"] = proxy
+    environment[process.STORE_ID] = store_id
     with process.flower("flower-supernode", home, environment, *arguments) as child:
         yield Connection(child, folder, home, bundle.coordinator)
 
 
 def proxy_for(address: str) -> str:
-    """By the usual variables, in either case. A proxy's loopback is never ours."""
-    proxies, host = urllib.request.getproxies(), address.rpartition(":")[0]
+    """The URL of the proxy that the environment sets for `address`, or "". Loopback has none."""
+    proxies = urllib.request.getproxies()
     proxy = proxies.get("grpc") or proxies.get("https") or proxies.get("http")
-    local = host in ("localhost", "[::1]") or host.startswith("127.")
-    if not proxy or local or urllib.request.proxy_bypass(address):
+    host = address.rpartition(":")[0]
+    is_loopback = host in ("localhost", "[::1]") or host.startswith("127.")
+    if not proxy or is_loopback or urllib.request.proxy_bypass(address):
         return ""
     return proxy if "://" in proxy else f"http://{proxy}"
 
 
-def _is_certificate(details: str) -> bool:
+def _is_certificate_error(details: str) -> bool:
     return "CERTIFICATE_VERIFY_FAILED" in details or "Hostname Verification" in details

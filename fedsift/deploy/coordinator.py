@@ -25,29 +25,37 @@ log = logging.getLogger("fedsift")
 def listening(
     credentials: Path, study: Study, listen: str | None
 ) -> Iterator[tuple[FleetGrid, Context]]:
-    """Flower's own state is not kept: after a restart, sites reconnect and our files rule."""
+    """Start a SuperLink and a Flower run on it, and yield that run's grid and context.
+
+    Flower's own state is not kept: after a restart, sites reconnect and our files rule.
+    """
     roster_file = credentials / "roster.json"
-    roster, port = Roster.read(roster_file), process.free_port()
-    listen = listen or f"{'[::]' if ':' in roster.host else '0.0.0.0'}:{roster.port}"
+    roster = Roster.read(roster_file)
+    port = process.free_port()
+    if not listen:
+        every_interface = "[::]" if ":" in roster.host else "0.0.0.0"
+        listen = f"{every_interface}:{roster.port}"
     arguments = [
         *("--isolation", "process", "--enable-supernode-auth", "--fleet-api-address", listen),
         *("--host", "127.0.0.1", "--port", port, "--ssl-ca-certfile", credentials / "ca.crt"),
         *("--ssl-certfile", credentials / "server.crt"),
         *("--ssl-keyfile", credentials / "server.key"),
     ]
-    done, environment = threading.Event(), os.environ | {process.ROSTER: str(roster_file)}
+    environment = os.environ | {process.ROSTER: str(roster_file)}
+    done = threading.Event()
     with (
         tempfile.TemporaryDirectory() as home,
         process.flower("flower-superlink", Path(home), environment, *arguments) as child,
     ):
         link = SuperLink(port, (credentials / "ca.crt").read_bytes())
-        if not _start(link, roster, child):
-            raise RunError(f"Cannot listen on {listen}:{process.last_words(Path(home))}")
+        if not _admit_when_ready(link, roster, child):
+            raise RunError(f"Cannot listen on {listen}:{process.log_tail(Path(home))}")
         try:
             with link.run(_bundle(study)) as (grid, context):
                 grid.roll = _roll(roster, credentials)
-                following = link, grid, roster_file, done
-                threading.Thread(target=_follow, args=following, daemon=True).start()
+                threading.Thread(
+                    target=_watch_roster, args=(link, grid, roster_file, done), daemon=True
+                ).start()
                 log.info("Listening on %s for %d sites.", listen, len(roster.sites))
                 yield grid, context
         except Unreachable as error:
@@ -57,13 +65,14 @@ def listening(
 
 
 def _roll(roster: Roster, credentials: Path) -> Roll:
-    """An older roster has no signatures on its keys until `provision` is run again."""
+    """The roster as the grid needs it. Unsigned keys are signed, if the authority's is at hand."""
     return roster.endorsed(credentials.parent / "authority.key").roll()
 
 
-def _start(link: SuperLink, roster: Roster, child: process.Child) -> bool:
-    end = time.monotonic() + 300
-    while child.poll() is None and time.monotonic() < end:
+def _admit_when_ready(link: SuperLink, roster: Roster, child: process.Child) -> bool:
+    """Register the roster's keys as soon as the SuperLink answers. False if it never does."""
+    deadline = time.monotonic() + 300
+    while child.poll() is None and time.monotonic() < deadline:
         try:
             link.admit_only(roster.sites)
             return True
@@ -72,26 +81,30 @@ def _start(link: SuperLink, roster: Roster, child: process.Child) -> bool:
     return False
 
 
-def _follow(link: SuperLink, grid: FleetGrid, roster_file: Path, done: threading.Event) -> None:
+def _watch_roster(
+    link: SuperLink, grid: FleetGrid, roster_file: Path, done: threading.Event
+) -> None:
     """Apply additions and revocations while the coordinator runs."""
-    applied = None
+    applied_version = None
     while not done.wait(0.5):
         try:
-            about = roster_file.stat()
-            if (stamp := (about.st_ino, about.st_mtime_ns, about.st_size)) != applied:
+            stat = roster_file.stat()
+            version = (stat.st_ino, stat.st_mtime_ns, stat.st_size)
+            if version != applied_version:
                 roster = Roster.read(roster_file)
                 link.admit_only(roster.sites)
-                grid.roll, applied = _roll(roster, roster_file.parent), stamp
+                grid.roll = _roll(roster, roster_file.parent)
+                applied_version = version
         except (UserError, OSError, Unreachable) as error:
             if not done.wait(5):
                 log.warning("The roster could not be applied: %s", error)
 
 
 def _bundle(study: Study) -> dict[str, bytes]:
-    """Flower sends this to every site, so it holds only the code that sites must run."""
+    """The files of the Flower app bundle. Every site gets it, so its only code is what they run."""
     modules = [name.partition(":")[0].removesuffix(".py") for name in study.site_code()]
     paths = [study.folder / f"{module}.py" for module in modules]
-    own = {path.name: path.read_bytes() for path in paths if path.is_file()}
-    own["README.md"] = b"A fedsift study.\n"
-    project = project_text("", "", (SERVER_APP, CLIENT_APP), [f"/{name}" for name in own])
-    return {"pyproject.toml": project.encode(), **own}
+    contents = {path.name: path.read_bytes() for path in paths if path.is_file()}
+    contents["README.md"] = b"A fedsift study.\n"
+    project = project_text("", "", (SERVER_APP, CLIENT_APP), [f"/{name}" for name in contents])
+    return {"pyproject.toml": project.encode(), **contents}

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Annotated, Self
 
 from cryptography import x509
-from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives import serialization as form
+from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from pydantic import Field
 
@@ -29,7 +29,7 @@ from fedsift.privacy import identity
 from fedsift.protocol.transport import Roll
 from fedsift.values import Credential
 
-YEARS = 10
+_CERTIFICATE_YEARS = 10
 
 
 class Document(Record):
@@ -69,17 +69,21 @@ class Roster(Document):
     """For each site, the authority's signature on its name and key, in hex."""
 
     def endorsed(self, authority_file: Path) -> Self:
-        """With every site's key signed, if the authority's key is at hand."""
-        kept = {name: each for name, each in self.endorsements.items() if name in self.sites}
-        if len(kept) < len(self.sites) and os.access(authority_file, os.R_OK):
-            authority = _authority(authority_file)
-            for name in self.sites.keys() - kept.keys():
-                kept[name] = identity.endorsement(authority, name, self.sites[name]).hex()
-        return self.but(endorsements=kept)
+        """A copy with every site's key signed, if the authority's key is at hand."""
+        signatures = {
+            name: signature for name, signature in self.endorsements.items() if name in self.sites
+        }
+        unsigned = self.sites.keys() - signatures.keys()
+        if unsigned and os.access(authority_file, os.R_OK):
+            authority = _read_authority(authority_file)
+            for name in unsigned:
+                signatures[name] = identity.endorsement(authority, name, self.sites[name]).hex()
+        return self.but(endorsements=signatures)
 
     def roll(self) -> Roll:
-        revoked = frozenset(each.name for each in self.removed) - set(self.sites)
-        erasures = tuple((each.name, each.time) for each in self.removed if each.erase)
+        """Who may take part and who no longer may, as the coordinator's grid holds it."""
+        revoked = frozenset(removal.name for removal in self.removed) - set(self.sites)
+        erasures = tuple((removal.name, removal.time) for removal in self.removed if removal.erase)
         credentials = {
             name: Credential(key=key, endorsement=bytes.fromhex(self.endorsements.get(name, "")))
             for name, key in self.sites.items()
@@ -108,9 +112,11 @@ class Served(Document):
 
     @classmethod
     def add(cls, credentials: Path, out: Path) -> None:
+        """Record an output folder, and forget those that no longer exist."""
         with suppress(OSError, UserError):  # a container may have the credentials read-only
-            kept = [each for each in cls.of(credentials).folders if Path(each).exists()]
-            cls(folders=sorted({*kept, str(out.resolve())})).write(credentials / "served.json")
+            folders = {folder for folder in cls.of(credentials).folders if Path(folder).exists()}
+            folders.add(str(out.resolve()))
+            cls(folders=sorted(folders)).write(credentials / "served.json")
 
 
 def provision(
@@ -122,7 +128,7 @@ def provision(
     erase: Sequence[str] = (),
     keys: Mapping[str, str] | None = None,
 ) -> Roster:
-    """Make what is missing and change only what is asked: other sites' bundles stay valid.
+    """Make or change the credentials in `folder`. The bundles of other sites stay valid.
 
     `keys` are the public keys of sites that have made their own.
     """
@@ -138,31 +144,19 @@ def provision(
         raise UserError(f"{folder} is new. Give --host, the name or address that sites will dial.")
     else:
         roster = Roster(host=host, port=port or 9092)
-    former = {each.name for each in roster.removed}
-    for name in [*revoke, *erase]:
-        was_one = name in erase and (name in former or bundle_folder(folder, name).exists())
-        if name not in roster.sites and not was_one:
-            hint = f" Did you mean '{nearest(name, roster.sites)}'?" if roster.sites else ""
-            raise UserError(f"The roster has no site '{name}'.{hint}")
-    for name in add:
-        if not name.strip() or name != name.strip() or len(name) > limits.NAME_LENGTH:
-            raise UserError(
-                f"'{name}' cannot name a site. Use 1 to 200 characters, with no padding."
-            )
-    staying = {n: key for n, key in roster.sites.items() if n not in [*revoke, *erase]}
-    taken = {each.key: "a site that was revoked" for each in roster.removed}
-    for name, key in [*staying.items(), *keys.items()]:
-        if staying.get(name, key) != key:
-            raise UserError(f"Site '{name}' has another key. To replace it, add --revoke for it.")
-        if (owner := taken.setdefault(key, f"'{name}'")) != f"'{name}'":
-            raise UserError(f"The key for '{name}' is that of {owner}. Run `fedsift keygen` anew.")
+    leaving = list(dict.fromkeys([*revoke, *erase]))
+    _check_leaving(folder, roster, leaving, erase)
+    _check_names(add)
+    _check_keys(roster, leaving, keys)
 
     if not (path.parent / "server.crt").exists():
         _certify(folder, roster.host)
-    for name in dict.fromkeys([*revoke, *erase]):
+    for name in leaving:
         key = roster.sites.pop(name, "")
         roster.endorsements.pop(name, None)
-        if key or not {each.name: each.erase for each in roster.removed}.get(name):
+        removals = [removal for removal in roster.removed if removal.name == name]
+        already_erased = not key and bool(removals) and removals[-1].erase
+        if not already_erased:
             time = datetime.now(UTC).isoformat(timespec="milliseconds")
             roster.removed.append(Removal(name=name, key=key, time=time, erase=name in erase))
     for name in add:
@@ -172,20 +166,54 @@ def provision(
     return roster
 
 
+def _check_leaving(folder: Path, roster: Roster, leaving: list[str], erase: Sequence[str]) -> None:
+    """Refuse to remove a site that is not on the roster. A former site may still be erased."""
+    removed_names = {removal.name for removal in roster.removed}
+    for name in leaving:
+        if name in roster.sites:
+            continue
+        if name in erase and (name in removed_names or bundle_folder(folder, name).exists()):
+            continue
+        hint = f" Did you mean '{nearest(name, roster.sites)}'?" if roster.sites else ""
+        raise UserError(f"The roster has no site '{name}'.{hint}")
+
+
+def _check_names(names: Sequence[str]) -> None:
+    for name in names:
+        if not name.strip() or name != name.strip() or len(name) > limits.NAME_LENGTH:
+            raise UserError(
+                f"'{name}' cannot name a site. Use 1 to 200 characters, with no padding."
+            )
+
+
+def _check_keys(roster: Roster, leaving: list[str], new_keys: Mapping[str, str]) -> None:
+    """Refuse a second key for one site, and a key that is or was another site's."""
+    staying = {name: key for name, key in roster.sites.items() if name not in leaving}
+    owners = {removal.key: "a site that was revoked" for removal in roster.removed}
+    for name, key in [*staying.items(), *new_keys.items()]:
+        if name in staying and staying[name] != key:
+            raise UserError(f"Site '{name}' has another key. To replace it, add --revoke for it.")
+        owner = owners.setdefault(key, f"'{name}'")
+        if owner != f"'{name}'":
+            raise UserError(f"The key for '{name}' is that of {owner}. Run `fedsift keygen` anew.")
+
+
 def bundle_folder(folder: Path, name: str) -> Path:
     return folder / "sites" / files.folder_name(name)
 
 
 def make_key(bundle: Path) -> str:
-    """The public key. A key that is there already is kept."""
-    if not (path := bundle / "site.key").exists():
-        _write_key(path, ec.generate_private_key(ec.SECP384R1()), form.PrivateFormat.OpenSSH)
+    """Make a site's key pair, unless it has one, and return the public key as PEM."""
+    path = bundle / "site.key"
+    if not path.exists():
+        _generate_key(path, PrivateFormat.OpenSSH)
     public = identity.public_text(identity.private_key(bundle).public_key())
     files.write(bundle / "site.pub", public)
     return public
 
 
 def read_public_key(path: Path) -> str:
+    """Read the public key that a site has sent, and return it as PEM."""
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     if "PRIVATE KEY" in text:
         raise UserError(f"{path} is a private key, which must stay at its site. Give site.pub.")
@@ -196,6 +224,7 @@ def read_public_key(path: Path) -> str:
 
 
 def _make_bundle(folder: Path, name: str, address: str, public: str | None) -> str:
+    """Write a site's bundle and return its public key: `public`, or else a new one."""
     bundle = bundle_folder(folder, name)
     for old in ("site.key", "site.pub"):
         (bundle / old).unlink(missing_ok=True)
@@ -204,35 +233,54 @@ def _make_bundle(folder: Path, name: str, address: str, public: str | None) -> s
     return public or make_key(bundle)
 
 
-def _authority(path: Path) -> ec.EllipticCurvePrivateKey:
-    authority = form.load_pem_private_key(path.read_bytes(), None)
+def _read_authority(path: Path) -> ec.EllipticCurvePrivateKey:
+    authority = serialization.load_pem_private_key(path.read_bytes(), None)
     assert isinstance(authority, ec.EllipticCurvePrivateKey)
     return authority
 
 
 def _certify(folder: Path, host: str) -> None:
-    """Our own process reaches the SuperLink on 127.0.0.1, so the certificate names that too."""
+    """Make the coordinator's key and certificate, and first the authority's if it has none."""
+    hosts = dict.fromkeys([host, "127.0.0.1", "localhost"])  # our own process dials loopback
     try:
-        names = [_subject(each) for each in dict.fromkeys([host, "127.0.0.1", "localhost"])]
+        names = [_alternative_name(name) for name in hosts]
     except ValueError:
         raise UserError(f"'{host}' is no host name or address. Give it without a port.") from None
-    authority_path, coordinator = folder / "authority.key", folder / "coordinator"
+    coordinator = folder / "coordinator"
     if (coordinator / "ca.crt").exists():
-        authority = _authority(authority_path)
+        authority = _read_authority(folder / "authority.key")
     else:
-        authority = ec.generate_private_key(ec.SECP384R1())
-        _write_key(authority_path, authority, form.PrivateFormat.PKCS8)
-        signs = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
-        own = [x509.BasicConstraints(ca=True, path_length=0), signs]
-        files.write(coordinator / "ca.crt", _certificate("authority", authority, authority, own))
-    key = ec.generate_private_key(ec.SECP384R1())
-    _write_key(coordinator / "server.key", key, form.PrivateFormat.PKCS8)
-    serves = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
-    own = [x509.BasicConstraints(False, None), x509.SubjectAlternativeName(names), serves]
-    files.write(coordinator / "server.crt", _certificate("coordinator", key, authority, own))
+        authority = _make_authority(folder)
+    key = _generate_key(coordinator / "server.key", PrivateFormat.PKCS8)
+    extensions = [
+        x509.BasicConstraints(ca=False, path_length=None),
+        x509.SubjectAlternativeName(names),
+        x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]),
+    ]
+    files.write(coordinator / "server.crt", _certificate("coordinator", key, authority, extensions))
 
 
-def _subject(host: str) -> x509.GeneralName:
+def _make_authority(folder: Path) -> ec.EllipticCurvePrivateKey:
+    """Write the authority's key and self-signed certificate, and return the key."""
+    key = _generate_key(folder / "authority.key", PrivateFormat.PKCS8)
+    usage = x509.KeyUsage(
+        digital_signature=False,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        key_cert_sign=True,
+        crl_sign=True,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    extensions = [x509.BasicConstraints(ca=True, path_length=0), usage]
+    files.write(folder / "coordinator" / "ca.crt", _certificate("authority", key, key, extensions))
+    return key
+
+
+def _alternative_name(host: str) -> x509.GeneralName:
+    """A host as a certificate names it. Raises ValueError unless it is an address or DNS name."""
     try:
         return x509.IPAddress(ipaddress.ip_address(host))
     except ValueError:
@@ -247,6 +295,8 @@ def _certificate(
     authority: ec.EllipticCurvePrivateKey,
     extensions: Sequence[x509.ExtensionType],
 ) -> bytes:
+    """A certificate for `key`, signed by the authority, as PEM."""
+
     def name(role: str) -> x509.Name:
         return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"fedsift {role}")])
 
@@ -257,7 +307,7 @@ def _certificate(
         public_key=key.public_key(),
         serial_number=x509.random_serial_number(),
         not_valid_before=now - timedelta(days=1),
-        not_valid_after=now + timedelta(days=365 * YEARS),
+        not_valid_after=now + timedelta(days=365 * _CERTIFICATE_YEARS),
     )
     identifiers = [
         x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
@@ -266,13 +316,16 @@ def _certificate(
     for extension in [*extensions, *identifiers]:
         critical = isinstance(extension, x509.BasicConstraints | x509.KeyUsage)
         builder = builder.add_extension(extension, critical)
-    return builder.sign(authority, hashes.SHA384()).public_bytes(form.Encoding.PEM)
+    return builder.sign(authority, hashes.SHA384()).public_bytes(Encoding.PEM)
 
 
-def _write_key(path: Path, key: ec.EllipticCurvePrivateKey, layout: form.PrivateFormat) -> None:
+def _generate_key(path: Path, key_format: PrivateFormat) -> ec.EllipticCurvePrivateKey:
+    """Make a P-384 key, and write it to a file that only its owner can read."""
+    key = ec.generate_private_key(ec.SECP384R1())
     path.parent.mkdir(parents=True, exist_ok=True)
-    before = os.umask(0o077)
+    previous_umask = os.umask(0o077)
     try:
-        files.write(path, key.private_bytes(form.Encoding.PEM, layout, form.NoEncryption()))
+        files.write(path, key.private_bytes(Encoding.PEM, key_format, serialization.NoEncryption()))
     finally:
-        os.umask(before)
+        os.umask(previous_umask)
+    return key

@@ -9,21 +9,26 @@ from contextlib import contextmanager
 from pathlib import Path
 
 Child = subprocess.Popen[bytes]
-ROSTER, STORE_ID = "FEDSIFT_ROSTER", "FEDSIFT_STORE_ID"
-"""In a child's environment: the roster's path, and a name for the site's store."""
-REVOKED, UNKNOWN, IN_USE = "revoked", "not on the roster", "in use"
-"""Why a SuperLink turns a key away."""
+
+# Variables in a child's environment: the roster's path, and a name for the site's store.
+ROSTER = "FEDSIFT_ROSTER"
+STORE_ID = "FEDSIFT_STORE_ID"
+
+# Why a SuperLink turns a key away.
+REVOKED = "revoked"
+UNKNOWN = "not on the roster"
+IN_USE = "in use"
 
 
 @contextmanager
 def flower(
     command: str, home: Path, environment: Mapping[str, str], *arguments: object
 ) -> Iterator[Child]:
-    """Its own log goes to a file, unless FLWR_LOG_LEVEL asks to see it."""
-    line = [sys.executable, "-P", "-m", "fedsift.deploy.child", command, *map(str, arguments)]
+    """Run a Flower command as a child. It logs to a file, unless FLWR_LOG_LEVEL asks to see it."""
+    argv = [sys.executable, "-P", "-m", "fedsift.deploy.child", command, *map(str, arguments)]
     with (home / "flower.log").open("wb") as log:
         child = subprocess.Popen(
-            line,
+            argv,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=None if "FLWR_LOG_LEVEL" in os.environ else log,
@@ -41,7 +46,8 @@ def flower(
             child.wait()
 
 
-def last_words(home: Path) -> str:
+def log_tail(home: Path) -> str:
+    """The last lines of a child's log, indented to follow an error message."""
     lines = (home / "flower.log").read_text(errors="replace").strip().splitlines()
     return "".join(f"\n  {line}" for line in lines[-6:])
 

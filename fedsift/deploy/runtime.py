@@ -8,7 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,67 +37,82 @@ from fedsift.protocol.transport import Roll
 Unreachable = httpx.HTTPError
 
 
-class _Arriving(NamedTuple):
-    head: message_pb2.Message
-    missing: list[str]
-    pieces: dict[str, bytes]
+class _PartialReply(NamedTuple):
+    """A reply that has been announced, and whose objects are still being uploaded."""
+
+    header: message_pb2.Message
+    missing_ids: list[str]
+    """A stack: the next object to fetch is the last."""
+    objects: dict[str, bytes]
 
 
 class FleetGrid(HttpGrid):
-    """Flower's grid waits until every announced reply is whole. This one takes what has come."""
+    """A grid that returns the replies that are whole, where Flower's waits for all announced."""
 
     def __init__(self, address: str, authority: bytes, token: str) -> None:
         super().__init__(address, False, authority, token=token)
         self._retry_invoker.max_tries = 3  # our SuperLink, once dead, does not come back
-        with _direct():
+        with _without_proxies():
             self._connect()
-        self._arriving: dict[str, _Arriving] = {}
+        self._partial_replies: dict[str, _PartialReply] = {}
+        """By the id of the message that each one answers."""
         self.roll = Roll()
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        wanted = list(message_ids)
-        self._announce([each for each in wanted if each not in self._arriving])
-        return [m for each in wanted if each in self._arriving and (m := self._advance(each))]
+        message_ids = list(message_ids)
+        self._pull_headers(message_ids)
+        replies = []
+        for message_id in message_ids:
+            if message_id in self._partial_replies and (reply := self._pull_objects(message_id)):
+                replies.append(reply)
+        return replies
 
     def abandon(self, message_id: str) -> None:
-        if message_id not in self._arriving:
-            self._announce([message_id])
-        if arriving := self._arriving.pop(message_id, None):
-            self._free(arriving.head.metadata.message_id)
+        """Free a message that is no longer wanted, and whatever has come of its reply."""
+        self._pull_headers([message_id])
+        if partial := self._partial_replies.pop(message_id, None):
+            self._free(partial.header.metadata.message_id)
         self._free(message_id)
 
-    def _announce(self, message_ids: list[str]) -> None:
-        if message_ids:
-            request = runtime_pb2.PullAppMessagesRequest(message_ids=message_ids)
-            found = self._runtime_client.PullMessages(request)
-            for head, tree in zip(found.messages_list, found.message_object_trees, strict=True):
-                missing = list(dict.fromkeys(t.object_id for t in iterate_object_tree(tree)))
-                arriving = _Arriving(head, missing[::-1], {})
-                self._arriving[head.metadata.reply_to_message_id] = arriving
+    def _pull_headers(self, message_ids: list[str]) -> None:
+        """Start a partial reply for each of these messages whose reply is newly announced."""
+        unanswered = [
+            message_id for message_id in message_ids if message_id not in self._partial_replies
+        ]
+        if not unanswered:
+            return
+        request = runtime_pb2.PullAppMessagesRequest(message_ids=unanswered)
+        response = self._runtime_client.PullMessages(request)
+        for header, tree in zip(response.messages_list, response.message_object_trees, strict=True):
+            object_ids = list(dict.fromkeys(node.object_id for node in iterate_object_tree(tree)))
+            partial = _PartialReply(header, object_ids[::-1], {})
+            self._partial_replies[header.metadata.reply_to_message_id] = partial
 
-    def _advance(self, message_id: str) -> Message | None:
-        head, missing, pieces = self._arriving[message_id]
-        while missing:
+    def _pull_objects(self, message_id: str) -> Message | None:
+        """Fetch what has arrived of a reply, and return it once it is whole.
+
+        An upload that broke off gives an error reply.
+        """
+        header, missing_ids, objects = self._partial_replies[message_id]
+        while missing_ids:
             request = message_pb2.PullObjectRequest(
-                node=self.node, run_id=self.run.run_id, object_id=missing[-1]
+                node=self.node, run_id=self.run.run_id, object_id=missing_ids[-1]
             )
-            found = self._runtime_client.PullObject(request)
-            if not found.object_found:
+            response = self._runtime_client.PullObject(request)
+            if not response.object_found:
                 break
-            if not found.object_available:
+            if not response.object_available:
                 return None
-            pieces[missing.pop()] = found.object_content
+            objects[missing_ids.pop()] = response.object_content
         self.abandon(message_id)
-        try:
-            message = inflate_object_from_contents(head.metadata.message_id, pieces)
+        with suppress(Exception):  # an object never came, or the site sent nonsense
+            message = inflate_object_from_contents(header.metadata.message_id, objects)
             if isinstance(message, Message) and message.metadata.reply_to_message_id == message_id:
                 return message
-        except Exception:  # a piece never came, or the site sent nonsense
-            pass
-        head.ClearField("content")
-        head.error.code = ErrorCode.REPLY_MESSAGE_UNAVAILABLE
-        head.error.reason = "its upload broke off"
-        return message_from_proto(head)
+        header.ClearField("content")
+        header.error.code = ErrorCode.REPLY_MESSAGE_UNAVAILABLE
+        header.error.reason = "its upload broke off"
+        return message_from_proto(header)
 
     def _free(self, object_id: str) -> None:
         self._runtime_client.ConfirmMessageReceived(
@@ -111,23 +126,25 @@ class SuperLink:
     """The Control and Runtime API of our own SuperLink, on loopback."""
 
     def __init__(self, port: int, authority: bytes) -> None:
-        self._address, self._authority = f"127.0.0.1:{port}", authority
-        with _direct():
+        self._address = f"127.0.0.1:{port}"
+        self._authority = authority
+        with _without_proxies():
             self._control = ControlHttpClient.from_server_address(
                 self._address, False, authority, []
             )
-        self._nodes: dict[tuple[str, str], int] = {}
+        self._node_ids: dict[tuple[str, str], int] = {}
+        """By each registered site's name and key."""
 
     def admit_only(self, roster: Mapping[str, str]) -> None:
         """Register each site's key under its name, and drop every other key."""
-        for entry in set(self._nodes) - set(roster.items()):
+        for name, key in set(self._node_ids) - set(roster.items()):
             self._control.UnregisterNode(
-                control_pb2.UnregisterNodeRequest(node_id=self._nodes[entry])
+                control_pb2.UnregisterNodeRequest(node_id=self._node_ids[name, key])
             )
-            del self._nodes[entry]
-        for name, key in set(roster.items()) - set(self._nodes):
+            del self._node_ids[name, key]
+        for name, key in set(roster.items()) - set(self._node_ids):
             request = control_pb2.RegisterNodeRequest(public_key=key.encode(), name=name)
-            self._nodes[name, key] = self._control.RegisterNode(request).node_id
+            self._node_ids[name, key] = self._control.RegisterNode(request).node_id
 
     @contextmanager
     def run(self, bundle: Mapping[str, bytes]) -> Iterator[tuple[FleetGrid, Context]]:
@@ -135,11 +152,12 @@ class SuperLink:
         content = build_fab_from_files(bundle)[0]
         fab = Fab(hash_str=hashlib.sha256(content).hexdigest(), content=content)
         self._control.StartRun(control_pb2.StartRunRequest(fab=fab))
-        with closing(_runtime(self._address, self._authority)) as client:
-            token = _acquire(client, TaskType.SERVER_APP)
-        with closing(_runtime(self._address, self._authority, token)) as client:
+        with closing(_connect_runtime(self._address, self._authority)) as client:
+            token = _acquire_task(client, TaskType.SERVER_APP)
+        with closing(_connect_runtime(self._address, self._authority, token)) as client:
             task = client.PullTaskInput(runtime_pb2.PullTaskInputRequest())
-        TaskIdentity.task_id, TaskIdentity.run_id = task.task_id, task.run.run_id
+        TaskIdentity.task_id = task.task_id
+        TaskIdentity.run_id = task.run.run_id
         TaskIdentity.node_id = task.context.node_id
         with closing(FleetGrid(self._address, self._authority, token)) as grid:
             grid.set_run(run_from_proto(task.run))
@@ -153,25 +171,31 @@ class WarmRunner:
         self, port: int, app: ClientApp, config: dict[str, str], code: Path | None
     ) -> None:
         """If `code` is a folder, bundles are unpacked there and can be imported from."""
-        self.port, self._app, self._config, self._code = port, app, config, code
+        self.port = port
+        self._app = app
+        self._node_config = config
+        self._code_folder = code
         self._address = f"127.0.0.1:{port}"
-        self._client = _runtime(self._address)
+        self._client = _connect_runtime(self._address)
 
     def answer(self) -> Message:
         """Answer the message that the SuperNode holds, and return it."""
-        end = time.monotonic() + 10
-        while not (token := _acquire(self._client, TaskType.CLIENT_APP)):
-            if time.monotonic() > end:
+        deadline = time.monotonic() + 10
+        while not (token := _acquire_task(self._client, TaskType.CLIENT_APP)):
+            if time.monotonic() > deadline:
                 raise RuntimeError("The SuperNode holds no message.")
             time.sleep(0.05)
-        with closing(_runtime(self._address, token=token)) as client:
+        with closing(_connect_runtime(self._address, token=token)) as client:
             message, context, _, fab = pull_task_input(client)
-            if self._code:
-                folder = str(install_from_fab(fab.content, self._code, skip_prompt=True))
-                sys.path += [folder] * (folder not in sys.path)
-            own = Context(context.run_id, context.node_id, {**self._config}, context.state, {})
+            if self._code_folder:
+                folder = str(install_from_fab(fab.content, self._code_folder, skip_prompt=True))
+                if folder not in sys.path:
+                    sys.path.append(folder)
+            site_context = Context(
+                context.run_id, context.node_id, {**self._node_config}, context.state, run_config={}
+            )
             try:
-                reply = self._app(message, own)
+                reply = self._app(message, site_context)
             except ValueError:
                 reply = Message(Error(int(Refusal.UNABLE), "unknown request"), reply_to=message)
             push_message(client, reply, context)
@@ -180,23 +204,29 @@ class WarmRunner:
 
 
 @contextmanager
-def _direct() -> Iterator[None]:
-    """Flower's HTTP clients read the proxy variables when they are made, even for loopback."""
-    before = os.environ.get("no_proxy")
-    os.environ.update(no_proxy="*")
+def _without_proxies() -> Iterator[None]:
+    """Switch proxies off while a Flower HTTP client is made. It would use them even on loopback."""
+    previous = os.environ.get("no_proxy")
+    os.environ["no_proxy"] = "*"
     try:
         yield
     finally:
-        os.environ.pop("no_proxy") if before is None else os.environ.update(no_proxy=before)
+        if previous is None:
+            del os.environ["no_proxy"]
+        else:
+            os.environ["no_proxy"] = previous
 
 
-def _runtime(address: str, authority: bytes | None = None, token: str = "") -> RuntimeHttpClient:
+def _connect_runtime(
+    address: str, authority: bytes | None = None, token: str = ""
+) -> RuntimeHttpClient:
     interceptors = [RuntimeTokenHttpInterceptor(token)] if token else []
-    with _direct():
+    with _without_proxies():
         return RuntimeHttpClient.from_server_address(
             address, not authority, authority, interceptors
         )
 
 
-def _acquire(client: RuntimeHttpClient, kind: TaskType) -> str:
+def _acquire_task(client: RuntimeHttpClient, kind: TaskType) -> str:
+    """Claim a pending task of this kind, and return its token: empty if there is none."""
     return client.AcquireTask(runtime_pb2.AcquireTaskRequest(supported_task_types=[kind])).token
