@@ -1,6 +1,8 @@
 """The `fedsift` command. A user's mistake exits 2, a failed run 1."""
 
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -34,6 +36,21 @@ for command in (
     consent.approve,
 ):
     app.command()(command)
+
+
+def _print_version(requested: bool) -> None:
+    if requested:
+        print(f"fedsift {metadata.version('fedsift')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Declare the options that stand before any command."""
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -71,6 +72,12 @@ def test_a_mistake_exits_2_before_any_work(capsys, arguments, message):
     assert (status, out) == (2, "")
     assert message in err
     assert not Path("runs").exists()
+
+
+def test_version_is_the_installed_packages(capsys, monkeypatch):
+    assert cli(capsys, "--version") == (0, f"fedsift {metadata.version('fedsift')}\n", "")
+    monkeypatch.setattr(metadata, "version", {"fedsift": "7.8.9+light"}.get)
+    assert cli(capsys, "--version") == (0, "fedsift 7.8.9+light\n", "")
 
 
 def test_runs_get_new_folders_and_resume_takes_the_latest(capsys, signals):
