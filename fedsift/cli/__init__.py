@@ -2,13 +2,26 @@
 
 import sys
 from importlib import metadata
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from fedsift.cli import compare, consent, data, deploy, models, run, status
 from fedsift.common import logs
 from fedsift.errors import RunError, UserError
+
+
+class _PlainHelpCommand(TyperCommand):
+    """A command whose help has no escapes for Rich.
+
+    Whenever Rich is installed, Typer 0.20 escapes the bracket of "[required]" and "[default: 3]"
+    for it, even with `rich_markup_mode=None`, where Rich never reads the text.
+    """
+
+    def get_help(self, ctx: Any) -> str:
+        return super().get_help(ctx).replace("\\[", "[")
+
 
 app = typer.Typer(
     help="Federated learning for sites whose data differ and whose links are slow.",
@@ -35,7 +48,7 @@ for command in (
     consent.preview,
     consent.approve,
 ):
-    app.command()(command)
+    app.command(cls=_PlainHelpCommand)(command)
 
 
 def _print_version(requested: bool) -> None:

@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedsift.cli import app
 from fedsift.common import files
 from fedsift.config.settings import Settings
 from tests.support.data import write_images, write_site
@@ -78,6 +79,18 @@ def test_version_is_the_installed_packages(capsys, monkeypatch):
     assert cli(capsys, "--version") == (0, f"fedsift {metadata.version('fedsift')}\n", "")
     monkeypatch.setattr(metadata, "version", {"fedsift": "7.8.9+light"}.get)
     assert cli(capsys, "--version") == (0, "fedsift 7.8.9+light\n", "")
+
+
+def test_help_shows_brackets_without_backslashes(capsys):
+    pages = {}
+    for command in app.registered_commands:
+        name = command.callback.__name__
+        status, page, _ = cli(capsys, name, "--help")
+        assert status == 0 and "\\" not in page, name
+        pages[name] = " ".join(page.split())
+    assert "This site's data. [required]" in pages["join"]
+    assert "How many seeds. [default: 3; x>=1]" in pages["compare"]
+    assert "State and model. [default: BUNDLE/store]" in pages["join"]  # Rich would swallow this
 
 
 def test_runs_get_new_folders_and_resume_takes_the_latest(capsys, signals):
