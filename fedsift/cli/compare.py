@@ -32,6 +32,8 @@ def compare(
     from fedsift.api import runs
 
     entries = {entry: runs.entry_of(entry) for entry in strategy or USUAL_COMPARISON}
-    given = options.given(sets, resume=resume or None, data=data, rounds=rounds, seed=seed, out=out)
-    result = runs.compare(study, given, entries, seeds, link_speed)
+    cli_config = options.given(
+        sets, resume=resume or None, data=data, rounds=rounds, seed=seed, out=out
+    )
+    result = runs.compare(study, cli_config, entries, seeds, link_speed)
     print(f"\n{result}")

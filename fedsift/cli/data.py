@@ -84,8 +84,8 @@ def init(
         )
     source = data if data == "watch" else str(Path(data).expanduser().resolve())
     out = folder.resolve() / "out"
-    given = options.given(sets, data=source, strategy=strategy, out=out)
-    config: Config = open_study(None, given).config | given
+    cli_config = options.given(sets, data=source, strategy=strategy, out=out)
+    config: Config = open_study(None, cli_config).config | cli_config
     sys.path.append(str(folder.absolute()))
     chosen = configure(config)
     sites, problems = open_federation(chosen.settings).check()
@@ -104,7 +104,7 @@ def init(
         sections[f"{name}."] = cls.Options
         inherited_keys.update(key for key, _ in cls.inherited())
     # An inherited option stands once, under its parent's name, since its own key would hide that.
-    settings = settings_text(values | inferred, sections, omit=inherited_keys - set(given))
+    settings = settings_text(values | inferred, sections, omit=inherited_keys - set(cli_config))
     if not any(folder.glob("*.py")):  # Flower refuses a `fab-include` that matches nothing
         files.write(folder / "custom.py", _CUSTOM_PY)
     project = project_text(folder.resolve().name, settings, (SERVER_APP, CLIENT_APP), ["/*.py"])
