@@ -35,7 +35,7 @@ class _Call(nn.Module):
 def image_embedder(model: Model, shape: Shape, pixels: Callable[[int], Value]) -> Value:
     """In 32 bits, whatever the run's precision was. `pixels` gives the images at a side."""
     name = model.reading.embedders["image"]
-    embedder = Pretrained("image", name, reduce=False, legacy=model.reading.legacy)
+    embedder = Pretrained("image", name, reduce=False, rules=model.reading.rules)
     check_identity(embedder, shape, model.reading)
     loaded = embedder.loaded
     side = loaded.preprocessing["side"]

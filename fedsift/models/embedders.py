@@ -86,15 +86,15 @@ def check_identity(embedder: Embedder, shape: Shape, reading: Reading) -> None:
 def _embedder(shape: Shape, reading: Reading) -> Embedder:
     if shape.kind == "signal":
         return _bank(len(shape.channels))
-    return _pretrained(shape.kind, reading.embedders[shape.kind], reading.precision, reading.legacy)
+    return _pretrained(shape.kind, reading.embedders[shape.kind], reading.precision, reading.rules)
 
 
 _bank = cache(Bank)
 
 
 @cache
-def _pretrained(kind: Kind, name: str, precision: str, legacy: bool) -> Embedder:
+def _pretrained(kind: Kind, name: str, precision: str, rules: int) -> Embedder:
     require("torch", f"Embedding {kind} data")
     from fedsift.models.pretrained import Pretrained
 
-    return Pretrained(kind, name, precision == "auto", legacy)
+    return Pretrained(kind, name, precision == "auto", rules)

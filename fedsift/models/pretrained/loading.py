@@ -15,6 +15,8 @@ from fedsift.errors import UserError
 
 
 class Loaded(NamedTuple):
+    """A model, and how to prepare its input."""
+
     module: nn.Module
     preprocessing: dict[str, Any]
     forward: Callable[[Any], Tensor]
@@ -25,34 +27,32 @@ class Loaded(NamedTuple):
     """From texts to their tokens."""
 
 
-def identity(loaded: Loaded, legacy: bool) -> str:
-    """Of the preprocessing, and of the weights' values without their names or their order.
+def identity(loaded: Loaded) -> str:
+    """Digest the preprocessing, and the weights' values without their names or their order.
 
     transformers renames, reorders and fuses weights from one version to the next, and draws those
     that a checkpoint lacks in its own way. So for its models the digest is of the files' tensors.
     """
+    tensors = _saved_tensors(loaded.files) if loaded.files else loaded.module.state_dict().values()
+    weights = (tensor for tensor in tensors if tensor.is_floating_point())
+    weight_digests = sorted(hashlib.sha256(as_float32(weight)).digest() for weight in weights)
     digest = hashlib.sha256(json.dumps(loaded.preprocessing, sort_keys=True).encode())
-    if legacy:
-        for tensor in loaded.module.state_dict().values():
-            digest.update(_values(tensor))
-    else:
-        tensors = _saved(loaded.files) if loaded.files else loaded.module.state_dict().values()
-        each = [hashlib.sha256(_values(t)).digest() for t in tensors if t.is_floating_point()]
-        digest.update(b"".join([b"by value", *sorted(each)]))
+    digest.update(b"".join([b"by value", *weight_digests]))
     return digest.hexdigest()[:16]
 
 
-def _values(tensor: Tensor) -> Any:
+def as_float32(tensor: Tensor) -> Any:
     return tensor.detach().float().cpu().contiguous().numpy()
 
 
-def _saved(files: tuple[Path, ...]) -> Iterator[Tensor]:
+def _saved_tensors(files: tuple[Path, ...]) -> Iterator[Tensor]:
     for path in files:
         with safe_open(path, "pt") as file:
             yield from map(file.get_tensor, file.keys())
 
 
 def from_factory(reference: str) -> nn.Module:
+    """Call the user's `module:function`, which must make a torch module."""
     module = resolve(reference)()
     if not isinstance(module, nn.Module):
         raise UserError(f"'{reference}' must return a torch.nn.Module.")
@@ -60,27 +60,36 @@ def from_factory(reference: str) -> nn.Module:
 
 
 def from_transformers(name: str) -> tuple[Any, tuple[Path, ...]]:
-    """The model, and the files that it came from."""
+    """Load a Hugging Face model from safetensors, and list the files of its weights."""
     from transformers import AutoModel, logging
 
     logging.disable_progress_bar()
     safely = {"use_safetensors": True, "trust_remote_code": False, "use_kernels": False}
     model = cached_first(AutoModel.from_pretrained, name, dtype=torch.float32, **safely)
-    if single := file_of(name, "model.safetensors"):
-        return model, (single,)
-    shards = set(config_of(name, "model.safetensors.index.json").get("weight_map", {}).values())
-    return model, tuple(filter(None, (file_of(name, shard) for shard in shards)))
+    if file := file_of(name, "model.safetensors"):
+        return model, (file,)
+    weight_map = config_of(name, "model.safetensors.index.json").get("weight_map", {})
+    shards = [file_of(name, shard) for shard in set(weight_map.values())]
+    return model, tuple(filter(None, shards))
+
+
+def encoder_of(model: Any) -> Any:
+    return model.get_encoder() if model.config.is_encoder_decoder else model
 
 
 def file_of(name: str, file: str) -> Path | None:
-    """None if the model has no such file. The hub's cache remembers that too."""
+    """Find or download one of a model's files. None if it has no such file."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError
 
     if Path(name).is_dir():
-        return path if (path := Path(name, file)).is_file() else None
-    if (cached := try_to_load_from_cache(name, file)) is not None:
-        return Path(cached) if isinstance(cached, str) else None
+        path = Path(name, file)
+        return path if path.is_file() else None
+    cached = try_to_load_from_cache(name, file)
+    if isinstance(cached, str):
+        return Path(cached)
+    if cached is not None:  # the hub's cache remembers that the file does not exist
+        return None
     try:
         return Path(hf_hub_download(name, file))
     except EntryNotFoundError:
@@ -88,12 +97,13 @@ def file_of(name: str, file: str) -> Path | None:
 
 
 def config_of(name: str, file: str) -> Any:
+    """Read one of a model's JSON files. Empty if it has no such file."""
     path = file_of(name, file)
     return json.loads(path.read_text(encoding="utf-8")) if path else {}
 
 
 def cached_first(load: Callable[..., Any], name: str, **options: Any) -> Any:
-    """Touch the network only for a model that is not on disk yet."""
+    """Call `load` offline, and use the network only if the model is not on disk yet."""
     try:
         return load(name, local_files_only=True, **options)
     except OSError:

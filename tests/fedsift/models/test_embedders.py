@@ -18,6 +18,7 @@ from fedsift.data.samples import Media
 from fedsift.errors import UserError
 from fedsift.models.precision import Int8Linear
 from fedsift.models.pretrained import Pretrained
+from fedsift.values import RULES
 from tests.support.data import picture
 from tests.support.pretrained import SMALL, bert, vit, whisper
 
@@ -35,12 +36,12 @@ def pixels(scan, mean=0.5, std=0.5):
     return (torch.tensor(np.array(Image.open(scan.path))).permute(2, 0, 1)[None] / 255 - mean) / std
 
 
-def embedded(kind, name, *samples):
-    return Pretrained(kind, str(name), reduce=False).embed(samples)
+def embedded(kind, name, *samples, rules=RULES):
+    return Pretrained(kind, str(name), reduce=False, rules=rules).embed(samples)
 
 
-def starts_with(found, expected):
-    return found[0, : expected.shape[1]] == pytest.approx(expected[0].detach().numpy(), abs=1e-3)
+def starts_with(vectors, expected):
+    return vectors[0, : expected.shape[1]] == pytest.approx(expected[0].detach().numpy(), abs=1e-3)
 
 
 def saved(model, folder, **processing):
@@ -57,22 +58,24 @@ def test_a_model_is_pooled_in_its_own_way(tmp_path, scan, family, sizes):
     model = getattr(transformers, f"{family}Model")(
         getattr(transformers, f"{family}Config")(**sizes)
     )
-    found = embedded("image", saved(model, tmp_path / "model"), scan)
-    assert starts_with(found, model(pixels(scan)).pooler_output)
+    vectors = embedded("image", saved(model, tmp_path / "model"), scan)
+    assert starts_with(vectors, model(pixels(scan)).pooler_output)
+    format_1 = embedded("image", tmp_path / "model", scan, rules=0)
+    assert starts_with(format_1, model(pixels(scan)).last_hidden_state[:, 0])
 
 
 def test_a_masked_autoencoder_sees_the_whole_image(tmp_path, scan):
     model = transformers.ViTMAEModel(transformers.ViTMAEConfig(**PATCHES))
-    found = embedded("image", saved(model, tmp_path / "model"), scan, scan)
+    vectors = embedded("image", saved(model, tmp_path / "model"), scan, scan)
     model.config.mask_ratio = 0.0
-    assert (found[0] == found[1]).all()
-    assert starts_with(found, model(pixels(scan)).last_hidden_state[:, 0])
+    assert (vectors[0] == vectors[1]).all()
+    assert starts_with(vectors, model(pixels(scan)).last_hidden_state[:, 0])
 
 
 def test_a_processor_that_does_not_normalise_is_obeyed(tmp_path, scan):
     model = transformers.ViTModel(transformers.ViTConfig(**PATCHES))
-    found = embedded("image", saved(model, tmp_path / "model", do_normalize=False), scan)
-    assert starts_with(found, model(pixels(scan, 0, 1)).last_hidden_state[:, 0])
+    vectors = embedded("image", saved(model, tmp_path / "model", do_normalize=False), scan)
+    assert starts_with(vectors, model(pixels(scan, 0, 1)).last_hidden_state[:, 0])
 
 
 def test_an_identity_does_not_depend_on_how_the_library_lays_a_model_out(tmp_path, monkeypatch):
@@ -122,8 +125,8 @@ def described():
 
 
 def test_a_factorys_own_preprocessing_is_used(scan):
-    found = embedded("image", f"{__name__}:described", scan)
-    assert starts_with(found, pixels(scan, 0.1, 2).flatten(1))
+    vectors = embedded("image", f"{__name__}:described", scan)
+    assert starts_with(vectors, pixels(scan, 0.1, 2).flatten(1))
 
 
 def test_a_sentence_model_has_its_own_pooling_and_length(tmp_path):
@@ -134,12 +137,13 @@ def test_a_sentence_model_has_its_own_pooling_and_length(tmp_path):
     steps = {"Transformer": "", "Pooling": "pool", "Normalize": "unit"}
     (tmp_path / "pool").mkdir()
     for name, content in {
-        "modules.json": [{"type": f"models.{kind}", "path": at} for kind, at in steps.items()],
+        "modules.json": [{"type": f"models.{kind}", "path": path} for kind, path in steps.items()],
         "sentence_bert_config.json": {"max_seq_length": 4},
         "pool/config.json": {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False},
     }.items():
         (tmp_path / name).write_text(json.dumps(content))
     assert starts_with(embedded("text", folder, text, "run"), nn.functional.normalize(cut[:, 0]))
+    assert starts_with(embedded("text", folder, text, "run", rules=0), whole.mean(1))
 
 
 @pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="this CPU has no 8-bit instructions")
@@ -154,12 +158,12 @@ def test_in_eight_bits_a_text_does_not_depend_on_its_neighbours():
 
 
 def test_whisper_works_on_a_sound_and_not_on_its_padding(tmp_path):
-    short, padded = (Pretrained("audio", whisper(tmp_path), False, old) for old in (False, True))
+    short, padded = (Pretrained("audio", whisper(tmp_path), False, rules) for rules in (RULES, 0))
     padded.loaded.module.load_state_dict(short.loaded.module.state_dict())
     frames = []
     short.loaded.module.conv1.register_forward_hook(lambda _, x, __: frames.append(x[0].shape[-1]))
     for seconds in (0.2, 1):
         soundfile.write("tone.wav", np.sin(np.arange(16_000 * seconds) * 0.3), 16_000)
-        found = short.embed([Media(tmp_path / "tone.wav")])
+        vectors = short.embed([Media(tmp_path / "tone.wav")])
     assert frames == [70, 100]
-    assert found == pytest.approx(padded.embed([Media(tmp_path / "tone.wav")]), abs=1e-4)
+    assert vectors == pytest.approx(padded.embed([Media(tmp_path / "tone.wav")]), abs=1e-4)
