@@ -15,14 +15,16 @@ class Classifier(nn.Module):
 
     def __init__(self, body: nn.Module, width: int, last: nn.Module) -> None:
         super().__init__()
-        self.body, self.width, self.last = body, width, last
+        self.body = body
+        self.width = width
+        self.last = last
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.last(self.body(inputs))
 
 
 def classifier(name: str, shape: tuple[int, ...], classes: int) -> Classifier:
-    """A network for inputs of shape (channels, time), (channels, side, side) or (features,)."""
+    """Build a network for inputs of shape (channels, time), (channels, side, side) or (width,)."""
     if is_reference(name):
         module = resolve(name)(shape, classes)
         if not isinstance(module, nn.Module):
@@ -49,10 +51,11 @@ def classifier(name: str, shape: tuple[int, ...], classes: int) -> Classifier:
 
 
 class _CNN(nn.Module):
-    """About 14,000 weights. It normalises no sample on its own, since a level carries meaning.
+    """A convolutional network for signals, of about 14,000 weights.
 
-    Each convolution is a linear layer on gathered windows. At this size, that trains much faster
-    than `Conv1d`, or than unfolding the signal itself.
+    It normalises no sample on its own, since a level carries meaning. Each convolution is a linear
+    layer on gathered windows. At this size, that trains much faster than `Conv1d`, or than
+    unfolding the signal itself.
     """
 
     LAYERS = ((32, 8, 4), (48, 3, 2), (48, 3, 2))
@@ -60,7 +63,8 @@ class _CNN(nn.Module):
 
     def __init__(self, channels: int, batch_norm: bool) -> None:
         super().__init__()
-        self.layers, self.norms = nn.ModuleList(), nn.ModuleList()
+        self.layers = nn.ModuleList()
+        self.norms = nn.ModuleList()
         for width, taps, _ in self.LAYERS:
             layer = nn.Linear(channels * taps, width)
             nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
@@ -70,9 +74,8 @@ class _CNN(nn.Module):
 
     def forward(self, signals: Tensor) -> Tensor:
         steps = signals.transpose(1, 2)
-        for layer, norm, (_, taps, stride) in zip(
-            self.layers, self.norms, self.LAYERS, strict=True
-        ):
+        stages = zip(self.layers, self.norms, self.LAYERS, strict=True)
+        for layer, norm, (_, taps, stride) in stages:
             if steps.shape[1] < taps:
                 steps = nn.functional.pad(steps, (0, 0, 0, taps - steps.shape[1]))
             windows = torch.arange(steps.shape[1], device=steps.device).unfold(0, taps, stride)
@@ -83,6 +86,8 @@ class _CNN(nn.Module):
 
 
 class _LastState(nn.Module):
+    """An LSTM whose features are its output at the last time step."""
+
     def __init__(self, channels: int, units: int) -> None:
         super().__init__()
         self.lstm = nn.LSTM(channels, units, batch_first=True)
@@ -103,7 +108,7 @@ class _Residual(nn.Module):
 def _resnet9(channels: int) -> nn.Module:
     def block(inputs: int, outputs: int, pool: bool = False) -> nn.Module:
         convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
-        pooling = [nn.MaxPool2d(2)] * pool
+        pooling = [nn.MaxPool2d(2)] if pool else []
         return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(), *pooling)
 
     return nn.Sequential(
@@ -125,9 +130,10 @@ class Joint(nn.Module):
         super().__init__()
         self.branches = nn.ModuleList(branches)
         self._readers = [branch if decisions else branch.body for branch in branches]
-        self.last = nn.Linear(sum(classes if decisions else b.width for b in branches), classes)
+        widths = [classes if decisions else branch.width for branch in branches]
+        self.last = nn.Linear(sum(widths), classes)
 
     def forward(self, inputs: Sequence[Tensor], present: Tensor) -> Tensor:
-        each = zip(self._readers, inputs, present.T, strict=True)
-        outputs = [read(batch) * has[:, None] for read, batch, has in each]
+        modalities = zip(self._readers, inputs, present.T, strict=True)
+        outputs = [read(batch) * mask[:, None] for read, batch, mask in modalities]
         return self.last(torch.cat(outputs, 1))

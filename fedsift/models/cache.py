@@ -18,6 +18,8 @@ _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 class Cache:
+    """Vectors by key in an SQLite file. Use it in a `with` block."""
+
     def __enter__(self) -> Self:
         base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         folder = Path(os.environ.get("FEDSIFT_CACHE") or base / "fedsift")
@@ -31,11 +33,13 @@ class Cache:
             self._database.close()
 
     def get(self, key: bytes, width: int) -> Array | None:
-        for (found,) in self._run("SELECT vector FROM embeddings WHERE key = ?", key):
-            whole = isinstance(found, bytes) and len(found) == 4 * width
-            if whole and np.isfinite(vector := np.frombuffer(found, "<f4")).all():
-                return vector
-        return None
+        """Look up a vector. A damaged entry counts as absent."""
+        rows = self._run("SELECT vector FROM embeddings WHERE key = ?", key)
+        blob = rows[0][0] if rows else None
+        if not isinstance(blob, bytes) or len(blob) != 4 * width:
+            return None
+        vector = np.frombuffer(blob, "<f4")
+        return vector if np.isfinite(vector).all() else None
 
     def put(self, vectors: Mapping[bytes, Array]) -> None:
         for key, vector in vectors.items():
@@ -43,16 +47,14 @@ class Cache:
         self._commit()
 
     def trim(self, in_use: int) -> None:
-        """The file keeps its size, and reuses the room."""
-        pages, free, size = (
-            self._run(f"PRAGMA {name}")[0][0]
-            for name in ("page_count", "freelist_count", "page_size")
-        )
-        used, most = (pages - free) * size, max(MOST_BYTES, 4 * in_use)
-        if used > most:
-            count = self._run("SELECT count(*) FROM embeddings")[0][0]
+        """Drop the oldest entries if the cache is too big. The file reuses their room."""
+        pages = self._scalar("PRAGMA page_count") - self._scalar("PRAGMA freelist_count")
+        used = pages * self._scalar("PRAGMA page_size")
+        limit = max(MOST_BYTES, 4 * in_use)
+        if used > limit:
+            count = self._scalar("SELECT count(*) FROM embeddings")
             oldest = "SELECT rowid FROM embeddings ORDER BY rowid LIMIT ?"
-            surplus = round(count * (1 - 0.75 * most / used))
+            surplus = round(count * (1 - 0.75 * limit / used))
             self._run(f"DELETE FROM embeddings WHERE rowid IN ({oldest})", surplus)
             self._commit()
 
@@ -60,7 +62,11 @@ class Cache:
         if self._database and self._database.in_transaction:
             self._run("COMMIT")
 
+    def _scalar(self, statement: str) -> int:
+        return self._run(statement)[0][0]
+
     def _run(self, statement: str, *values: object) -> list[Any]:
+        """Execute a statement. If the file is damaged, start a new one and try again."""
         try:
             if self._database is None:
                 self._database = sqlite3.connect(self._path, timeout=60)

@@ -35,8 +35,10 @@ def reduce_precision(module: nn.Module, by_row: bool = False) -> torch.dtype | N
 
 
 class Int8Linear(nn.Module):
-    """A linear layer on 8-bit integers. One scale serves a whole input, so that must be one sample,
-    unless each row gets its own.
+    """A linear layer on 8-bit integers.
+
+    One scale serves a whole input, so an input must be one sample. With `by_row`, each row has its
+    own scale.
 
     Transformers have a few channels that are always huge. The first input, a fixed probe, finds
     them, and part of their size moves into the weights (SmoothQuant, arXiv:2211.10438).
@@ -44,7 +46,9 @@ class Int8Linear(nn.Module):
 
     def __init__(self, linear: nn.Linear, by_row: bool = False) -> None:
         super().__init__()
-        self.weight, self.bias, self._by_row = linear.weight, linear.bias, by_row
+        self.weight = linear.weight
+        self.bias = linear.bias
+        self._by_row = by_row
         self._packed: Tensor | None = None
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -55,8 +59,10 @@ class Int8Linear(nn.Module):
         rows = rows * self._smoothing
         if self._by_row:
             scales = rows.abs().amax(1, keepdim=True).clamp_min_(1e-9) / 127
-            outputs = self._product(rows.div_(scales).add_(128.5), 1.0, 128, None).mul_(scales)
-            outputs = outputs if self.bias is None else outputs.add_(self.bias)
+            levels = rows.div_(scales).add_(128.5)
+            outputs = self._product(levels, 1.0, 128, None).mul_(scales)
+            if self.bias is not None:
+                outputs.add_(self.bias)
             return outputs.view(*inputs.shape[:-1], -1)
         low, high = (float(bound) for bound in rows.aminmax())
         scale = max(max(high, 0) - min(low, 0), 1e-9) / 254
@@ -65,17 +71,18 @@ class Int8Linear(nn.Module):
         return self._product(levels, scale, zero, self.bias).view(*inputs.shape[:-1], -1)
 
     def _product(self, levels: Tensor, scale: float, zero: int, bias: Tensor | None) -> Tensor:
-        """`levels` have a half added, which turns truncation into rounding."""
+        """Multiply by the weights. `levels` have a half added, so that truncation rounds them."""
         return torch.ops.onednn.qlinear_pointwise(
             levels.short().byte(), scale, zero, self._packed, self._scales, self._zeros,
             bias, 1.0, 0, torch.float32, "none", [], "",
         )  # fmt: skip
 
     def _calibrate(self, rows: Tensor) -> None:
-        seen = rows.abs().amax(0)
+        """Choose each channel's smoothing from the probe's rows, and quantise the weights."""
+        peaks = rows.abs().amax(0)
         # A channel that the probe left quiet may not stay so.
-        seen = seen.clamp_min(seen.median() + 1e-9)
-        self._smoothing = (self.weight.abs().amax(0).clamp_min(1e-9) / seen).sqrt()
+        peaks = peaks.clamp_min(peaks.median() + 1e-9)
+        self._smoothing = (self.weight.abs().amax(0).clamp_min(1e-9) / peaks).sqrt()
         weight = self.weight / self._smoothing
         # Without VNNI, pairs of products are summed in 16 bits, which 255 * 127 * 2 would overflow.
         largest = 127 if torch.cpu._is_vnni_supported() else 64
