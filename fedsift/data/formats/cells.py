@@ -17,14 +17,16 @@ MISSING = {
     *("#n/a", "#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"),
 }
 NO_NUMBER = MISSING | {"none"}
-"""Among words, 'none' is a category like any other."""
+"""What is missing in a column of numbers. Among words, 'none' is a category like any other."""
 
 _NUMERIC = re.compile(
     r"[-+−(<>≤≥=~'$€£ ]*\.?\d[\d.,'’ \u00a0\u202f]*(?:e[-+]?\d+)?[-%)$€£ ]*", re.IGNORECASE
 )
 BOUND = re.compile(r"^(?:[<>]=?|[≤≥])\s*(?=[-+−.\d])")
 _MEASURE = re.compile(r"^([$€£]?) ?((?:[<>]=? ?)?-?\d[\d.,]*)( ?[%$€£°a-zA-Zµμ]\D{0,9}2?|)$")
+"""A currency before a number, the number, and a unit after it."""
 _GROUPED = r"[-+]?[1-9]\d{0,2}(?:%s\d{3})+"
+"""A whole number with thousands separators. `%s` is the separator."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,13 @@ class Words:
 
     @classmethod
     def joined(cls, parts: Sequence["Words"]) -> "Words":
+        """Concatenate the parts' rows."""
         if len(parts) == 1:
             return parts[0]
         merged = cls.of([text for part in parts for text in part.texts])
         starts = np.cumsum([0, *(len(part.texts) for part in parts)])
-        codes = [merged.codes[at + part.codes] for at, part in zip(starts, parts, strict=False)]
+        pairs = zip(starts, parts, strict=False)
+        codes = [merged.codes[start + part.codes] for start, part in pairs]
         return cls(merged.texts, np.concatenate([np.zeros(0, "i4"), *codes]))
 
     def __getitem__(self, row: int) -> str:
@@ -58,15 +62,18 @@ class Words:
     @cached_property
     def filled(self) -> list[str]:
         """The distinct texts, but for the empty one."""
-        return [*filter(None, self.texts)]
+        return list(filter(None, self.texts))
 
     @cached_property
     def present(self) -> Array:
-        """The rows whose cell is not empty."""
-        return np.asarray(self.codes != (self.texts.index("") if "" in self.texts else -1))
+        """For each row, whether its cell is not empty."""
+        empty = self.texts.index("") if "" in self.texts else -1
+        return np.asarray(self.codes != empty)
 
     def map(self, change: Callable[[str], str]) -> "Words":
-        if (changed := [*map(change, self.texts)]) == self.texts:
+        """Change each text, and merge those that become equal."""
+        changed = list(map(change, self.texts))
+        if changed == self.texts:
             return self
         merged = Words.of(changed)
         return Words(merged.texts, merged.codes[self.codes])
@@ -76,6 +83,7 @@ class Words:
         return Words([self.texts[code] for code in used.tolist()], codes.astype("i4"))
 
     def where(self, test: Callable[[str], object]) -> Array:
+        """For each row, whether its text passes the test."""
         return np.array([bool(test(text)) for text in self.texts], bool)[self.codes]
 
     def spread(self, values: Sequence[Any]) -> list[Any]:
@@ -87,15 +95,18 @@ class Words:
 
     def mostly(self, test: Callable[[str], object], skip: Iterable[str] = MISSING) -> bool:
         """Whether half of the cells pass, going by the first few hundred texts."""
-        skipped, passed, seen = set(skip), 0, 0
+        skipped = set(skip)
+        passed = seen = 0
         for text, count in zip(self.texts[:300], self.counts[:300].tolist(), strict=True):
             if text.casefold() not in skipped:
-                passed, seen = passed + count * bool(test(text)), seen + count
+                seen += count
+                if test(text):
+                    passed += count
         return 2 * passed >= seen
 
 
 def is_number(text: str) -> bool:
-    """Whether it is meant as a number, well spelled or not."""
+    """Whether a text is meant as a number, well spelled or not."""
     return bool(_NUMERIC.fullmatch(text))
 
 
@@ -106,10 +117,13 @@ def has_point_groups(texts: Iterable[str]) -> bool:
 
 
 def without_unit(words: Words, skip: set[str]) -> Words:
-    """Bare numbers, if all cells have one unit or currency, as in '78 kg'. Else the same cells."""
+    """Strip the unit or currency, as in '78 kg', if all cells outside `skip` have the same one."""
     units = set()
-    for text in (text for text in words.texts if text.casefold() not in skip):
-        if not (match := _MEASURE.fullmatch(text)):
+    for text in words.texts:
+        if text.casefold() in skip:
+            continue
+        match = _MEASURE.fullmatch(text)
+        if not match:
             return words
         units.add((match[1], match[3].strip().casefold()))
     if len(units) != 1 or units == {("", "")}:
@@ -122,19 +136,24 @@ class UnclearMarkError(ValueError):
 
 
 def numbers(texts: Sequence[str], comma_is_usual: bool) -> Array:
-    """One column's distinct texts as float64, with NaN for any that is no number."""
+    """Parse one column's distinct texts as float64, with NaN for any that is no number."""
     values = np.array(pd.to_numeric(np.asarray(texts, object), errors="coerce"), "f8")
-    odd = {at: _plain(texts[at]) for at in np.flatnonzero(np.isnan(values)).tolist()}
-    odd = {at: text for at, text in odd.items() if is_number(text)}
-    if any("," in text for text in odd.values()):
-        odd |= {at: text for at, text in enumerate(texts) if "." in text and at not in odd}
-        mark, thousands = _marks(odd, comma_is_usual)
-        odd = {at: text.replace(thousands, "").replace(mark, ".") for at, text in odd.items()}
-    values[list(odd)] = pd.to_numeric(np.array(list(odd.values()), object), errors="coerce")
+    failed = np.flatnonzero(np.isnan(values)).tolist()
+    retry = {index: _simplified(texts[index]) for index in failed}
+    retry = {index: text for index, text in retry.items() if is_number(text)}
+    if any("," in text for text in retry.values()):
+        for index, text in enumerate(texts):
+            if "." in text:  # beside commas, it may mark thousands
+                retry.setdefault(index, text)
+        decimal, thousands = _marks(retry, comma_is_usual)
+        for index, text in retry.items():
+            retry[index] = text.replace(thousands, "").replace(decimal, ".")
+    values[list(retry)] = pd.to_numeric(np.array(list(retry.values()), object), errors="coerce")
     return values
 
 
-def _plain(text: str) -> str:
+def _simplified(text: str) -> str:
+    """Drop a bound's sign and the gaps between thousands. Write (5) and 5- as -5."""
     text = BOUND.sub("", unicodedata.normalize("NFKC", text)).replace("−", "-")
     text = re.sub(r"(?<=\d)[ '’](?=\d{3}(?!\d))", "", text)
     return re.sub(r"^\((\d[\d.,]*)\)$|^(\d[\d.,]*)-$", r"-\1\2", text)
@@ -142,17 +161,21 @@ def _plain(text: str) -> str:
 
 def _marks(texts: dict[int, str], comma_is_usual: bool) -> tuple[str, str]:
     """The decimal mark and the thousands separator, if the column as a whole settles them."""
-    marked = {at: text for at, text in texts.items() if is_number(text) and "," in text}
-    first = next(iter(marked))
-    if both := next((t for t in marked.values() if "." in t or t.count(",") > 1), None):
-        mark, thousands = ",." if "." in both and both.rfind(",") > both.rfind(".") else ".,"
-        whole = re.compile(_GROUPED % re.escape(thousands) + f"({re.escape(mark)}\\d*)?")
-        for at, text in texts.items():
-            if thousands in text and is_number(text) and not whole.fullmatch(text):
-                raise UnclearMarkError(at)
-        return mark, thousands
-    grouped = all(re.fullmatch(_GROUPED % ",", text) for text in marked.values())
-    points = any("." in text and is_number(text) for text in texts.values())
-    if points or (grouped and not comma_is_usual):
-        raise UnclearMarkError(first)
+    numeric = {index: text for index, text in texts.items() if is_number(text)}
+    with_comma = {index: text for index, text in numeric.items() if "," in text}
+    decisive = next(
+        (text for text in with_comma.values() if "." in text or text.count(",") > 1), ""
+    )
+    if decisive:
+        comma_is_last = "." in decisive and decisive.rfind(",") > decisive.rfind(".")
+        decimal, thousands = (",", ".") if comma_is_last else (".", ",")
+        well_formed = re.compile(_GROUPED % re.escape(thousands) + f"({re.escape(decimal)}\\d*)?")
+        for index, text in numeric.items():
+            if thousands in text and not well_formed.fullmatch(text):
+                raise UnclearMarkError(index)
+        return decimal, thousands
+    may_be_thousands = all(re.fullmatch(_GROUPED % ",", text) for text in with_comma.values())
+    has_points = any("." in text for text in numeric.values())
+    if has_points or (may_be_thousands and not comma_is_usual):
+        raise UnclearMarkError(next(iter(with_comma)))
     return ",", "."

@@ -29,13 +29,14 @@ SEPARATORS = ",;\t|"
 _GAPS = sorted(
     {spell(text) for text in NO_NUMBER for spell in (str, str.upper, str.title)} | {"NaN"}
 )
+"""The spellings that pandas is to read as NaN in a column of numbers."""
 
 Row = tuple[int, list[str]]
-"""Its number, as a spreadsheet shows it, and its stripped cells."""
+"""A row's number, as a spreadsheet shows it, and its stripped cells."""
 
 
 class Text(NamedTuple):
-    """What stands for a file's content."""
+    """CSV text in memory, which is read in place of a file."""
 
     content: str
     separators: str = ","
@@ -45,6 +46,8 @@ class Text(NamedTuple):
 
 @dataclass(frozen=True)
 class Grid:
+    """A CSV file whose separator and header are known. Its columns are loaded on demand."""
+
     path: Path
     open: Callable[[], TextIO]
     separator: str
@@ -61,37 +64,47 @@ class Grid:
     def load(
         self, first: int, width: int, words: Collection[int], numbers: Collection[int], dtype: str
     ) -> tuple[dict[int, Words], dict[int, Array]]:
-        """Columns by position, from row `first` on. Of `numbers`, those that hold nothing else."""
-        texts, values, spoiled = defaultdict(list), defaultdict(list), set()
-        count = 0
+        """Load the columns at these positions, as words or as numbers, from row `first` on.
+
+        A column in `numbers` that holds anything else is left out.
+        """
+        text_parts = defaultdict(list)
+        number_parts = defaultdict(list)
+        not_numbers = set()
+        rows = 0
         for chunk in self._chunks(first, width, words, numbers):
-            if (count := count + len(chunk)) > 10 * limits.SAMPLES:
+            rows += len(chunk)
+            if rows > 10 * limits.SAMPLES:
                 raise UserError(f"{self.path} has over {10 * limits.SAMPLES:,} rows. Split it.")
             for position, column in chunk.items():
                 if position in words:
-                    texts[position].append(Words.of(column.to_numpy()))
+                    text_parts[position].append(Words.of(column.to_numpy()))
                 elif column.dtype.kind in "fi":
                     with np.errstate(over="ignore"):
-                        values[position].append(np.array(column, dtype))
+                        number_parts[position].append(np.array(column, dtype))
                 else:
-                    spoiled.add(position)
-        return (
-            {at: Words.joined(texts.pop(at, [])).map(str.strip) for at in words},
-            {
-                at: np.concatenate([np.zeros(0, dtype), *values.pop(at, [])])
-                for at in numbers
-                if at not in spoiled
-            },
-        )
+                    not_numbers.add(position)
+        # Popping frees a column's parts as soon as they are joined.
+        texts = {
+            position: Words.joined(text_parts.pop(position, [])).map(str.strip)
+            for position in words
+        }
+        values = {
+            position: np.concatenate([np.zeros(0, dtype), *number_parts.pop(position, [])])
+            for position in numbers
+            if position not in not_numbers
+        }
+        return texts, values
 
     def _chunks(
         self, first: int, width: int, words: Collection[int], numbers: Collection[int]
     ) -> Iterator[Any]:
+        header = self.separator.join(map(str, range(width))) + "\n"
         try:
             with self.open() as file:
-                list(islice(_records(file, self.separator), first - 1))
+                list(islice(_records(file, self.separator), first - 1))  # skip to row `first`
                 yield from pd.read_csv(
-                    _Headed(self.separator.join(map(str, range(width))) + "\n", file),
+                    _WithHeader(header, file),
                     sep=self.separator,
                     decimal="," if self.decimal_commas else ".",
                     header=0,
@@ -116,19 +129,22 @@ class Grid:
             ) from None
 
 
-class _Headed(io.TextIOBase):
+class _WithHeader(io.TextIOBase):
     """A file behind a header of our own, which may be wider than any of its rows."""
 
     def __init__(self, header: str, file: TextIO) -> None:
-        self._header, self._file = header, file
+        self._header = header
+        self._file = file
 
     def read(self, size: int | None = -1) -> str:
-        header, self._header = self._header, ""
-        return header or self._file.read(size or -1).replace("\0", " ")  # fixed-width padding
+        if self._header:
+            header, self._header = self._header, ""
+            return header
+        return self._file.read(size or -1).replace("\0", " ")  # fixed-width padding
 
 
 def open_grid(path: Path, labels: Collection[str], text: Text | None = None) -> Grid:
-    """`labels` are the names that the label's column may have. `text` stands for the file's."""
+    """Open a file, or `text` in its place. `labels` are the names the label's column may have."""
     if text is None and path.suffix.lower() == ".xlsx":
         text = Text(_worksheet(path, labels))
     if text is None and path.stat().st_size > limits.SHEET_BYTES:
@@ -148,28 +164,42 @@ def open_grid(path: Path, labels: Collection[str], text: Text | None = None) -> 
 def _find_header(
     path: Path, opener: Callable[[], TextIO], labels: Collection[str], separators: str
 ) -> Grid:
-    """The header is the row that names the label, or else the first that is as wide as the table.
+    """Try each separator, and keep the one that gives the best header.
 
-    A row that still holds another separator after splitting was split by the wrong one.
+    The best names the label; then, has no other separator left in its cells; then, is widest.
     """
     with opener() as file:
-        start, choices = file.read(2**16), []
-    for separator in [each for each in separators if each in start] or ",":
+        start = file.read(2**16)
+    occurring = [separator for separator in separators if separator in start]
+    ranked = []
+    for separator in occurring or [","]:
         with opener() as file:
-            filled = ((at, row) for at, row in enumerate(_records(file, separator), 1) if any(row))
-            rows = list(islice(filled, 50))
+            records = enumerate(_records(file, separator), 1)
+            rows = list(islice(((number, cells) for number, cells in records if any(cells)), 50))
         if not rows:
             return Grid(path, opener, separator, [])
-        # pandas leaves the first cell of its header empty.
-        widths = [sum(map(bool, row[1:])) + 1 for _, row in rows]
-        usual = Counter(widths).most_common(1)[0][0]
-        named = [i for i, (_, row) in enumerate(rows) if _names_any(row, labels)]
-        wide = [i for i, width in enumerate(widths) if width >= usual]
-        top = next((i for i in named if i in wide), (named or wide)[0])
-        clean = not re.search(r"[;\t|]", "".join(rows[top][1]).rstrip(";|"))
-        title = " ".join(cell for _, row in rows[:top] for cell in row)
-        choices.append(((bool(named), clean, widths[top]), separator, rows[top:], title))
-    return Grid(path, opener, *max(choices, key=lambda choice: choice[0])[1:])
+        top = _header_index(rows, labels)
+        header = rows[top][1]
+        well_split = not re.search(r"[;\t|]", "".join(header).rstrip(";|"))
+        rank = (_names_any(header, labels), well_split, _width(header))
+        title = " ".join(cell for _, cells in rows[:top] for cell in cells)
+        ranked.append((rank, Grid(path, opener, separator, rows[top:], title)))
+    return max(ranked, key=lambda pair: pair[0])[1]
+
+
+def _header_index(rows: list[Row], labels: Collection[str]) -> int:
+    """The row that names the label, or else the first that is as wide as the table."""
+    widths = [_width(cells) for _, cells in rows]
+    usual = Counter(widths).most_common(1)[0][0]
+    wide = [index for index, width in enumerate(widths) if width >= usual]
+    naming = [index for index, (_, cells) in enumerate(rows) if _names_any(cells, labels)]
+    both = [index for index in naming if index in wide]
+    return (both or naming or wide)[0]
+
+
+def _width(cells: list[str]) -> int:
+    """Count the filled cells. The first always counts, since pandas leaves it empty in a header."""
+    return 1 + sum(map(bool, cells[1:]))
 
 
 def _names_any(row: list[str], names: Collection[str]) -> bool:
@@ -189,7 +219,7 @@ def _not_text(path: Path) -> UserError:
 
 
 def _worksheet(path: Path, labels: Collection[str]) -> str:
-    """As CSV: the only visible sheet that holds anything, or the only one that names the label."""
+    """Convert a workbook's one visible, filled sheet to CSV; or the one that names the label."""
     import openpyxl
 
     try:
@@ -198,10 +228,10 @@ def _worksheet(path: Path, labels: Collection[str]) -> str:
                 raise UserError(f"{path} unpacks to more than the limit of 1 GiB. Split it.")
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # of styles
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-            sheets = [sheet for sheet in sheets if any(map(any, islice(_rows(sheet), 200)))]
-            named = [s for s in sheets if any(_names_any(r, labels) for r in islice(_rows(s), 50))]
-            if len(sheets := named or sheets) > 1:
+            visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+            filled = [sheet for sheet in visible if any(map(any, islice(_rows(sheet), 200)))]
+            sheets = [sheet for sheet in filled if _names_label(sheet, labels)] or filled
+            if len(sheets) > 1:
                 titles = " and ".join(repr(sheet.title) for sheet in sheets[:2])
                 raise UserError(f"{path} has the sheets {titles}. Hide all but one.")
             text = io.StringIO()
@@ -213,16 +243,20 @@ def _worksheet(path: Path, labels: Collection[str]) -> str:
         ) from None
 
 
+def _names_label(sheet: Any, labels: Collection[str]) -> bool:
+    return any(_names_any(row, labels) for row in islice(_rows(sheet), 50))
+
+
 def _rows(sheet: Any) -> Iterator[list[str]]:
     sheet.reset_dimensions()  # many programs record them wrongly
     for row in sheet.iter_rows(values_only=True):
-        cells = [_spelled(value) for value in row]
+        cells = [_cell_text(value) for value in row]
         while cells and not cells[-1]:
             cells.pop()
         yield cells
 
 
-def _spelled(value: object) -> str:
+def _cell_text(value: object) -> str:
     if isinstance(value, datetime.timedelta):
         return str(pd.Timedelta(value))
     return "" if value is None else str(value).strip()

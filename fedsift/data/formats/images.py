@@ -18,22 +18,25 @@ _TAGS = ExifTags.Base
 
 
 def read_image(media: Media) -> Image.Image:
-    """A deeper image is stretched from its darkest to its brightest value."""
+    """Decode an image to RGB. One of over 8 bits is stretched from darkest to brightest."""
     dicom = is_dicom(media.path) if media.content is None else has_mark(media.content)
     image = Image.fromarray(read_dicom(media)) if dicom else _decoded(media)
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image, "f4")
         if media.legacy:
             values = np.nan_to_num(values, posinf=0, neginf=0)
-        ends = (values.min(), values.max()) if media.legacy else ()
-        image = Image.fromarray(stretched(values, *ends))
+            image = Image.fromarray(stretched(values, values.min(), values.max()))
+        else:
+            image = Image.fromarray(stretched(values))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
-    return (image.crop(media.box) if media.box else image).convert("RGB")
+    if media.box:
+        image = image.crop(media.box)
+    return image.convert("RGB")
 
 
 def read_pixels(media: Media, side: int) -> Array:
-    """(side, side, 3) bytes. The whole picture is resized; nothing is cropped away."""
+    """Decode an image to (side, side, 3) bytes. It is resized whole, and not cropped."""
     return np.array(read_image(media).resize((side, side), Image.Resampling.BICUBIC))
 
 
@@ -56,15 +59,17 @@ def _decoded(media: Media) -> Image.Image:
 
 
 def _frames(file: Any) -> list[int]:
-    """Without the previews that phones add to a JPEG, and scanners to a TIFF."""
+    """List a file's frames, without the previews that phones and scanners add."""
     count = 1 if file.format == "MPO" else getattr(file, "n_frames", 1)
     if file.format != "TIFF" or count == 1:
         return list(range(count))
-    found = []
+    pages = []
     for page in range(count):
         file.seek(page)
-        found += [] if file.tag_v2.get(_TAGS.NewSubfileType, 0) & 0b101 else [page]
-    return found or [0]
+        is_preview_or_mask = file.tag_v2.get(_TAGS.NewSubfileType, 0) & 0b101
+        if not is_preview_or_mask:
+            pages.append(page)
+    return pages or [0]
 
 
 def _is_deep_colour(file: Any) -> bool:
@@ -76,7 +81,7 @@ def _is_deep_colour(file: Any) -> bool:
 
 
 def _deep_colour(file: Any, media: Media) -> Image.Image:
-    """Pillow keeps only the high byte, which leaves 16 levels of a 12-bit camera's 4,096."""
+    """Decode 16-bit colour. Pillow keeps only the high byte: 16 of a 12-bit camera's levels."""
     require("imagecodecs", "16-bit colour")
     import imagecodecs
 
@@ -88,9 +93,9 @@ def _deep_colour(file: Any, media: Media) -> Image.Image:
         if file.tag_v2.get(_TAGS.PlanarConfiguration) == 2:
             values = np.moveaxis(values, 0, -1)
     colours = 3 if values.shape[2] >= 3 else 1
-    alpha = values[..., colours : colours + ("A" in file.mode)] >> 8
-    image = Image.fromarray(
-        np.dstack([stretched(values[..., :colours].astype("f4")), alpha.astype("u1")])
-    )
+    alphas = 1 if "A" in file.mode else 0
+    colour = stretched(values[..., :colours].astype("f4"))
+    alpha = (values[..., colours : colours + alphas] >> 8).astype("u1")
+    image = Image.fromarray(np.dstack([colour, alpha]))
     image.getexif()[_TAGS.Orientation] = file.getexif().get(_TAGS.Orientation, 1)
     return image

@@ -22,26 +22,28 @@ AUDIO_SECONDS = 30
 
 
 def kind_of(path: Path, legacy: bool = False) -> Kind | None:
-    """By its suffix. DICOM files often have none, so they are known by their first bytes too."""
+    """Tell a file's kind by its suffix. DICOM files often have none, so their content tells."""
     kind = KINDS.get(path.suffix.lower())
     if legacy:
         return None if is_dicom(path) else kind
-    return kind or ("image" if is_dicom(path) else None)
+    if kind is None and is_dicom(path):
+        return "image"
+    return kind
 
 
 def read_audio(media: Media, rate: int) -> Array:
-    """The first half minute, in mono at `rate`."""
+    """Decode the first half minute of a sound, in mono at `rate`."""
     require("soundfile", "Audio")
     import soundfile
     from scipy.signal import resample_poly
 
     try:
         with soundfile.SoundFile(media.source) as file:
-            found = file.samplerate
-            sound = file.read(AUDIO_SECONDS * found, "float32", always_2d=True).mean(axis=1)
+            file_rate = file.samplerate
+            sound = file.read(AUDIO_SECONDS * file_rate, "float32", always_2d=True).mean(axis=1)
     except soundfile.SoundFileError:
         raise UserError("it cannot be read as audio. Replace or remove it.") from None
     if not len(sound):
         raise UserError("it holds no sound. Replace or remove it.")
-    common = gcd(rate, found)
-    return np.asarray(resample_poly(sound, rate // common, found // common), "f4")
+    common = gcd(rate, file_rate)
+    return np.asarray(resample_poly(sound, rate // common, file_rate // common), "f4")

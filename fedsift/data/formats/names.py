@@ -9,6 +9,8 @@ from pathlib import Path
 from fedsift.data.samples import Labels
 from fedsift.values import Reading
 
+_LITTER = ("thumbs.db", "desktop.ini", "__macosx", "dicomdir")
+
 
 def missing_codes(column: str, reading: Reading) -> set[str]:
     """What the `missing` setting declares for this column."""
@@ -26,7 +28,7 @@ def missing_numbers(column: str, reading: Reading) -> list[float]:
 
 
 def parse_labels(text: str, multi_label: bool) -> Labels:
-    """Labels as typed. Padding goes, and so does the '.0' that a spreadsheet gives an integer."""
+    """Parse a cell's labels, without padding or the '.0' that a spreadsheet gives an integer."""
     parts = re.split(r"[|;]", text) if multi_label else [text]
     cleaned = (re.sub(r"^(-?\d+)[.,]0+$", r"\1", normal(part.strip())) for part in parts)
     return tuple(sorted({label for label in cleaned if label}))
@@ -40,18 +42,13 @@ def normal(text: str) -> str:
 def is_ignored(name: str, patterns: Sequence[str]) -> bool:
     """Whether the user asked to leave this out, or an operating system put it there."""
     name = name.casefold()
-    litter = name.startswith((".", "~$")) or name in (
-        "thumbs.db",
-        "desktop.ini",
-        "__macosx",
-        "dicomdir",
-    )
-    return litter or is_named(name, patterns)
+    return name.startswith((".", "~$")) or name in _LITTER or is_named(name, patterns)
 
 
 def is_named(name: str, patterns: Sequence[str]) -> bool:
-    """By a pattern, or letter for letter, since a header may hold brackets."""
-    name, folded = name.casefold(), [pattern.casefold() for pattern in patterns]
+    """Whether a name matches a pattern, or equals one, since a header may hold brackets."""
+    name = name.casefold()
+    folded = [pattern.casefold() for pattern in patterns]
     return name in folded or any(fnmatchcase(name, pattern) for pattern in folded)
 
 
@@ -60,5 +57,8 @@ def entries(folder: Path, ignore: Sequence[str] = ()) -> list[Path]:
 
 
 def walk(folder: Path, ignore: Sequence[str]) -> list[Path]:
-    found = entries(folder, ignore)
-    return [file for path in found for file in (walk(path, ignore) if path.is_dir() else [path])]
+    """List the files in a folder and below it, but for the ignored ones."""
+    files = []
+    for path in entries(folder, ignore):
+        files += walk(path, ignore) if path.is_dir() else [path]
+    return files

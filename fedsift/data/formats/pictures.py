@@ -11,8 +11,9 @@ from fedsift.errors import UserError
 
 
 def picture(name: str, array: Array) -> Image.Image:
-    """Values from 0 to 1 or to 255 keep their brightness. Others are stretched, as a file's."""
-    array = array[..., 0] if array.shape[2:] == (1,) else array
+    """Make an image of an array. Values outside 0 to 1, or 0 to 255, are stretched."""
+    if array.shape[2:] == (1,):
+        array = array[..., 0]
     if array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)) or not array.size:
         raise UserError(
             f"'{name}' has an image of shape {array.shape}. Give (height, width), or"
@@ -20,13 +21,15 @@ def picture(name: str, array: Array) -> Image.Image:
         )
     if array.dtype != "u1":
         top = 1 if array.dtype.kind in "fb" and array.max() <= 1 else 255
-        usual = array.dtype != "u2" and 0 <= array.min() <= array.max() <= top
-        array = stretched(array.astype("f4"), *((0, top) if usual else ()))
+        if array.dtype != "u2" and 0 <= array.min() <= array.max() <= top:
+            array = stretched(array.astype("f4"), 0, top)
+        else:
+            array = stretched(array.astype("f4"))
     return Image.fromarray(array)
 
 
 def encoded(image: Image.Image) -> bytes:
-    """Without loss, so that it is read just as a file is. Empty if its own is closed or broken."""
+    """Save an image losslessly, to be read as any file is. Empty if it is closed or broken."""
     file = io.BytesIO()
     with suppress(OSError, ValueError, AssertionError, AttributeError):
         upright = ImageOps.exif_transpose(image)

@@ -21,21 +21,22 @@ def chosen_frame(count: int, choice: str) -> int:
 
 
 def stretched(values: Array, low: float | None = None, high: float | None = None) -> Array:
-    """Bytes, from the darkest sound value to the brightest. What is not a number is black."""
+    """Scale `low` to `high` onto bytes; by default, the values' own range. NaN is black."""
     if low is None or high is None:
-        low, high = _sound_range(values)
+        low, high = _robust_range(values)
     scaled = (values.clip(low, high) - np.float32(low)) * (255 / (np.float32(high - low) or 1))
     return np.nan_to_num(scaled).round().astype("u1")
 
 
-def _sound_range(values: Array) -> tuple[float, float]:
-    """Without up to three values at either end that lie far off: no-data codes and hot pixels."""
+def _robust_range(values: Array) -> tuple[float, float]:
+    """The range without up to three far-off values at either end: no-data codes and hot pixels."""
     levels = np.unique(values[np.abs(values) < 1e30]).astype("f8")
     for below, above in sorted(product(range(4), repeat=2), key=sum, reverse=True):
         if len(levels) >= 8 + below + above:
             core = levels[below : len(levels) - above]
             far = 3 * (core[-1] - core[0])
             low_gap = not below or core[0] - levels[below - 1] > far
-            if low_gap and (not above or levels[-above] - core[-1] > far):
+            high_gap = not above or levels[-above] - core[-1] > far
+            if low_gap and high_gap:
                 return core[0], core[-1]
     return (levels[0], levels[-1]) if len(levels) else (0.0, 0.0)

@@ -1,7 +1,10 @@
 """A sheet as people save it: named columns, without its units, totals and empty rows."""
 
+import operator
 import re
 from collections import Counter
+from functools import partial, reduce
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -18,11 +21,14 @@ from fedsift.values import Reading
 
 MOST_COMPLAINTS = 1000
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|average:?|```", re.IGNORECASE)
+_MEASUREMENT = re.compile(r"(?!1/|10[\^*e])[^a-z]?\.?\d|inf")
+"""How a value starts. Units such as 1/min and 10^9/l do not."""
 
 
 class Sheet:
-    """Columns under lower-case names. Those that hold only numbers are never made into text.
+    """A table's columns under lower-case names, and the problems met in reading them.
 
+    A column that holds only numbers is not made into text unless that is asked for.
     With `header` off, a first row of numbers is data and not names.
     """
 
@@ -35,31 +41,37 @@ class Sheet:
         dtype: str = "f8",
         text: Text | None = None,
     ) -> None:
-        self.path, self.reading = path, reading
+        self.path = path
+        self.reading = reading
         self.problems: list[Problem] = []
         self.faulty: set[int] = set()
         """The rows that were complained of."""
         self._passed = text.passed if text else 0
         self.units: dict[str, str] = {}
-        self._parsings: dict[str, Array] = {}
+        self._parsed_columns: dict[str, Array] = {}
         labels = [name.casefold() for name in (*reading.label_column, "label")]
         self._grid = open_grid(path, labels, text)
-        (top, titles), *rows = self._grid.head
-        self.title, self.header_row = self._grid.title, top
-        self._titles, self._tail = titles, self._trailing(rows)
-        indexed = not titles[0] and [row[0] for _, row in rows[:2]] == ["0", "1"]
-        if header or indexed or not all(is_number(c.rstrip(self._tail)) for c in titles if c):
-            names, self._first = [normal(title).casefold() for title in titles], top + 1
-            names[-1] = names[-1].rstrip(self._tail)
+        self.title = self._grid.title
+        self.header_row, self._titles = self._grid.head[0]
+        rows = self._grid.head[1:]
+        self._terminator = self._find_terminator(rows)
+        if header or self._looks_like_header(rows):
+            names = [normal(title).casefold() for title in self._titles]
+            names[-1] = names[-1].rstrip(self._terminator)
+            self._first_row = self.header_row + 1
         else:
-            names, self._first, rows = [f"{i:05}" for i in range(len(titles))], top, self._grid.head
+            names = [f"{position:05}" for position in range(len(self._titles))]
+            self._first_row = self.header_row
+            rows = self._grid.head
         if not rows:
             raise UserError(f"{path} has a header and no rows. Export it again, or set 'ignore'.")
-        self._positions = self._named(names)
+        self._positions = self._find_positions(names)
         self.names = list(self._positions)
-        if self._is_units(rows, labels):
-            self.units = dict(zip(names, rows[0][1], strict=False))
-            self._first, rows = rows[0][0] + 1, rows[1:]
+        if not reading.legacy and self._starts_with_units(rows, labels):
+            units_row, units = rows[0]
+            self.units = dict(zip(names, units, strict=False))
+            self._first_row = units_row + 1
+            rows = rows[1:]
             self.note("the row below the header holds units, and is skipped.")
         self._load(names, rows, dtype)
 
@@ -70,7 +82,7 @@ class Sheet:
         return f"{self.path}, row {self.lines[row]}"
 
     def complain(self, row: int, cause: str, only: Array | None = None) -> None:
-        """It spoils `only` these rows, if it is certain that the others are sound."""
+        """Report a fault in a row. `only` are the rows that it spoils, if the others are sound."""
         self.faulty.add(row)
         if len(self.problems) < MOST_COMPLAINTS:
             rows = None if only is None else tuple(only.tolist())
@@ -83,10 +95,10 @@ class Sheet:
 
     def words(self, name: str) -> Words:
         """The cells as they were typed."""
-        at = self._positions[name]
-        if at not in self._words:
-            self._words[at] = self._texts([at])[at].take(self._kept)
-        return self._words[at]
+        position = self._positions[name]
+        if position not in self._words:
+            self._words[position] = self._load_words({position})[position].take(self._kept)
+        return self._words[position]
 
     def plain(self, name: str) -> Array | None:
         """The column, if it is plain numbers and gaps."""
@@ -94,27 +106,27 @@ class Sheet:
 
     def is_numeric(self, name: str) -> bool:
         """Whether most of a column's cells are meant as numbers, well spelled or not."""
-        skip = NO_NUMBER | missing_codes(name, self.reading)
-        return self.plain(name) is not None or self.bare(name).mostly(is_number, skip)
+        if self.plain(name) is not None:
+            return True
+        return self.bare(name).mostly(is_number, self._missing(name))
 
     def bare(self, name: str) -> Words:
         """The cells, without a unit that all of them have."""
-        skip = NO_NUMBER | missing_codes(name, self.reading)
         words = self.words(name)
-        return words if self.reading.legacy else cells.without_unit(words, skip)
+        return words if self.reading.legacy else cells.without_unit(words, self._missing(name))
 
     def numbers(self, name: str, remedy: str = "") -> Array:
-        """With NaN for what is missing. Other cells are reported, never guessed at."""
-        codes, values = missing_codes(name, self.reading), self.plain(name)
+        """Read a column as numbers, with NaN for gaps. Other cells are reported, never guessed."""
+        values = self.plain(name)
         if values is None:
             values = self._parsed(name)
         if declared := missing_numbers(name, self.reading):
             values = np.where(np.isin(values, np.array(declared, values.dtype)), np.nan, values)
         wrong = np.abs(values) >= 1e14
         if self.plain(name) is None:
-            skip = NO_NUMBER | codes
-            typed = self.words(name).where(lambda text: text.casefold() not in skip)
-            wrong |= typed & np.isnan(self._parsed(name))
+            skip = self._missing(name)
+            filled = self.words(name).where(lambda text: text.casefold() not in skip)
+            wrong |= filled & np.isnan(self._parsed(name))
         for row in np.flatnonzero(wrong)[:MOST_COMPLAINTS].tolist():
             self.complain(
                 row,
@@ -123,8 +135,13 @@ class Sheet:
             )
         return np.where(wrong, np.nan, values) if wrong.any() else values
 
+    def _missing(self, name: str) -> set[str]:
+        """The texts that mean a missing number in a column."""
+        return NO_NUMBER | missing_codes(name, self.reading)
+
     def _parsed(self, name: str) -> Array:
-        if name not in self._parsings:
+        """Parse a column of text as numbers, once."""
+        if name not in self._parsed_columns:
             words = self.bare(name)
             try:
                 values = cells.numbers(self._ungrouped(words.texts), self._grid.separator == ";")
@@ -139,128 +156,169 @@ class Sheet:
                 values = np.zeros(len(words.texts))
             if bound := next(filter(cells.BOUND.match, words.texts), None):
                 self.note(f"in column '{name}', a bound such as '{bound}' is read as that number.")
-            self._parsings[name] = values[words.codes]
-        return self._parsings[name]
+            self._parsed_columns[name] = values[words.codes]
+        return self._parsed_columns[name]
 
     def _ungrouped(self, texts: list[str]) -> list[str]:
-        """Among decimal commas, 1.450 is 1450. Beside 985 and semicolons, it may be."""
+        """Drop the points that mark thousands: among decimal commas, 1.450 is 1450.
+
+        In a file with semicolons and no decimal commas, 1.450 beside 985 is unclear.
+        """
         if not self._may_group(texts):
             return texts
         if self._grid.decimal_commas:
             return [text.replace(".", "") if is_number(text) else text for text in texts]
         if any(re.fullmatch(r"\d{3}", text) for text in texts):
-            raise cells.UnclearMarkError(next(at for at, text in enumerate(texts) if "." in text))
+            first = next(index for index, text in enumerate(texts) if "." in text)
+            raise cells.UnclearMarkError(first)
         return texts
 
     def _may_group(self, texts: list[str]) -> bool:
+        """Whether the points in these texts may mark thousands."""
         semicolons = self._grid.separator == ";" and not self.reading.legacy
         return semicolons and cells.has_point_groups(texts)
 
     # ---- Finding the table in the grid ----
 
-    def _trailing(self, rows: list[Row]) -> str:
-        """Another separator with which a logger ends every row."""
-        ends = {row[-1][-1:] for _, row in rows}
-        return "" if self.reading.legacy or ends not in ({";"}, {","}, {"|"}) else ends.pop()
+    def _find_terminator(self, rows: list[Row]) -> str:
+        """A second separator with which a logger ends every row, if there is one."""
+        endings = {row[-1][-1:] for _, row in rows}
+        if self.reading.legacy or endings not in ({";"}, {","}, {"|"}):
+            return ""
+        return endings.pop()
 
-    def _named(self, names: list[str]) -> dict[str, int]:
+    def _looks_like_header(self, rows: list[Row]) -> bool:
+        """Whether the first row has words, or stands above an index that pandas wrote."""
+        if not self._titles[0] and [row[0] for _, row in rows[:2]] == ["0", "1"]:
+            return True
+        return not all(is_number(title.rstrip(self._terminator)) for title in self._titles if title)
+
+    def _find_positions(self, names: list[str]) -> dict[str, int]:
+        """The position of each column that has a name and is not ignored."""
         if twice := [name for name, count in Counter(names).items() if name and count > 1]:
             remedy = "If it has no header, add one." if is_number(twice[0]) else "Rename one."
             raise UserError(f"{self.path} has two columns named '{twice[0]}'. {remedy}")
-        found = {
+        positions = {
             name: position
             for position, name in enumerate(names)
             if name
             and not name.startswith("unnamed: ")
             and not is_ignored(name, self.reading.ignore)
         }
-        if len(found) > limits.CHANNELS + limits.MODALITIES:
+        if len(positions) > limits.CHANNELS + limits.MODALITIES:
             raise UserError(
-                f"{self.path} has {len(found)} columns; the limit is {limits.CHANNELS}."
+                f"{self.path} has {len(positions)} columns; the limit is {limits.CHANNELS}."
             )
-        return found
+        return positions
 
-    def _is_units(self, rows: list[Row], labels: list[str]) -> bool:
+    def _starts_with_units(self, rows: list[Row], labels: list[str]) -> bool:
         """Whether the first row has words, and no number, above the columns of numbers."""
-        first = {name: _cell(rows[0], at) for name, at in self._positions.items()}
-        below = {name: [_cell(row, at) for row in rows[1:]] for name, at in self._positions.items()}
-        numeric = [name for name in first if 2 * sum(map(is_number, below[name])) > len(rows) - 1]
-        skipped = {name: NO_NUMBER | missing_codes(name, self.reading) for name in numeric}
-        units = [first[name] for name in numeric if first[name].casefold() not in skipped[name]]
-        labelled = any(first.get(n, "") not in NO_NUMBER and first[n] in below[n] for n in labels)
-        measured = any(re.match(r"(?!1/|10[\^*e])[^a-z]?\.?\d|inf", unit) for unit in units)
-        return bool(units) and not (labelled or measured or self.reading.legacy)
+        units = []
+        for name, position in self._positions.items():
+            first, *below = _cells_at(rows, position)
+            if name in labels and first not in NO_NUMBER and first in below:
+                return False  # the row has a label, so it is a sample
+            numeric = 2 * sum(map(is_number, below)) > len(below)
+            if numeric and first.casefold() not in self._missing(name):
+                units.append(first)
+        return bool(units) and not any(map(_MEASUREMENT.match, units))
 
     def _load(self, names: list[str], head: list[Row], dtype: str) -> None:
-        """Past the header's last column, one more is read to see that it is empty."""
+        """Load the columns, and keep the rows that hold data."""
+        # Past the header's last column, one more is read to see that it is empty.
         self._width = max(len(names), *(len(row) for _, row in self._grid.head)) + 1
-        unnamed = [at for at in range(self._width) if at >= len(names) or not names[at]]
+        named = {position for position, name in enumerate(names) if name}
+        unnamed = [position for position in range(self._width) if position not in named]
         wanted = {*self._positions.values(), *unnamed}
-        reading = self.reading
-        typed = ("label", "split", "group", "id", "sample", *reading.label_column, *reading.text)
-        words = {at for name, at in self._positions.items() if is_named(name, typed)}
-        words |= {at for at in wanted if not all(_is_plain(_cell(row, at)) for row in head[:10])}
-        words |= {at for at in wanted if self._may_group([_cell(row, at) for row in head])}
-        texts, numbers = self._grid.load(self._first, self._width, words, wanted - words, dtype)
-        texts = self._trimmed(texts) | self._texts(wanted - words - set(numbers))
+        worded = self._worded_positions(wanted, head)
+        numeric = wanted - worded
+        texts, numbers = self._grid.load(self._first_row, self._width, worded, numeric, dtype)
+        texts = self._without_terminator(texts) | self._load_words(numeric - set(numbers))
 
-        filled = np.zeros(
-            len(next(iter(numbers.values() or [w.codes for w in texts.values()]))), bool
-        )
-        for values in numbers.values():
-            filled |= ~np.isnan(values)
-        if not texts and not filled.all():  # NA is a gap in a row, and no empty row
-            texts = self._texts([min(wanted)])
-        for column in texts.values():
-            filled |= column.present
-        titled = [at for at in self._positions.values() if at in texts]
-        if len(titled) == len(self._positions) and self._first > self._grid.head[0][0]:
-            again = [texts[at].where(self._titles[at].rstrip(self._tail).__eq__) for at in titled]
-            filled &= ~np.all(again, axis=0) if again else True  # of files that were joined
-        self._kept = np.flatnonzero(filled)
-        if len(self._kept) > 2 and not reading.legacy and self._is_total(texts):
-            self.note(f"row {self._kept[-1] + self._first} is a total or a footer, and is skipped.")
+        filled = _filled_rows(texts, numbers)
+        if not texts and not filled.all():  # a row of NA is not empty, but only its text shows that
+            texts = self._load_words({min(wanted)})
+            filled = _filled_rows(texts, numbers)
+        self._kept = np.flatnonzero(filled & ~self._repeats_header(texts))
+        if len(self._kept) > 2 and not self.reading.legacy and self._ends_with_total(texts):
+            line = self._kept[-1] + self._first_row
+            self.note(f"row {line} is a total or a footer, and is skipped.")
             self._kept = self._kept[:-1]
         if not len(self._kept):
             raise UserError(f"{self.path} has no filled row in the columns that are read.")
-        self.lines = self._kept + self._first + self._passed
-        whole = len(self._kept) == len(filled)
-        self._words = {at: w if whole else w.take(self._kept) for at, w in texts.items()}
-        self._numbers = {at: v if whole else v[self._kept] for at, v in numbers.items()}
-        self._check_unnamed(unnamed, len(names))
+        self.lines = self._kept + self._first_row + self._passed
+        if len(self._kept) < len(filled):
+            texts = {position: words.take(self._kept) for position, words in texts.items()}
+            numbers = {position: values[self._kept] for position, values in numbers.items()}
+        self._words = texts
+        self._numbers = numbers
+        self._drop_unnamed(unnamed, len(names))
 
-    def _texts(self, positions: list[int] | set[int]) -> dict[int, Words]:
+    def _worded_positions(self, wanted: set[int], head: list[Row]) -> set[int]:
+        """The columns to load as text, going by their names and their first cells."""
+        reading = self.reading
+        names = ("label", "split", "group", "id", "sample", *reading.label_column, *reading.text)
+        worded = {position for name, position in self._positions.items() if is_named(name, names)}
+        for position in wanted:
+            column = _cells_at(head, position)
+            if not all(map(_is_plain, column[:10])) or self._may_group(column):
+                worded.add(position)
+        return worded
+
+    def _load_words(self, positions: set[int]) -> dict[int, Words]:
         if not positions:
             return {}
-        return self._trimmed(self._grid.load(self._first, self._width, set(positions), (), "f4")[0])
+        texts, _ = self._grid.load(self._first_row, self._width, positions, (), "f4")
+        return self._without_terminator(texts)
 
-    def _trimmed(self, texts: dict[int, Words]) -> dict[int, Words]:
+    def _without_terminator(self, texts: dict[int, Words]) -> dict[int, Words]:
         last = len(self._titles) - 1
-        if self._tail and last in texts:
-            texts[last] = texts[last].map(lambda text: text.rstrip(self._tail + " "))
+        if self._terminator and last in texts:
+            texts[last] = texts[last].map(lambda text: text.rstrip(self._terminator + " "))
         return texts
 
-    def _is_total(self, texts: dict[int, Words]) -> bool:
-        """Whether the last row is numbers, and the word 'total', which no other row has."""
-        last = {
-            words[self._kept[-1]]: words.counts[words.codes[self._kept[-1]]]
-            for words in texts.values()
-        }
-        named = [(text, count) for text, count in last.items() if text and not is_number(text)]
-        return len(named) == 1 and named[0][1] == 1 and bool(_TOTAL.fullmatch(named[0][0]))
+    def _repeats_header(self, texts: dict[int, Words]) -> Array | np.bool:
+        """For each row, whether it is the header again, as in files that were joined."""
+        positions = self._positions.values()
+        has_header = self._first_row > self.header_row
+        if not (has_header and positions and set(positions) <= set(texts)):
+            return np.False_
+        matches = []
+        for position in positions:
+            title = self._titles[position].rstrip(self._terminator)
+            matches.append(texts[position].where(partial(operator.eq, title)))
+        return np.all(matches, axis=0)
 
-    def _check_unnamed(self, positions: list[int], titles: int) -> None:
-        for at in positions:
-            numbers, words = self._numbers.pop(at, None), self._words.pop(at, None)
+    def _ends_with_total(self, texts: dict[int, Words]) -> bool:
+        """Whether the last row is numbers and a word such as 'total', which no other row has."""
+        last = self._kept[-1]
+        counts = {words[last]: words.counts[words.codes[last]] for words in texts.values()}
+        worded = [text for text in counts if text and not is_number(text)]
+        return len(worded) == 1 and counts[worded[0]] == 1 and bool(_TOTAL.fullmatch(worded[0]))
+
+    def _drop_unnamed(self, positions: list[int], header_width: int) -> None:
+        """Drop the columns without a name, and report those that hold anything."""
+        for position in positions:
+            numbers = self._numbers.pop(position, None)
+            words = self._words.pop(position, None)
             filled = words.present if words else ~np.isnan(np.asarray(numbers))
-            if at < titles and filled.any():
-                self.note(f"column {at + 1} has no name and is left out.")
-            for row in np.flatnonzero(filled)[:MOST_COMPLAINTS].tolist() if at >= titles else ():
-                self.complain(row, "it has more cells than the header. Put such text in quotes.")
+            if position >= header_width:
+                cause = "it has more cells than the header. Put such text in quotes."
+                for row in np.flatnonzero(filled)[:MOST_COMPLAINTS].tolist():
+                    self.complain(row, cause)
+            elif filled.any():
+                self.note(f"column {position + 1} has no name and is left out.")
 
 
-def _cell(row: Row, position: int) -> str:
-    return row[1][position] if position < len(row[1]) else ""
+def _filled_rows(texts: dict[int, Words], numbers: dict[int, Array]) -> Array:
+    """For each row, whether any of these columns has a value in it."""
+    has_number = (~np.isnan(values) for values in numbers.values())
+    has_text = (words.present for words in texts.values())
+    return reduce(np.logical_or, chain(has_number, has_text))
+
+
+def _cells_at(rows: list[Row], position: int) -> list[str]:
+    return [row[position] if position < len(row) else "" for _, row in rows]
 
 
 def _is_plain(cell: str) -> bool:
