@@ -9,7 +9,7 @@ from fedsift import limits
 from fedsift.common.seeds import generator
 from fedsift.config.settings import Layout, Settings, listed
 from fedsift.data import checks, publishers
-from fedsift.data.checks import review
+from fedsift.data.checks import between_sites
 from fedsift.data.formats.names import entries, is_named, normal
 from fedsift.data.publishers.watch import read_watch
 from fedsift.data.reading.forms import is_site, read_site
@@ -27,6 +27,7 @@ _DATA_SETTINGS = {
 
 
 def reading_of(settings: Settings, rules: int = RULES) -> Reading:
+    """The settings by which every site reads and embeds its data."""
     return Reading(
         seed=settings.seed,
         window=settings.window,
@@ -78,9 +79,11 @@ class Federation:
                 )
 
     def samples(self, name: str) -> Samples:
+        """A site's samples, split and thinned."""
         if name not in self._samples:
             seed = self.settings.seed
-            prepared = prepare(self.readers[name](), name, seed, self.settings.epsilon != "none")
+            stable = self.settings.epsilon != "none"
+            prepared = prepare(self.readers[name](), name, seed, stable)
             self._samples[name] = thin(prepared, name, self.settings, generator(seed, name, "thin"))
         return self._samples[name]
 
@@ -97,28 +100,29 @@ class Federation:
         problems = self.notes + [problem for name in self.names for problem in self.problems(name)]
         sites = {name: self._samples[name] for name in self.names if name in self._samples}
         shapes = {
-            name: {m: c.shape() for m, c in site.columns.items() if c.present.any()}
+            name: site.shapes()
             for name, site in sites.items()
-            if sum(len(c.channels) for c in site.columns.values()) <= limits.CHANNELS
+            if sum(len(column.channels) for column in site.columns.values()) <= limits.CHANNELS
         }
         classes = {name: site.classes for name, site in sites.items()}
         problems += [Problem("", cause) for cause in agreement.conflicts(shapes, classes)]
-        if len(self.names) == len(sites) > 1 and not any(len(s.train_rows) for s in sites.values()):
+        all_read = len(sites) == len(self.names)
+        if all_read and len(sites) > 1 and not any(len(site.train_rows) for site in sites.values()):
             problems.append(Problem(self.settings.data, checks.NO_LABELS))
         if not any(problem.fatal for problem in problems):
-            problems += review.between(sites)
+            problems += between_sites.doubts(sites)
         return sites, list(dict.fromkeys(problems))
 
 
 def open_federation(settings: Settings, rules: int = RULES) -> Federation:
-    """The checks, every simulated site and every strategy in a comparison share one."""
-    asked = settings.model_dump(include=_DATA_SETTINGS)
-    asked["epsilon"] = "none" if settings.epsilon == "none" else 1  # any reads them alike
-    return _open(Settings(**asked), rules)
+    """Open the data. Callers whose settings read it alike share one cached `Federation`."""
+    relevant = settings.model_dump(include=_DATA_SETTINGS)
+    relevant["epsilon"] = "none" if settings.epsilon == "none" else 1  # its size does not matter
+    return _open(Settings(**relevant), rules)
 
 
 def forget() -> None:
-    """Read the files again next time."""
+    """Drop the cached federations, so that the files are read again."""
     _open.cache_clear()
 
 
@@ -135,20 +139,21 @@ def _open(settings: Settings, rules: int) -> Federation:
             f"{root} does not exist. Give a folder with one entry per site, or 'watch'."
         )
     if published := publishers.recognise(root):
-        found = published.read(reading)
-        if isinstance(found, Samples):
-            found = _split(found, settings, published.sites)
-        return _in_memory(settings, found)
+        sites = published.read(reading)
+        if isinstance(sites, Samples):
+            sites = _split(sites, settings, published.sites)
+        return _in_memory(settings, sites)
     if not is_site(root, reading):
         return _from_entries(settings, root, reading)
     if settings.sites in ("auto", 1) and settings.dirichlet == "auto":
         return Federation(settings, {site_name(root): partial(read_site, root, reading)})
     pooled = read_site(root, reading)
     checks.refuse(checks.inspect(pooled))
-    return _in_memory(settings, _split(pooled, settings, 20))
+    return _in_memory(settings, _split(pooled, settings, default_sites=20))
 
 
 def _split(pooled: Samples, settings: Settings, default_sites: int) -> dict[str, Samples]:
+    """Deal pooled samples out to simulated sites."""
     sites = default_sites if settings.sites == "auto" else settings.sites
     alpha = 0.1 if settings.dirichlet == "auto" else settings.dirichlet
     if pooled.spans is not None:  # windows overlap, so the cut in time comes before the deal
@@ -162,19 +167,19 @@ def _in_memory(settings: Settings, sites: dict[str, Samples]) -> Federation:
 
 def site_paths(settings: Settings) -> dict[str, Path]:
     """Each site's entry in a folder of sites."""
-    root, ignore = Path(settings.data).expanduser(), listed(settings.ignore)
+    root = Path(settings.data).expanduser()
     if not settings.data or not root.is_dir() or is_site(root, reading_of(settings)):
         raise UserError(f"'{settings.data}' is not a folder with one entry per site. Set 'data'.")
-    found = [
-        path for path in entries(root, ignore) if path.is_dir() or path.suffix.lower() == ".npz"
-    ]
-    if len(found) > limits.SITES:
-        raise UserError(f"{root} has {len(found)} sites; the limit is {limits.SITES}.")
+    inside = entries(root, listed(settings.ignore))
+    sites = [path for path in inside if path.is_dir() or path.suffix.lower() == ".npz"]
+    if len(sites) > limits.SITES:
+        raise UserError(f"{root} has {len(sites)} sites; the limit is {limits.SITES}.")
     paths: dict[str, Path] = {}
-    for path in found:
+    for path in sites:
         name = site_name(path)
-        if paths.setdefault(name, path) != path or len(name) > limits.NAME_LENGTH:
+        if name in paths or len(name) > limits.NAME_LENGTH:
             raise UserError(f"{path}: the site's name is taken or is too long. Rename it.")
+        paths[name] = path
     return paths
 
 
@@ -183,4 +188,5 @@ def _from_entries(settings: Settings, root: Path, reading: Reading) -> Federatio
     readers = {name: partial(read_site, path, reading) for name, path in paths.items()}
     strays = sorted(set(entries(root, reading.ignore)) - set(paths.values()))
     cause = "it is neither a folder nor a .npz file, so it is no site and is left out."
-    return Federation(settings, {**readers}, [Problem(str(path), cause, False) for path in strays])
+    notes = [Problem(str(path), cause, fatal=False) for path in strays]
+    return Federation(settings, {**readers}, notes)

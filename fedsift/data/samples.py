@@ -2,7 +2,7 @@
 
 import hashlib
 import io
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from fedsift.common.records import Array
+from fedsift.data.numbering import jointly_numbered, numbered
 from fedsift.schema import tables
 from fedsift.values import Kind, Reading, Shape
 
@@ -20,14 +21,14 @@ Labels = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Problem:
-    """Something to say of data. Only a `fatal` one stops a run; a `doubt` may be a mistake."""
+    """A finding about data. A `fatal` one stops a run, a `doubt` warns, and others are notes."""
 
     where: str
     cause: str
     fatal: bool = True
     doubt: bool = False
     rows: tuple[int, ...] | None = None
-    """If the other samples are sound: those that it spoils. None are, if it has kept them out."""
+    """The samples that it spoils, if the others are sound. Empty if those are already left out."""
 
     @classmethod
     def doubting(cls, where: str, cause: str) -> "Problem":
@@ -44,10 +45,11 @@ class Media:
     path: Path
     box: tuple[int, int, int, int] | None = None
     frame: str = ""
-    """Which of several to use."""
+    """Which frame or page of several to use: "first" or "middle"."""
     legacy: bool = False
+    """Whether to decode it by the rules of format 1."""
     content: bytes | None = field(default=None, repr=False)
-    """Of a file that is held in memory. Then `path` is only its name."""
+    """The bytes of a file that is held in memory. Then `path` is only its name."""
 
     @classmethod
     def of(cls, path: Path, reading: Reading, content: bytes | None = None) -> "Media":
@@ -58,27 +60,8 @@ class Media:
 
     @property
     def source(self) -> Any:
-        """For a decoder, which takes a path or a file."""
+        """What to give a decoder: the path, or the content as an open file."""
         return self.path if self.content is None else self.open()
-
-
-@dataclass(frozen=True, eq=False)
-class Numbered(Sequence[str]):
-    """A text for each sample that ends in a number, made only when it is asked for."""
-
-    stems: list[str]
-    numbers: Array
-    which: Array | None = None
-    """Each sample's stem, if there are several."""
-
-    def __len__(self) -> int:
-        return len(self.numbers)
-
-    def __getitem__(self, rows: Any) -> Any:
-        which = None if self.which is None else self.which[rows]
-        if isinstance(rows, int | np.integer):
-            return f"{self.stems[which or 0]}{self.numbers[rows]}"
-        return Numbered(self.stems, self.numbers[rows], which)
 
 
 @dataclass(frozen=True)
@@ -97,7 +80,7 @@ class Column:
 
     @classmethod
     def of_items(cls, kind: Kind, items: Sequence[Any], channels: Sequence[str] = ()) -> "Column":
-        """From a value, or None, for each sample."""
+        """Make a column from a value, or None, for each sample. Equal shapes are stacked."""
         shapes = {item.shape for item in items if isinstance(item, np.ndarray)}
         if len(shapes) != 1:
             return cls(kind, np.fromiter(items, object, len(items)), list(channels))
@@ -107,12 +90,14 @@ class Column:
 
     @classmethod
     def of_array(cls, array: Array, channels: Sequence[str] = ()) -> "Column":
-        """A signal from (n, time, channels), or a table from (n, features)."""
+        """Make a table from (n, features), or a signal without gaps from (n, time, channels)."""
         array = array.astype("f4", copy=False)
         names = list(channels) or [str(index) for index in range(array.shape[-1])]
-        if array.ndim == 3 and len(gappy := np.flatnonzero(np.isnan(array).any(axis=(1, 2)))):
-            array = array.copy()
-            for row in gappy:
+        if array.ndim == 3:
+            rows_with_gaps = np.flatnonzero(np.isnan(array).any(axis=(1, 2)))
+            if len(rows_with_gaps):
+                array = array.copy()
+            for row in rows_with_gaps:
                 array[row] = fill_gaps(array[row])
         return cls("table" if array.ndim == 2 else "signal", array, names)
 
@@ -122,6 +107,7 @@ class Column:
 
     @cached_property
     def present(self) -> Array:
+        """(n,): whether a sample has the modality."""
         if self.dense:
             return np.asarray(self.known.any(axis=1))
         return np.array([value is not None for value in self.values], bool)
@@ -130,20 +116,20 @@ class Column:
     def known(self) -> Array:
         """(n, channels): whether a sample has any value in a channel or a table's column."""
         if self.dense:  # a signal's gaps are filled, so its first step tells
-            return np.asarray(
-                ~np.isnan(self.values if self.values.ndim == 2 else self.values[:, 0])
-            )
+            first = self.values if self.values.ndim == 2 else self.values[:, 0]
+            return np.asarray(~np.isnan(first))
         known = np.zeros((len(self.values), len(self.channels)), bool)
-        for row in np.flatnonzero(self.present) if self.channels else ():
-            known[row] = ~np.isnan(self.values[row]).all(axis=0)
+        if self.channels:
+            for row in np.flatnonzero(self.present):
+                known[row] = ~np.isnan(self.values[row]).all(axis=0)
         return known
 
     @cached_property
     def digests(self) -> list[bytes]:
         """A hash of each value's content; empty where there is none."""
-        return list(self.digesting())
+        return list(self.iter_digests())
 
-    def digesting(self) -> Iterator[bytes]:
+    def iter_digests(self) -> Iterator[bytes]:
         pairs = zip(self.values, self.present, strict=True)
         return (_digest(value) if present else b"" for value, present in pairs)
 
@@ -152,9 +138,8 @@ class Column:
         """A number for each sample, equal where their values are."""
         if self.kind != "table" or not self.dense:
             return numbered(self.digests)
-        return np.asarray(
-            pd.util.hash_pandas_object(pd.DataFrame(self.values, copy=False), index=False)
-        )
+        table = pd.DataFrame(self.values, copy=False)
+        return np.asarray(pd.util.hash_pandas_object(table, index=False))
 
     def shape(self) -> Shape:
         shape = Shape(kind=self.kind, channels=self.channels, rate=self.rate).but(unit=self.unit)
@@ -184,7 +169,7 @@ class Column:
         return replace(self, values=self.of_items(self.kind, items).values)
 
     def aligned(self, shape: Shape) -> "Column":
-        """A table with named columns, with the channels of `shape`. Any other column as it is."""
+        """Give a table with named columns the channels of `shape`. Other columns are unchanged."""
         if not (shape.flexible and self.dense and self.kind == "table"):
             return self
         if self.channels == shape.channels:
@@ -199,13 +184,17 @@ class Column:
             return replace(self, values=np.where(hidden, np.float32("nan"), self.values))
         values = self.values.copy()
         for row in np.flatnonzero(cells.any(axis=1)):
-            left = (self.known[row] & ~cells[row]).any()
-            values[row] = np.where(cells[row], np.float32("nan"), values[row]) if left else None
+            if (self.known[row] & ~cells[row]).any():
+                values[row] = np.where(cells[row], np.float32("nan"), values[row])
+            else:
+                values[row] = None
         return replace(self, values=values)
 
 
 @dataclass(frozen=True)
 class Samples:
+    """A site's samples: their labels and split, and a `Column` for each modality."""
+
     source: str
     ids: Sequence[str]
     """What `predict` calls each sample."""
@@ -236,13 +225,18 @@ class Samples:
 
     @cached_property
     def labelled(self) -> Array:
-        """With several labels per sample, an empty set of them is a label too."""
+        """(n,): whether a sample has a label. Under `multi_label`, an empty set is one too."""
         known = np.fromiter(map(bool, self.labels), bool, len(self)) | self.multi_label
         return known if self.hidden is None else known & ~self.hidden
 
     @property
+    def only_text_and_tables(self) -> bool:
+        """If so, two samples may well be equal by chance."""
+        return all(column.kind in ("text", "table") for column in self.columns.values())
+
+    @property
     def train_rows(self) -> Array:
-        """The labelled ones. Unlabelled samples are never test samples."""
+        """The rows that have a label and are not held out for testing."""
         return np.flatnonzero(self.labelled if self.test is None else self.labelled & ~self.test)
 
     @property
@@ -255,38 +249,49 @@ class Samples:
 
     @cached_property
     def digests(self) -> list[bytes]:
-        """Equal for two samples exactly when all their modalities are."""
-        return list(self._digesting())
+        """A hash for each sample, equal exactly where all their modalities are."""
+        return list(self._iter_digests())
 
-    def _digesting(self) -> Iterator[bytes]:
-        columns = (self.columns[name] for name in sorted(self.columns))
-        each = (c.digesting() if c.kind == "table" else c.digests for c in columns)
-        return (hashlib.sha256(b"|".join(parts)).digest() for parts in zip(*each, strict=True))
+    def _iter_digests(self) -> Iterator[bytes]:
+        columns = [self.columns[name] for name in sorted(self.columns)]
+        # A table's digests are cheap to make and too many to keep.
+        by_column = [
+            column.iter_digests() if column.kind == "table" else column.digests
+            for column in columns
+        ]
+        return (hashlib.sha256(b"|".join(parts)).digest() for parts in zip(*by_column, strict=True))
 
     @cached_property
     def copies(self) -> Array:
         """A number for each sample, equal where all their modalities are."""
-        return together([column.copies for column in self.columns.values()], len(self))
+        return jointly_numbered([column.copies for column in self.columns.values()], len(self))
 
     @cached_property
     def fingerprints(self) -> tuple[str, str]:
-        """Of the labelled samples and of the others. Any sample, label or split changes one."""
+        """A hash of the labelled samples, with labels and split, and a hash of the others."""
         if self.labelled.all():
             return self._fingerprint(), ""
-        parts = np.flatnonzero(self.labelled), self.unlabelled_rows
-        return self.take(parts[0])._fingerprint(), self.take(parts[1])._fingerprint()
+        labelled = self.take(np.flatnonzero(self.labelled))
+        unlabelled = self.take(self.unlabelled_rows)
+        return labelled._fingerprint(), unlabelled._fingerprint()
 
     def _fingerprint(self) -> str:
-        about = repr((self.labels, self.test_rows.tolist(), sorted(self.columns))).encode()
-        digest = hashlib.sha256(about)
-        for each in self._digesting():
-            digest.update(each)
+        header = repr((self.labels, self.test_rows.tolist(), sorted(self.columns))).encode()
+        digest = hashlib.sha256(header)
+        for sample_digest in self._iter_digests():
+            digest.update(sample_digest)
         return digest.hexdigest()
+
+    def shapes(self) -> dict[str, Shape]:
+        """The shape of each modality that some sample has."""
+        columns = self.columns.items()
+        return {name: column.shape() for name, column in columns if column.present.any()}
 
     def where(self, row: int) -> str:
         return self.places[row] if self.places else f"{self.source}/{self.ids[row]}"
 
     def targets(self, classes: Sequence[str]) -> Array:
+        """(n, classes): whether a sample has each class."""
         index = {label: position for position, label in enumerate(classes)}
         distinct = dict.fromkeys(self.labels)
         targets = np.zeros((len(distinct), len(classes)), bool)
@@ -303,40 +308,18 @@ class Samples:
                 return [values[row] for row in chosen.tolist()]
             return None if values is None else values[chosen]
 
-        columns = {name: replace(c, values=pick(c.values)) for name, c in self.columns.items()}
-        return replace(
-            self,
-            columns={m: c for m, c in columns.items() if keep_empty or c.present.any()},
-            **{
-                name: pick(getattr(self, name))
-                for name in ("ids", "labels", "places", "test", "groups", "spans", "hidden")
-            },
-        )
+        columns = {}
+        for name, column in self.columns.items():
+            taken = replace(column, values=pick(column.values))
+            if keep_empty or taken.present.any():
+                columns[name] = taken
+        per_sample = ("ids", "labels", "places", "test", "groups", "spans", "hidden")
+        picked = {name: pick(getattr(self, name)) for name in per_sample}
+        return replace(self, columns=columns, **picked)
 
     def noting(self, cause: str, doubt: bool = False) -> "Samples":
         note = Problem(self.source, cause, fatal=False, doubt=doubt)
         return replace(self, problems=[*self.problems, note])
-
-
-def numbered(keys: Collection[Hashable]) -> Array:
-    """A number for each key, counted from zero in the order in which they first appear."""
-    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
-    return np.fromiter(map(numbers.__getitem__, keys), int, len(keys))
-
-
-def together(numberings: Iterable[Array], count: int) -> Array:
-    """The same, for the keys that several numberings make together."""
-    found = np.zeros(count, int)
-    for numbers in numberings:
-        found = pd.factorize(found * count + pd.factorize(numbers)[0])[0]
-    return found
-
-
-def rows_by(numbers: Array) -> list[Array]:
-    """The rows that share each number, in the order in which the numbers first appear."""
-    codes = pd.factorize(numbers)[0]
-    ends = np.cumsum(np.bincount(codes))[:-1]
-    return np.split(np.argsort(codes, kind="stable"), ends) if len(codes) else []
 
 
 def fill_gaps(signal: Array) -> Array:
@@ -344,7 +327,8 @@ def fill_gaps(signal: Array) -> Array:
     gaps = np.isnan(signal)
     if not gaps.any():
         return signal
-    filled, time = signal.copy(), np.arange(len(signal))
+    filled = signal.copy()
+    time = np.arange(len(signal))
     for channel in np.flatnonzero(gaps.any(axis=0) & ~gaps.all(axis=0)):
         known = ~gaps[:, channel]
         filled[:, channel] = np.interp(time, time[known], signal[known, channel])

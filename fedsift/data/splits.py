@@ -4,13 +4,15 @@ import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
 from fedsift.common.records import Array
 from fedsift.config.settings import Settings, listed
 from fedsift.data.formats.names import is_named
-from fedsift.data.samples import Samples, numbered, rows_by, together
+from fedsift.data.numbering import jointly_numbered, numbered, rows_by
+from fedsift.data.samples import Samples
 from fedsift.errors import UserError
 
 TEST_SHARE = 0.2
@@ -27,31 +29,34 @@ def hold_out(samples: Samples, rng: np.random.Generator, stable: bool = False) -
     if samples.test is not None:
         cause = "test samples have no label to be scored against; left out."
         return _without(samples, samples.test & ~samples.labelled, cause)
-    whole = samples.labelled.all()
-    known = samples if whole else samples.take(np.flatnonzero(samples.labelled), keep_empty=True)
+    labelled = samples
+    if not samples.labelled.all():
+        labelled = samples.take(np.flatnonzero(samples.labelled), keep_empty=True)
     test = np.zeros(len(samples), bool)
-    if samples.groups and known.groups and (stable or len(set(known.groups)) > 1):
-        test[samples.labelled] = _by_hash(known, rng) if stable else _by_group(known.groups, rng)
-        tested = {group for group, held in zip(samples.groups, test, strict=True) if held and group}
-        akin = np.array([group in tested for group in samples.groups]) & ~test
+    if samples.groups and labelled.groups and (stable or len(set(labelled.groups)) > 1):
+        chosen = _by_hash(labelled, rng) if stable else _by_group(labelled.groups, rng)
+        test[samples.labelled] = chosen
+        test_groups = set(compress(samples.groups, test)) - {""}
+        in_test_group = np.array([group in test_groups for group in samples.groups])
         cause = "unlabelled samples are of a test sample's group; left out."
-        return _without(replace(samples, test=test), akin, cause)
-    if known.groups:
-        samples = samples.noting(
-            "it has only one group, so the group cannot guide the split.", True
-        )
+        return _without(replace(samples, test=test), in_test_group & ~test, cause)
+    if labelled.groups:
+        cause = "it has only one group, so the group cannot guide the split."
+        samples = samples.noting(cause, doubt=True)
     if samples.spans is None:
-        test[samples.labelled] = (_by_hash if stable else _stratified)(known, rng)
+        test[samples.labelled] = _by_hash(labelled, rng) if stable else _stratified(labelled, rng)
         return replace(samples, test=test)
-    test[samples.labelled] = _last_in_time(known)
-    starts, ends = np.sort(samples.spans[test], axis=0).T
-    begun = np.searchsorted(starts, samples.spans[:, 1])
-    overlaps = begun > np.searchsorted(ends, samples.spans[:, 0], "right")
+    test[samples.labelled] = _last_in_time(labelled)
+    # A window overlaps a test window if more of those start before its end than end by its start.
+    test_starts, test_ends = np.sort(samples.spans[test], axis=0).T
+    started = np.searchsorted(test_starts, samples.spans[:, 1])
+    ended = np.searchsorted(test_ends, samples.spans[:, 0], "right")
     cause = "windows overlap the cut before the test part; left out."
-    return _without(replace(samples, test=test), overlaps & ~test, cause)
+    return _without(replace(samples, test=test), (started > ended) & ~test, cause)
 
 
 def _without(samples: Samples, unwanted: Array, cause: str) -> Samples:
+    """Leave out the samples in a mask, and note how many and why."""
     if not unwanted.any():
         return samples
     return samples.take(np.flatnonzero(~unwanted)).noting(f"{unwanted.sum()} {cause}")
@@ -63,42 +68,49 @@ def units_of(groups: Sequence[str]) -> Array:
 
 
 def _by_group(groups: list[str], rng: np.random.Generator) -> Array:
-    """Whole groups, in random order, while each brings the test share closer to a fifth."""
-    units, wanted, taken = units_of(groups), TEST_SHARE * len(groups), 0
+    """Choose whole groups in random order, if each brings the test share closer to a fifth."""
+    units = units_of(groups)
     sizes = np.bincount(units).tolist()
     chosen = np.zeros(len(sizes), bool)
+    taken = 0
     for unit in rng.permutation(len(sizes)).tolist():
-        if taken + sizes[unit] / 2 <= wanted:
-            chosen[unit], taken = True, taken + sizes[unit]
+        if taken + sizes[unit] / 2 <= TEST_SHARE * len(groups):
+            chosen[unit] = True
+            taken += sizes[unit]
     if not taken:
         chosen[np.argmin(sizes)] = True
     return chosen[units]
 
 
 def _by_hash(samples: Samples, rng: np.random.Generator) -> Array:
-    salt, groups = rng.bytes(16), samples.groups or [""] * len(samples)
-    values = [b""] * len(samples) if all(groups) else _own_digests(samples)
-    keys = (group.encode() or own for group, own in zip(groups, values, strict=True))
+    """Choose each sample by a salted hash of its group, or of its values if it has none."""
+    salt = rng.bytes(16)
+    groups = samples.groups or [""] * len(samples)
+    digests = [b""] * len(samples) if all(groups) else _independent_digests(samples)
+    keys = (
+        group.encode() if group else digest for group, digest in zip(groups, digests, strict=True)
+    )
     draws = [int.from_bytes(hashlib.sha256(salt + key).digest()[:4]) for key in keys]
     return np.array(draws) < TEST_SHARE * 2**32
 
 
-def _own_digests(samples: Samples) -> list[bytes]:
-    """Of each sample's values alone. A category or a column that only others have is no part."""
-    found = [hashlib.sha256() for _ in range(len(samples))]
+def _independent_digests(samples: Samples) -> list[bytes]:
+    """Hash each sample's values, without the categories and columns that only others have."""
+    hashes = [hashlib.sha256() for _ in range(len(samples))]
     for _, column in sorted(samples.columns.items()):
-        names = np.array([each.encode() for each in column.channels], object)
+        names = np.array([channel.encode() for channel in column.channels], object)
         for row in np.flatnonzero(column.present):
             if column.kind == "table":
-                held = np.nan_to_num(column.values[row]) != 0
-                found[row].update(b"|".join(names[held]) + column.values[row][held].tobytes())
+                values = column.values[row]
+                nonzero = np.nan_to_num(values) != 0
+                hashes[row].update(b"|".join(names[nonzero]) + values[nonzero].tobytes())
             else:
-                found[row].update(column.digests[row])
-    return [each.digest() for each in found]
+                hashes[row].update(column.digests[row])
+    return [sample_hash.digest() for sample_hash in hashes]
 
 
 def _last_in_time(samples: Samples) -> Array:
-    """The last fifth of each class."""
+    """Choose the last fifth of each class."""
     test = np.zeros(len(samples), bool)
     for rows in rows_by(samples.kinds):
         test[rows[len(rows) - round(TEST_SHARE * len(rows)) :]] = True
@@ -106,10 +118,10 @@ def _last_in_time(samples: Samples) -> Array:
 
 
 def _stratified(samples: Samples, rng: np.random.Generator) -> Array:
-    """A fifth of each class, rounded at random, never the whole class. Copies stay together."""
+    """Choose a fifth of each class, rounded at random, and never all. Copies stay together."""
     test = np.zeros(len(samples), bool)
     for rows in rows_by(samples.kinds):
-        copies = together([samples.copies[rows]], len(rows))
+        copies = jointly_numbered([samples.copies[rows]], len(rows))
         distinct = copies.max() + 1
         count = min(int(TEST_SHARE * distinct + rng.random()), distinct - 1)
         test[rows] = np.isin(copies, rng.permutation(distinct)[:count])
@@ -124,7 +136,7 @@ def kinds_of(targets: Array) -> Array:
 
 
 def last_fifth(targets: Array) -> Array:
-    """A mask. Of each class the last and not a random fifth, since neighbouring windows overlap."""
+    """Mark the last fifth of each class. A random fifth would leak, since windows overlap."""
     held_out = np.zeros(len(targets), bool)
     kinds = kinds_of(targets)
     for kind in np.unique(kinds):
@@ -135,10 +147,10 @@ def last_fifth(targets: Array) -> Array:
 
 def folds(targets: Array) -> Array:
     """Each sample's fold: a stretch of its class, since neighbours in time are too alike."""
-    found = np.zeros(len(targets), int)
-    for turn, rows in enumerate(rows_by(targets.argmax(axis=1))):
-        found[rows] = (np.arange(len(rows)) * FOLDS // len(rows) + turn) % FOLDS
-    return found
+    fold = np.zeros(len(targets), int)
+    for offset, rows in enumerate(rows_by(targets.argmax(axis=1))):
+        fold[rows] = (np.arange(len(rows)) * FOLDS // len(rows) + offset) % FOLDS
+    return fold
 
 
 def dirichlet_sites(
@@ -161,40 +173,57 @@ def dirichlet_sites(
     for site in dealt:
         if not site:
             site.append(max(dealt, key=len).pop())
-    return {
-        f"site-{number:0{len(str(sites))}}": pooled.take(sorted(r for u in site for r in units[u]))
-        for number, site in enumerate(dealt, 1)
-    }
+    digits = len(str(sites))
+    by_name = {}
+    for number, site in enumerate(dealt, 1):
+        rows = sorted(row for unit in site for row in units[unit])
+        by_name[f"site-{number:0{digits}}"] = pooled.take(rows)
+    return by_name
 
 
 def thin(samples: Samples, name: str, settings: Settings, rng: np.random.Generator) -> Samples:
     """Take away training labels and modalities, as the experiment settings ask."""
-    train = samples.train_rows.tolist()
-    if settings.classes_per_site != "all":
-        held = sorted({label for row in train for label in samples.labels[row]})
-        known = {held[index] for index in rng.permutation(len(held))[: settings.classes_per_site]}
-        train = [row for row in train if known.issuperset(samples.labels[row])]
-    if settings.labels_per_class != "all":
-        seen: Counter[tuple[str, ...]] = Counter()
-        first = []
-        for row in train:
-            seen[samples.labels[row]] += 1
-            if seen[samples.labels[row]] <= settings.labels_per_class:
-                first.append(row)
-        train = first
-    unlabelled = is_named(name, listed(settings.unlabelled_sites))
-    taken = np.zeros(len(samples), bool)
-    taken[samples.train_rows] = True
-    taken[[] if unlabelled else train] = False
-    if taken.any() and (unlabelled or settings.keep_unlabelled):
-        labels = [() if gone else own for own, gone in zip(samples.labels, taken, strict=True)]
-        samples = replace(samples, labels=labels, hidden=taken)
-    elif taken.any():
-        samples = samples.take(np.flatnonzero(~taken))
+    kept = _rows_that_keep_labels(samples, settings, rng)
+    unlabelled_site = is_named(name, listed(settings.unlabelled_sites))
+    hidden = np.zeros(len(samples), bool)
+    hidden[samples.train_rows] = True
+    if not unlabelled_site:
+        hidden[kept] = False
+    if hidden.any() and (unlabelled_site or settings.keep_unlabelled):
+        labels = [() if hide else label for label, hide in zip(samples.labels, hidden, strict=True)]
+        samples = replace(samples, labels=labels, hidden=hidden)
+    elif hidden.any():
+        samples = samples.take(np.flatnonzero(~hidden))
     if settings.missing_modalities:
-        draws = {modality: rng.random() for modality in samples.columns}
-        bar = min(settings.missing_modalities, max(draws.values()))
-        columns = {m: c for m, c in samples.columns.items() if draws[m] >= bar}
-        usable = np.any([column.present for column in columns.values()], axis=0)
-        samples = replace(samples, columns=columns).take(np.flatnonzero(usable))
+        samples = _drop_modalities(samples, settings.missing_modalities, rng)
     return samples
+
+
+def _rows_that_keep_labels(
+    samples: Samples, settings: Settings, rng: np.random.Generator
+) -> list[int]:
+    """The training rows within `classes-per-site` and `labels-per-class`."""
+    rows = samples.train_rows.tolist()
+    if settings.classes_per_site != "all":
+        classes = sorted({label for row in rows for label in samples.labels[row]})
+        drawn = rng.permutation(len(classes))[: settings.classes_per_site]
+        kept_classes = {classes[index] for index in drawn}
+        rows = [row for row in rows if kept_classes.issuperset(samples.labels[row])]
+    if settings.labels_per_class == "all":
+        return rows
+    counts: Counter[tuple[str, ...]] = Counter()
+    first_rows = []
+    for row in rows:
+        counts[samples.labels[row]] += 1
+        if counts[samples.labels[row]] <= settings.labels_per_class:
+            first_rows.append(row)
+    return first_rows
+
+
+def _drop_modalities(samples: Samples, chance: float, rng: np.random.Generator) -> Samples:
+    """Drop each modality with this chance, but never all. Samples left with none go too."""
+    draws = {name: rng.random() for name in samples.columns}
+    threshold = min(chance, max(draws.values()))
+    columns = {name: column for name, column in samples.columns.items() if draws[name] >= threshold}
+    usable = np.any([column.present for column in columns.values()], axis=0)
+    return replace(samples, columns=columns).take(np.flatnonzero(usable))

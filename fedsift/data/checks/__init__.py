@@ -9,15 +9,17 @@ import numpy as np
 
 from fedsift import limits
 from fedsift.common.records import Array
-from fedsift.data.checks import outliers, review
+from fedsift.data.checks import outliers, within_site
 from fedsift.data.formats.images import read_image
 from fedsift.data.formats.media import read_audio
-from fedsift.data.samples import Column, Problem, Samples, numbered, together
+from fedsift.data.numbering import jointly_numbered, numbered
+from fedsift.data.samples import Column, Problem, Samples
 from fedsift.errors import UserError
 
 _MASK_NAME = re.compile(r"[_\-. ](mask|masks|seg|segmentation|gt)([_\-. ]?\d+)?$", re.IGNORECASE)
-SHOWN = 50
-MOST = 1000
+MOST_SHOWN = 50
+"""Problems in one error message."""
+MOST_PLACES = 1000
 """Places at which one kind of fault is named."""
 NO_LABELS = (
     "no site has labels to train on. Add a 'label' column or array, or put images in class"
@@ -27,25 +29,29 @@ NO_LABELS = (
 
 def readable(samples: Samples) -> list[Problem]:
     """The problems that would stop even a prediction."""
-    found = [*samples.problems, *_limits(samples)]
-    if any(problem.fatal for problem in found):
-        return found
-    found += empty(samples)
+    problems = [*samples.problems, *_over_limits(samples)]
+    if any(problem.fatal for problem in problems):
+        return problems
+    problems += empty(samples)
     for name, column in samples.columns.items():
         if column.kind in ("signal", "table"):
             cause = f"'{name}' holds infinity or a number above 1e14."
-            found += [Problem(samples.where(row), cause) for row in _too_large(column)[:MOST]]
-    return found
+            rows = _rows_too_large(column)[:MOST_PLACES]
+            problems += [Problem(samples.where(row), cause) for row in rows]
+    return problems
 
 
 def empty(samples: Samples) -> list[Problem]:
+    """A problem for each sample that has no modality."""
+    if not samples.columns:
+        return []
     present = np.any([column.present for column in samples.columns.values()], axis=0)
     cause = "the sample has no modality at all. Fill it in or remove it."
-    rows = np.flatnonzero(~present)[:MOST].tolist() if samples.columns else []
+    rows = np.flatnonzero(~present)[:MOST_PLACES].tolist()
     return [Problem(samples.where(row), cause, rows=(row,)) for row in rows]
 
 
-def _too_large(column: Column) -> list[int]:
+def _rows_too_large(column: Column) -> list[int]:
     if column.dense:
         beyond = (column.values > 1e14) | (column.values < -1e14)
         return np.unique(np.nonzero(beyond)[0]).tolist() if beyond.any() else []
@@ -55,36 +61,45 @@ def _too_large(column: Column) -> list[int]:
 
 def inspect(samples: Samples) -> list[Problem]:
     """The problems that matter for training. Decodes every file, one at a time."""
-    found = [*readable(samples), *_labels(samples)]
-    if any(True for _ in _limits(samples)):
-        return found
-    contents, readable_rows = [], np.zeros(len(samples), bool)
+    problems = [*readable(samples), *_label_problems(samples)]
+    if any(_over_limits(samples)):
+        return problems
+    contents = []
+    has_content = np.zeros(len(samples), bool)
     for column in samples.columns.values():
         if column.kind in ("image", "audio"):
-            digests, problems = _decode(samples, column, masks=True)
+            digests, file_problems = _decode(samples, column, find_masks=True)
             contents.append(numbered(digests))
-            readable_rows |= np.array([*map(bool, digests)], bool)
-            found += problems
+            has_content |= np.array([bool(digest) for digest in digests], bool)
+            problems += file_problems
         else:
             contents.append(column.copies)
-            readable_rows |= column.present
-    copies = together(contents, len(samples))
-    found += _duplicates(samples, copies, np.flatnonzero(readable_rows & samples.labelled))
-    if any(problem.fatal for problem in found):
-        return [*found, *outliers.wild_cells(samples)]
-    return [*found, *outliers.wild_cells(samples), *review.within(samples)]
+            has_content |= column.present
+    copies = jointly_numbered(contents, len(samples))
+    problems += _duplicates(samples, copies, np.flatnonzero(has_content & samples.labelled))
+    problems += outliers.wild_cells(samples)
+    if not any(problem.fatal for problem in problems):
+        problems += within_site.doubts(samples)
+    return problems
 
 
 def undecodable(samples: Samples) -> list[Problem]:
-    columns = [c for c in samples.columns.values() if c.kind in ("image", "audio")]
-    return [problem for column in columns for problem in _decode(samples, column, masks=False)[1]]
+    """A problem for each image or sound that cannot be decoded."""
+    problems = []
+    for column in samples.columns.values():
+        if column.kind in ("image", "audio"):
+            problems += _decode(samples, column, find_masks=False)[1]
+    return problems
 
 
 def refuse(problems: Iterable[Problem]) -> None:
     """Raise one UserError for all the fatal problems, if there are any."""
-    if fatal := [str(problem) for problem in problems if problem.fatal]:
-        more = [f"... and {len(fatal) - SHOWN} more; `fedsift check` lists them all."]
-        raise UserError("\n".join(fatal[:SHOWN] + more * (len(fatal) > SHOWN)))
+    fatal = [str(problem) for problem in problems if problem.fatal]
+    lines = fatal[:MOST_SHOWN]
+    if len(fatal) > MOST_SHOWN:
+        lines.append(f"... and {len(fatal) - MOST_SHOWN} more; `fedsift check` lists them all.")
+    if lines:
+        raise UserError("\n".join(lines))
 
 
 def condensed(notes: Iterable[Problem]) -> list[str]:
@@ -98,7 +113,7 @@ def condensed(notes: Iterable[Problem]) -> list[str]:
     ]
 
 
-def _limits(samples: Samples) -> Iterator[Problem]:
+def _over_limits(samples: Samples) -> Iterator[Problem]:
     channels = [name for column in samples.columns.values() for name in column.channels]
     names = [*samples.classes, *samples.columns, *channels]
     for what, count, limit in (
@@ -112,14 +127,14 @@ def _limits(samples: Samples) -> Iterator[Problem]:
             yield Problem(samples.source, f"it has {count} {what}; the limit is {limit}.")
 
 
-def _labels(samples: Samples) -> Iterator[Problem]:
+def _label_problems(samples: Samples) -> Iterator[Problem]:
     unlabelled = len(samples.unlabelled_rows)
     if not len(samples):
         if not any(problem.fatal for problem in samples.problems):
             yield Problem(samples.source, "it has no samples to train on or to score. Add some.")
     elif not len(samples.train_rows):
         role = "has no labels to train on" if unlabelled else "has only test samples"
-        hint = " If it has labels, set label-column to their name." * (not samples.classes)
+        hint = "" if samples.classes else " If it has labels, set label-column to their name."
         cause = f"it {role}, so it will take what other sites have learned.{hint}"
         yield Problem(samples.source, cause, fatal=False, doubt=bool(hint))
     elif unlabelled:
@@ -135,35 +150,42 @@ def _labels(samples: Samples) -> Iterator[Problem]:
     if joined := [label for label in samples.classes if re.search("[|;]", label)]:
         cause = f"'{joined[0]}' is read as one class. If it means several, set multi-label=true."
         yield Problem.doubting(samples.source, cause)
-    yield from _measurements(samples)
+    yield from _measurements_as_labels(samples)
 
 
-def _measurements(samples: Samples) -> Iterator[Problem]:
-    """Codes with decimals repeat, and lie far apart. Whole numbers may always be classes."""
-    texts = [
-        c.replace(",", ".") for c in samples.classes if re.fullmatch(r"-?\d+([.,]\d+)?(e-?\d+)?", c)
-    ]
+def _measurements_as_labels(samples: Samples) -> Iterator[Problem]:
+    """Report numeric labels that rarely repeat or lie close together, as codes would not.
+
+    Whole numbers may always be classes, so they raise only a doubt.
+    """
+    numeric = re.compile(r"-?\d+([.,]\d+)?(e-?\d+)?")
+    texts = [label.replace(",", ".") for label in samples.classes if numeric.fullmatch(label)]
     if len(texts) < max(10, 0.9 * len(samples.classes)):
         return
-    values, counts = np.unique(np.array(texts, float)), np.bincount(samples.kinds[samples.labelled])
-    single, decimals = np.sum(counts == 1) / len(texts), np.mean(values % 1 > 0) > 0.3
+    values = np.unique(np.array(texts, float))
+    counts = np.bincount(samples.kinds[samples.labelled])
+    singleton_share = np.sum(counts == 1) / len(texts)
+    has_decimals = np.mean(values % 1 > 0) > 0.3
     dense = len(values) >= 30 and np.ptp(values) < 3 * len(values) * np.diff(values).min()
     cause = (
         f"its {len(texts)} labels, from {values[0]:g} to {values[-1]:g}, look like measurements,"
         " and fedsift predicts classes. Sort them into a few named ranges; or set label-column;"
         " or, if they are codes, put a letter before each."
     )
-    if decimals and (single >= 0.5 or dense):
+    if has_decimals and (singleton_share >= 0.5 or dense):
         yield Problem(samples.source, cause)
-    elif single >= 0.5 or (dense and single >= 0.05 and counts.max() > 3):
+    elif singleton_share >= 0.5 or (dense and singleton_share >= 0.05 and counts.max() > 3):
         yield Problem.doubting(samples.source, cause)
 
 
-def _decode(samples: Samples, column: Column, masks: bool) -> tuple[list[bytes], list[Problem]]:
-    """Digests of the decoded content, and the files that are unreadable or are masks."""
-    digests, faults, two_tone = [b""] * len(samples), {}, set()
-    rows = np.flatnonzero(column.present).tolist()
-    for row in rows:
+def _decode(
+    samples: Samples, column: Column, find_masks: bool
+) -> tuple[list[bytes], list[Problem]]:
+    """Decode a column's files. Returns their contents' digests, and the bad files' problems."""
+    digests = [b""] * len(samples)
+    faults = {}
+    black_and_white = set()
+    for row in np.flatnonzero(column.present).tolist():
         try:
             if column.kind == "audio":
                 content = read_audio(column.values[row], 16_000).tobytes()
@@ -172,53 +194,68 @@ def _decode(samples: Samples, column: Column, masks: bool) -> tuple[list[bytes],
                 content = image.tobytes()
                 colours = {colour for _, colour in image.getcolors(2) or ()}
                 if (0, 0, 0) in colours and colours & {(1, 1, 1), (255, 255, 255)}:
-                    two_tone.add(row)
+                    black_and_white.add(row)
             digests[row] = hashlib.sha256(content).digest()
         except UserError as error:
             faults[row] = str(error)
         except OSError as error:
             faults[row] = f"it cannot be opened: {error.strerror}."
-    if masks and column.kind == "image":
-        stems = {column.values[row].path.stem for row in rows}
-        among_pictures = len(two_tone) <= 0.75 * len(rows)
-        for row in rows:
-            stem = column.values[row].path.stem
-            named = bool(_MASK_NAME.search(stem))
-            paired = named and _MASK_NAME.sub("", stem) in stems
-            if paired or (row in two_tone and (named or among_pictures)):
-                faults[row] = (
-                    "it looks like a segmentation mask, which would give the label away."
-                    " Remove it, or name such files, or their column, in a setting like"
-                    " ignore=*mask*."
-                )
+    if find_masks and column.kind == "image":
+        for row in _mask_rows(column, black_and_white):
+            faults[row] = (
+                "it looks like a segmentation mask, which would give the label away."
+                " Remove it, or name such files, or their column, in a setting like"
+                " ignore=*mask*."
+            )
     return digests, [
         Problem(_file_place(samples, column, row), faults[row], rows=(row,))
         for row in sorted(faults)
     ]
 
 
+def _mask_rows(column: Column, black_and_white: set[int]) -> Iterator[int]:
+    """The images that look like segmentation masks, by their names or their two colours."""
+    stems = {row: column.values[row].path.stem for row in np.flatnonzero(column.present).tolist()}
+    all_stems = set(stems.values())
+    among_pictures = len(black_and_white) <= 0.75 * len(stems)
+    for row, stem in stems.items():
+        named_as_mask = bool(_MASK_NAME.search(stem))
+        has_original = named_as_mask and _MASK_NAME.sub("", stem) in all_stems
+        if has_original or (row in black_and_white and (named_as_mask or among_pictures)):
+            yield row
+
+
 def _file_place(samples: Samples, column: Column, row: int) -> str:
-    media, place = column.values[row], samples.where(row)
-    named = media.content is None and (samples.places or not place.endswith(media.path.name))
-    return place + f" ({media.path.name})" * bool(named)
+    """A sample's place, with its file's name if the place does not tell it."""
+    media = column.values[row]
+    place = samples.where(row)
+    if media.content is None and (samples.places or not place.endswith(media.path.name)):
+        return f"{place} ({media.path.name})"
+    return place
 
 
 def _duplicates(samples: Samples, copies: Array, rows: Array) -> list[Problem]:
-    """Short texts, table rows and a resting sensor repeat by nature, so those are only noted."""
-    plain = all(column.kind in ("text", "table") for column in samples.columns.values())
-    natural = plain or samples.spans is not None
-    _, first, which = np.unique(copies[rows], return_index=True, return_inverse=True)
-    twins = rows[first][which]
-    relabelled = samples.kinds[rows] != samples.kinds[twins]
-    crossing = False if samples.test is None else samples.test[rows] != samples.test[twins]
-    odd, found = np.flatnonzero(relabelled | crossing), []
-    for at in odd[: 1 if natural else MOST].tolist():
-        cause = f"it is a duplicate of {samples.where(twins[at])}, " + (
-            "which has another label. Keep the right one."
-            if relabelled[at]
-            else "across the train and test split. Remove one."
-        )
-        cause += f" ({len(odd)} such rows)" * (natural and len(odd) > 1)
-        many = len(odd) > max(2, len(rows) / 20)
-        found.append(Problem(samples.where(rows[at]), cause, fatal=not natural, doubt=many))
-    return found
+    """Report equal samples among `rows` that differ in their label or their side of the split.
+
+    Short texts, table rows and a resting sensor repeat by nature, so those get one note in all.
+    """
+    repeats_by_nature = samples.only_text_and_tables or samples.spans is not None
+    _, first, inverse = np.unique(copies[rows], return_index=True, return_inverse=True)
+    originals = rows[first][inverse]
+    relabelled = samples.kinds[rows] != samples.kinds[originals]
+    crossing = False if samples.test is None else samples.test[rows] != samples.test[originals]
+    conflicts = np.flatnonzero(relabelled | crossing)
+    many = len(conflicts) > max(2, len(rows) / 20)
+    reported = 1 if repeats_by_nature else MOST_PLACES
+    problems = []
+    for index in conflicts[:reported].tolist():
+        cause = f"it is a duplicate of {samples.where(originals[index])}, "
+        if relabelled[index]:
+            cause += "which has another label. Keep the right one."
+        else:
+            cause += "across the train and test split. Remove one."
+        if repeats_by_nature and len(conflicts) > 1:
+            cause += f" ({len(conflicts)} such rows)"
+        place = samples.where(rows[index])
+        problems.append(Problem(place, cause, fatal=not repeats_by_nature, doubt=many))
+    return problems

@@ -16,16 +16,18 @@ GAP = 10.0
 """A wild value lies this many times as far from the median as any sound one. A heavy tail, or the
 bursts of a sensor that mostly rests, leave no such gap."""
 RARE = 0.02
-_GLANCE = 4_000
+"""Values beyond a gap are wild if they are this rare, or look like codes. Others are a cluster."""
+_SUBSAMPLE = 4_000
 _CODE = re.compile(r"9{2,}\d?(\.9+\d?)?|3276[78]|65535|214748\d{4}|429496\d{4}")
-"""Values beyond a gap are wild if they are rare, or look like codes. Others are a cluster."""
+"""Nines, and the largest integers of 16 and 32 bits."""
 
 
 def bounds(readings: Array) -> tuple[Array, Array]:
     """For each channel of (n, channels), the limits of its sound values; infinite if all are."""
-    low, high = np.full((2, readings.shape[1]), np.inf) * [[-1], [1]]
+    low = np.full(readings.shape[1], -np.inf)
+    high = np.full(readings.shape[1], np.inf)
     for channel, values in enumerate(readings.T):
-        if len(values) > 2 * _GLANCE and _is_tame(values):
+        if len(values) > 2 * _SUBSAMPLE and _is_clearly_tame(values):
             continue
         values = values[np.isfinite(values)].astype("f8")
         if len(values) < 5:
@@ -33,26 +35,28 @@ def bounds(readings: Array) -> tuple[Array, Array]:
         median = np.median(values)
         distances = np.abs(values - median)
         distances = distances[distances > 0]  # so that a column of mostly zeros has a spread
-        usual = np.quantile(distances, 0.5, method="lower") if len(distances) else 0
-        if not usual or distances.max() <= frame.LIMIT * usual:
+        spread = np.quantile(distances, 0.5, method="lower") if len(distances) else 0
+        if not spread or distances.max() <= frame.LIMIT * spread:
             continue
-        far = np.sort(distances[distances >= usual])
-        for last in np.flatnonzero((far[1:] > GAP * far[:-1]) & (far[1:] > frame.LIMIT * usual)):
-            wild = values[np.abs(values - median) > far[last]]
+        far = np.sort(distances[distances >= spread])
+        before_gap = (far[1:] > GAP * far[:-1]) & (far[1:] > frame.LIMIT * spread)
+        for reach in far[:-1][before_gap]:
+            wild = values[np.abs(values - median) > reach]
             if len(wild) <= max(2, RARE * len(values)) or _are_codes(wild):
-                low[channel], high[channel] = median - 2 * far[last], median + 2 * far[last]
+                low[channel] = median - 2 * reach
+                high[channel] = median + 2 * reach
                 break
     return low, high
 
 
-def _is_tame(values: Array) -> bool:
-    """Whether the extremes lie well inside the limit, going by some of the values."""
+def _is_clearly_tame(values: Array) -> bool:
+    """Whether the extremes lie well inside the limit, going by the quartiles of a subsample."""
     values = np.ascontiguousarray(values)
-    some = np.sort(values[np.linspace(0, len(values) - 1, _GLANCE).astype(int)])
-    known = np.count_nonzero(~np.isnan(some))
-    low, high = some[known // 4], some[3 * known // 4]
+    subsample = np.sort(values[np.linspace(0, len(values) - 1, _SUBSAMPLE).astype(int)])
+    known = np.count_nonzero(~np.isnan(subsample))
+    low, high = subsample[known // 4], subsample[3 * known // 4]
     reach = max(np.fmax.reduce(values) - low, high - np.fmin.reduce(values))
-    return bool(reach < frame.LIMIT / 4 * (high - low) and known > _GLANCE / 10)
+    return bool(reach < frame.LIMIT / 4 * (high - low) and known > _SUBSAMPLE / 10)
 
 
 def _are_codes(values: Array) -> bool:
@@ -60,16 +64,22 @@ def _are_codes(values: Array) -> bool:
 
 
 def _column_bounds(column: Column, labels: Sequence[Labels]) -> tuple[Array, Array]:
-    """In a table, far values that most of one class has, and hardly any other, mark that class."""
+    """A column's `bounds`. In a table, far values that are the mark of one class are sound."""
     low, high = bounds(column.readings(np.flatnonzero(column.present)))
-    for channel in np.flatnonzero(np.isfinite(high)) if column.kind == "table" else ():
+    if column.kind != "table":
+        return low, high
+    for channel in np.flatnonzero(np.isfinite(high)):
         values = column.values[:, channel]
-        rows = np.flatnonzero((values < low[channel]) | (values > high[channel]))
-        ((label, count),) = Counter(labels[row] for row in rows.tolist()).most_common(1)
-        marks = label and count >= max(2, 0.8 * len(rows), 0.6 * labels.count(label))
-        if marks and not _are_codes(values[rows].astype("f8")):
+        rows = np.flatnonzero(_outside(values, low[channel], high[channel]))
+        label, count = Counter(labels[row] for row in rows.tolist()).most_common(1)[0]
+        marks_class = label and count >= max(2, 0.8 * len(rows), 0.6 * labels.count(label))
+        if marks_class and not _are_codes(values[rows].astype("f8")):
             low[channel], high[channel] = -np.inf, np.inf
     return low, high
+
+
+def _outside(values: Array, low: float, high: float) -> Array:
+    return (values < low) | (values > high)
 
 
 def tamed(column: Column, labels: Sequence[Labels]) -> tuple[Column, list[str]]:
@@ -78,64 +88,78 @@ def tamed(column: Column, labels: Sequence[Labels]) -> tuple[Column, list[str]]:
         return column, []
     low, high = _column_bounds(column, labels)
     names = [column.channels[channel] for channel in np.flatnonzero(np.isfinite(high))]
-    return column.within(low, high) if names else column, names
+    if names:
+        column = column.within(low, high)
+    return column, names
 
 
 def without_wild(samples: Samples) -> Samples:
-    return replace(
-        samples, columns={name: tamed(c, samples.labels)[0] for name, c in samples.columns.items()}
-    )
+    """The samples with their wild values taken as missing."""
+    columns = {name: tamed(column, samples.labels)[0] for name, column in samples.columns.items()}
+    return replace(samples, columns=columns)
 
 
 def wild_cells(samples: Samples) -> Iterator[Problem]:
-    """A note for each channel that has wild values, at the first of them."""
+    """A doubt for each channel that has wild values, at the first of them."""
     for name, column in samples.columns.items():
-        rows = np.flatnonzero(column.present) if column.channels else np.arange(0)
-        low, high = _column_bounds(column, samples.labels) if len(rows) else (np.zeros(0),) * 2
-        for channel in np.flatnonzero(np.isfinite(high)):
-            if column.dense:
-                own = column.values[..., channel].reshape(len(column.values), -1)
-                rows = np.flatnonzero(((own < low[channel]) | (own > high[channel])).any(axis=1))
-            cells = (
-                (row, np.atleast_1d(column.values[row][..., channel])) for row in rows.tolist()
-            )
-            wild = [(row, v[(v < low[channel]) | (v > high[channel])]) for row, v in cells]
-            (row, values), *others = [(row, values) for row, values in wild if len(values)]
+        if not (column.channels and column.present.any()):
+            continue
+        low, high = _column_bounds(column, samples.labels)
+        for channel in np.flatnonzero(np.isfinite(high)).tolist():
+            rows = _rows_outside(column, channel, low[channel], high[channel])
+            values = np.atleast_1d(column.values[rows[0]][..., channel])
+            example = values[_outside(values, low[channel], high[channel])][0]
             cause = (
-                f"{values[0]:g} in '{column.channels[channel]}' of '{name}' is far from all other"
-                f" values, and is taken as missing ({1 + len(others)} such samples)."
+                f"{example:g} in '{column.channels[channel]}' of '{name}' is far from all other"
+                f" values, and is taken as missing ({len(rows)} such samples)."
             )
-            yield Problem.doubting(samples.where(row), cause)
+            yield Problem.doubting(samples.where(rows[0]), cause)
+
+
+def _rows_outside(column: Column, channel: int, low: float, high: float) -> list[int]:
+    """The samples that have a value outside the bounds in one channel."""
+    if column.dense:
+        values = column.values[..., channel].reshape(len(column.values), -1)
+        return np.flatnonzero(_outside(values, low, high).any(axis=1)).tolist()
+    rows = np.flatnonzero(column.present).tolist()
+    return [row for row in rows if _outside(column.values[row][..., channel], low, high).any()]
 
 
 def in_other_units(sites: Mapping[str, Samples]) -> list[Problem]:
     """What the coordinator will say of these sites' scales, for `check` to say beforehand."""
-    problems, classes = [], {label for site in sites.values() for label in site.classes}
-    for modality in sorted({name for site in sites.values() for name in site.columns}):
-        holders = {
-            n: s for n, s in sites.items() if modality in s.columns and s.columns[modality].channels
-        }
-        if len(holders) < 2:
-            continue
-        shape = agreement.united([{"": s.columns[modality].shape()} for s in holders.values()])[""]
-        columns = {
-            name: _some(site.columns[modality], site.labels).aligned(shape)
-            for name, site in holders.items()
-        }
-        moments = {
-            name: frame.moments(column.readings(np.flatnonzero(column.present)))
-            for name, column in columns.items()
-            if column.present.any()
-        }
-        moments = {n: m.but(partial=set(sites[n].classes) < classes) for n, m in moments.items()}
-        common = frame.build(list(moments.values())) if moments else None
-        for name, own in moments.items():
-            if common and (cause := frame.oddness(own, common, modality, columns[name].channels)):
-                problems.append(Problem.doubting(sites[name].source, f"{cause}."))
-    return problems
+    modalities = sorted({name for site in sites.values() for name in site.columns})
+    return [problem for modality in modalities for problem in _odd_scales(sites, modality)]
 
 
-def _some(column: Column, labels: Sequence[Labels]) -> Column:
-    """Enough of its samples for their moments, without wild values."""
+def _odd_scales(sites: Mapping[str, Samples], modality: str) -> Iterator[Problem]:
+    """Compare each site's moments of one modality with those of the frame that all would make."""
+    columns = {
+        name: site.columns[modality]
+        for name, site in sites.items()
+        if modality in site.columns and site.columns[modality].channels
+    }
+    if len(columns) < 2:
+        return
+    shape = agreement.united([{modality: column.shape()} for column in columns.values()])[modality]
+    classes = {label for site in sites.values() for label in site.classes}
+    moments, channels = {}, {}
+    for name, whole in columns.items():
+        column = _tamed_subsample(whole, sites[name].labels).aligned(shape)
+        if column.present.any():
+            readings = column.readings(np.flatnonzero(column.present))
+            lacks_classes = set(sites[name].classes) < classes
+            moments[name] = frame.moments(readings).but(partial=lacks_classes)
+            channels[name] = column.channels
+    if not moments:
+        return
+    common = frame.build(list(moments.values()))
+    for name in moments:
+        if cause := frame.oddness(moments[name], common, modality, channels[name]):
+            yield Problem.doubting(sites[name].source, f"{cause}.")
+
+
+def _tamed_subsample(column: Column, labels: Sequence[Labels]) -> Column:
+    """Enough of a column's samples for their moments, without wild values."""
     rows = chunks.some(np.flatnonzero(column.present), 40 * max(column.shape().length, 1))
-    return tamed(replace(column, values=column.values[rows]), [labels[row] for row in rows])[0]
+    subsample = replace(column, values=column.values[rows])
+    return tamed(subsample, [labels[row] for row in rows])[0]

@@ -14,62 +14,83 @@ MOST_COLUMNS = 40
 
 
 def overview(sites: Mapping[str, Samples]) -> Iterator[str]:
-    shapes = agreement.united(
-        [{m: c.shape() for m, c in s.columns.items() if c.present.any()} for s in sites.values()]
-    )
+    """Describe each site's samples, modalities and classes."""
+    shapes = agreement.united([samples.shapes() for samples in sites.values()])
     for name, samples in sites.items():
-        train, test, others = map(
-            len, (samples.train_rows, samples.test_rows, samples.unlabelled_rows)
-        )
-        yield (
-            f"{name}: {len(samples)} samples, {train} to train on and {test} to test"
-            + f"; {others} unlabelled" * bool(others)
-            + (f"; {len(set(samples.groups) - {''})} groups" if samples.groups else "")
-        )
+        yield f"{name}: {_sample_counts(samples)}"
         for modality, column in samples.columns.items():
             if column.present.any():
                 yield from _modality(modality, column, shapes[modality])
-        counts: Counter[str] = Counter()
-        for labels, count in Counter(samples.labels).items():
-            counts.update(dict.fromkeys(labels, count))
-        listed = ", ".join(f"{label} {counts[label]}" for label in sorted(counts))
-        yield f"  classes: {listed or 'none'}"
+        yield f"  classes: {_class_counts(samples) or 'none'}"
+
+
+def _sample_counts(samples: Samples) -> str:
+    text = (
+        f"{len(samples)} samples, {len(samples.train_rows)} to train on and"
+        f" {len(samples.test_rows)} to test"
+    )
+    if len(samples.unlabelled_rows):
+        text += f"; {len(samples.unlabelled_rows)} unlabelled"
+    if samples.groups:
+        text += f"; {len(set(samples.groups) - {''})} groups"
+    return text
+
+
+def _class_counts(samples: Samples) -> str:
+    counts: Counter[str] = Counter()
+    for labels, count in Counter(samples.labels).items():
+        counts.update(dict.fromkeys(labels, count))
+    return ", ".join(f"{label} {counts[label]}" for label in sorted(counts))
 
 
 def _modality(name: str, column: Column, common: Shape) -> Iterator[str]:
-    shape, text = column.shape(), str(column.kind)
-    own = tables.by_column(column.channels)
-    names = list(tables.by_column(common.channels) if shape.flexible and common.flexible else own)
+    """A line for a modality, and one for each named column that its table has at any site."""
+    shape = column.shape()
+    positions = tables.by_column(column.channels)
+    titles = list(positions)
+    if shape.flexible and common.flexible:
+        titles = list(tables.by_column(common.channels))
+    text = str(column.kind)
     if column.kind == "signal":
-        text += f", {'about ' * shape.ragged}{shape.length} x {len(column.channels)}"
-        text += f" at {shape.rate:g} Hz" * bool(shape.rate)
+        about = "about " if shape.ragged else ""
+        text += f", {about}{shape.length} x {len(column.channels)}"
+        if shape.rate:
+            text += f" at {shape.rate:g} Hz"
     elif column.kind == "table":
-        text += f", {len(names)} columns"
+        text += f", {len(titles)} columns"
     if column.channels and not shape.flexible:
         text += f", {_range(column.readings(np.flatnonzero(column.present)))}"
-    absent = int((~column.present).sum())
-    yield f"  {name}: {text}" + f"; missing in {absent} samples" * bool(absent)
-    for each in names[:MOST_COLUMNS] if shape.flexible else ():
-        channels = [column.channels[at] for at in own.get(each, [])]
-        yield f"    {each}: {_column(column.values[:, own.get(each, [])], channels)}"
-    if shape.flexible and len(names) > MOST_COLUMNS:
-        yield f"    and {len(names) - MOST_COLUMNS} more"
+    if absent := int((~column.present).sum()):
+        text += f"; missing in {absent} samples"
+    yield f"  {name}: {text}"
+    if not shape.flexible:
+        return
+    for title in titles[:MOST_COLUMNS]:
+        chosen = positions.get(title, [])
+        channels = [column.channels[position] for position in chosen]
+        yield f"    {title}: {_table_column(column.values[:, chosen], channels)}"
+    if len(titles) > MOST_COLUMNS:
+        yield f"    and {len(titles) - MOST_COLUMNS} more"
 
 
-def _column(values: Array, channels: list[str]) -> str:
+def _table_column(values: Array, channels: list[str]) -> str:
+    """A column's range or its commonest categories, and how much of it is missing."""
     if not channels:
         return "100 % missing"
-    missing = np.isnan(values[:, 0]).mean()
     if any(map(tables.category_of, channels)):
         counts = zip(np.nansum(values, axis=0, dtype="f8"), channels, strict=True)
-        each = [
-            f"{tables.category_of(name) or 'yes'} {n:.0f}"
-            for n, name in sorted(counts, reverse=True)
+        categories = [
+            f"{tables.category_of(channel) or 'yes'} {count:.0f}"
+            for count, channel in sorted(counts, reverse=True)
         ]
-        text = ", ".join(each[:8]) + f" and {len(each) - 8} more" * (len(each) > 8)
+        text = ", ".join(categories[:8])
+        if len(categories) > 8:
+            text += f" and {len(categories) - 8} more"
     else:
         text = _range(values)
-    return text + f"; {100 * missing:.3g} % missing" * bool(missing)
+    if missing := np.isnan(values[:, 0]).mean():
+        text += f"; {100 * missing:.3g} % missing"
+    return text
 
 
 def _range(values: Array) -> str:

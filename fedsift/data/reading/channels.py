@@ -5,8 +5,17 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import PurePath
+from typing import NamedTuple
 
-_UNIT = re.compile(r"\s*[(\[](.*)[)\]]\s*$")
+
+class _Unit(NamedTuple):
+    spellings: str
+    sensor: str
+    size: float
+    """In m/s², rad/s or µT."""
+
+
+_BRACKETED_UNIT = re.compile(r"\s*[(\[](.*)[)\]]\s*$")
 _SENSORS = {
     "acc": r"acc|accel|accelerometer|acceleration",
     "gyro": r"gyr|gyro|gyroscope",
@@ -16,102 +25,126 @@ _OTHER_SENSORS = re.compile(
     r"\w*(accel|gyro|magnet|gravity|orientation|quaternion|euler|baro|rotation)\w*"
     r"|linear|linacc|hr|heartrate|eda|gsr|ppg|bvp|ecg|emg|eeg|spo2|temp|temperature|pressure|gps"
 )
-_UNITS = {  # its spellings, its sensor, and its size
-    "g": ("g", "acc", 9.80665),
-    "mg": ("mg", "acc", 0.00980665),
-    "m/s²": (r"m/\(?s.*2\)?|m/s²|m/s/s", "acc", 1),
-    "deg/s": (r"(deg|°)/s(ec)?|dps", "gyro", math.pi / 180),
-    "rad/s": (r"rad/s(ec)?", "gyro", 1),
-    "µT": (r"[uµμ]t", "mag", 1),
-    "nT": ("nt", "mag", 0.001),
-    "gauss": ("gauss", "mag", 100),
+_UNITS = {
+    "g": _Unit("g", "acc", 9.80665),
+    "mg": _Unit("mg", "acc", 0.00980665),
+    "m/s²": _Unit(r"m/\(?s.*2\)?|m/s²|m/s/s", "acc", 1),
+    "deg/s": _Unit(r"(deg|°)/s(ec)?|dps", "gyro", math.pi / 180),
+    "rad/s": _Unit(r"rad/s(ec)?", "gyro", 1),
+    "µT": _Unit(r"[uµμ]t", "mag", 1),
+    "nT": _Unit("nt", "mag", 0.001),
+    "gauss": _Unit("gauss", "mag", 100),
 }
 
 
 def unit_of(name: str) -> str:
-    return match[1] if (match := _UNIT.search(name)) else ""
+    """What stands in brackets at the end of a header."""
+    match = _BRACKETED_UNIT.search(name)
+    return match[1] if match else ""
 
 
 def known_unit(name: str, units: Mapping[str, str]) -> str:
     """The unit that a header, or the row below it, states, if it is a motion sensor's."""
-    unit = _stated(name, units)
-    return next((each for each, about in _UNITS.items() if re.fullmatch(about[0], unit)), "")
+    stated = _stated_unit(name, units)
+    for symbol, unit in _UNITS.items():
+        if re.fullmatch(unit.spellings, stated):
+            return symbol
+    return ""
 
 
-def conversion(own: str, wanted: str) -> float:
-    """1 unless both are known units of one kind."""
-    same_kind = own and wanted and _UNITS[own][1] == _UNITS[wanted][1]
-    return _UNITS[own][2] / _UNITS[wanted][2] if same_kind else 1
+def conversion(unit: str, wanted: str) -> float:
+    """The factor from one unit to another. 1 unless both are known, and of one kind of sensor."""
+    if unit and wanted and _UNITS[unit].sensor == _UNITS[wanted].sensor:
+        return _UNITS[unit].size / _UNITS[wanted].size
+    return 1
 
 
-def _stated(name: str, units: Mapping[str, str]) -> str:
+def _stated_unit(name: str, units: Mapping[str, str]) -> str:
     return unit_of(name) or units.get(name, "").casefold().strip("()[]")
 
 
 def is_axis(name: str) -> bool:
-    return bool({"x", "y", "z"} & {*_words(name)})
+    return any(word in ("x", "y", "z") for word in _words(name))
 
 
 def modalities(
     names: Collection[str], units: Mapping[str, str], file: PurePath
 ) -> dict[str, dict[str, str]]:
     """For each modality, its channels' names and their columns, in alphabetical order."""
-    bare = Counter("_".join(_words(name)) for name in names)
-    found: dict[str, dict[str, str]] = defaultdict(dict)
-    sensors = sensors_in(file)
+    bare_names = Counter("_".join(_words(name)) for name in names)
+    file_sensors = _sensors_in(file)
+    # The file's name does not tell a column's sensor if it speaks of two motion sensors.
+    by_file = "_".join(file_sensors) if len(_SENSORS.keys() & file_sensors) < 2 else ""
+    columns: dict[str, dict[str, str]] = defaultdict(dict)
     for name in names:
-        words, unit = _words(name), _stated(name, units)
-        *stem, last = words or [name]
-        if (
-            len(last) > 1
-            and sum("_".join([*stem, last[:-1] + a]) in bare for a in "xyz") > 1
-            and last[-1] in "xyzw"
-        ):
-            words = [*stem, last[:-1], last[-1]]  # accx, accy
+        words = _with_axis_apart(name, bare_names)
         axis = next((word for word in reversed(words) if word in ("x", "y", "z")), "")
-        rest = [word for word in words if word not in (axis, "axis")]
-        if not (axis or words == ["value"]):
-            spelled = "_".join(words) or name
-            modality, channel = "_".join(words[:-1]) or spelled, spelled
-        else:
-            by_unit = _UNITS[known][1] if (known := known_unit(name, units)) else ""
-            several = bare["_".join(words)] > 1
-            by_file = "_".join(sensors) if not several and len({*sensors} & {*_SENSORS}) < 2 else ""
-            named = "_".join(_sensor(word) or word for word in rest) if axis else ""
-            modality = (
-                named or by_file or by_unit or (unit if several else "axes" if axis else "value")
-            )
+        if axis or words == ["value"]:
+            rest = [word for word in words if word not in (axis, "axis")] if axis else []
+            by_header = "_".join(_sensor(word) or word for word in rest)
+            unit = known_unit(name, units)
+            by_unit = _UNITS[unit].sensor if unit else ""
+            if bare_names["_".join(words)] > 1:  # only their units tell these columns apart
+                modality = by_header or by_unit or _stated_unit(name, units)
+            else:
+                modality = by_header or by_file or by_unit or ("axes" if axis else "value")
             channel = f"{modality}_{axis}" if axis else modality
-        found[modality][name if channel in found[modality] else channel] = name
-    return {modality: dict(sorted(own.items())) for modality, own in found.items()}
+        else:
+            channel = "_".join(words) or name
+            modality = "_".join(words[:-1]) or channel
+        if channel in columns[modality]:
+            channel = name
+        columns[modality][channel] = name
+    return {modality: dict(sorted(channels.items())) for modality, channels in columns.items()}
+
+
+def _with_axis_apart(name: str, bare_names: Collection[str]) -> list[str]:
+    """A header's words, with 'accx' as 'acc' and 'x' if two of accx, accy and accz are there."""
+    words = _words(name)
+    *stem, last = words or [name]
+    if len(last) > 1 and last[-1] in "xyzw":
+        siblings = ["_".join([*stem, last[:-1] + axis]) for axis in "xyz"]
+        if sum(sibling in bare_names for sibling in siblings) > 1:
+            return [*stem, last[:-1], last[-1]]
+    return words
 
 
 def legacy_modalities(names: Collection[str]) -> dict[str, dict[str, str]]:
-    found: dict[str, dict[str, str]] = defaultdict(dict)
-    for spelled, name in sorted((re.sub(r"[ \-]+", "_", name), name) for name in names):
-        found[spelled.rpartition("_")[0] or spelled][spelled] = name
-    return dict(found)
+    """`modalities` by the rule of format 1: a channel's modality ends at its last underscore."""
+    columns: dict[str, dict[str, str]] = defaultdict(dict)
+    for channel, name in sorted((re.sub(r"[ \-]+", "_", name), name) for name in names):
+        modality = channel.rpartition("_")[0] or channel
+        columns[modality][channel] = name
+    return dict(columns)
 
 
-def sensors_in(file: PurePath) -> list[str]:
+def _sensors_in(file: PurePath) -> list[str]:
     """The sensors that a file's name speaks of, or else its folders' names."""
     for text in (file.stem, str(file.parent)):
-        if found := list(filter(None, map(_sensor, re.findall(r"[^\W_]+", text.casefold())))):
-            return list(dict.fromkeys(found))
+        words = re.findall(r"[^\W_]+", text.casefold())
+        if sensors := list(filter(None, map(_sensor, words))):
+            return list(dict.fromkeys(sensors))
     return []
 
 
-def take_of(file: PurePath, own: Collection[str]) -> str:
+def recording_name(file: PurePath, modalities: Collection[str]) -> str:
     """What is left of a file's path without its sensors and its rate: the same for each sensor."""
     text = re.sub(r"[\d.]+ ?hz", "", str(file.with_suffix("")).casefold())
-    known = {"labels", "label", "annotations", *(word for name in own for word in _words(name))}
-    return " ".join(w for w in re.findall(r"[^\W_]+", text) if w not in known and not _sensor(w))
+    dropped = {word for modality in modalities for word in _words(modality)}
+    dropped |= {"labels", "label", "annotations"}
+    words = re.findall(r"[^\W_]+", text)
+    return " ".join(word for word in words if word not in dropped and not _sensor(word))
 
 
 def _sensor(word: str) -> str:
-    usual = next((name for name, words in _SENSORS.items() if re.fullmatch(words, word)), "")
-    return usual or word * bool(_OTHER_SENSORS.fullmatch(word))
+    """The usual name of the sensor that a word means. Empty if it means none."""
+    for name, spellings in _SENSORS.items():
+        if re.fullmatch(spellings, word):
+            return name
+    return word if _OTHER_SENSORS.fullmatch(word) else ""
 
 
 def _words(name: str) -> list[str]:
-    return [word for word in re.split(r"[ _\-]+|\.(?=[xyz]$)", _UNIT.sub("", name)) if word]
+    """Split a header into words, without its unit."""
+    bare = _BRACKETED_UNIT.sub("", name)
+    return [word for word in re.split(r"[ _\-]+|\.(?=[xyz]$)", bare) if word]

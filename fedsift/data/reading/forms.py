@@ -22,23 +22,28 @@ def is_site(path: Path, reading: Reading) -> bool:
     """Whether `path` is one site's data, and not a folder of sites."""
     if path.is_file():
         return True
-    found = entries(path, reading.ignore)
-    folders = [entry for entry in found if entry.is_dir()]
-    if _listing(found):
+    top = entries(path, reading.ignore)
+    if _listing(top):
         return True
+    folders = [entry for entry in top if entry.is_dir()]
     if not folders:
-        return not any(entry.suffix.lower() == ".npz" for entry in found)
+        return not any(entry.suffix.lower() == ".npz" for entry in top)
     inside = [entries(folder, reading.ignore) for folder in folders]
     if not reading.legacy and not any(map(_listing, inside)):
         if reading.folders and (depths := _image_depths(path, reading)):
-            return max(depths, key=depths.__getitem__) <= len(reading.folders.split("/"))
+            usual_depth = depths.most_common(1)[0][0]
+            return usual_depth <= len(reading.folders.split("/"))
         if _are_levels(folders, inside) and _mostly_images(walk(folders[0], reading.ignore)):
             return True
-    flat = [_mostly_images(f) and not _listing(f) and not any(map(Path.is_dir, f)) for f in inside]
-    return any(flat) and not _has_labelled_sites(inside)
+    return any(map(_are_bare_images, inside)) and not _has_labelled_sites(inside)
+
+
+def _are_bare_images(paths: list[Path]) -> bool:
+    return _mostly_images(paths) and not _listing(paths) and not any(map(Path.is_dir, paths))
 
 
 def _image_depths(path: Path, reading: Reading) -> Counter[int]:
+    """Count the images by how many folders deep they lie."""
     images = (file for file in walk(path, reading.ignore) if kind_of(file) == "image")
     return Counter(len(file.relative_to(path).parts) - 1 for file in images)
 
@@ -52,7 +57,7 @@ def _are_levels(folders: list[Path], inside: list[list[Path]]) -> bool:
     if not (are_patients(names) or are_splits(names)):
         return False
     # Sites may hold those too, but then classes lie below them.
-    lowest = Counter(p.name for path in below for p in path.iterdir() if p.is_dir())
+    lowest = Counter(entry.name for path in below for entry in path.iterdir() if entry.is_dir())
     if are_splits(names):
         return len(folders) > 1 and not lowest
     return not any(count > 1 and name.isalpha() for name, count in lowest.items())
@@ -65,31 +70,37 @@ def _has_labelled_sites(inside: list[list[Path]]) -> bool:
     """
     names = Counter(path.name for files in inside for path in files if path.is_dir())
     nested = sum(len(files) > 1 and all(map(Path.is_dir, files)) for files in inside)
-    return any(map(_listing, inside)) or nested > 1 or sum(n > 1 for n in names.values()) > 1
+    shared = sum(count > 1 for count in names.values())
+    return any(map(_listing, inside)) or nested > 1 or shared > 1
 
 
 def read_site(path: Path, reading: Reading, known: Mapping[str, Shape] | None = None) -> Samples:
-    """`known` are the modalities of the model that the samples are for, if there is one."""
+    """Read one site's data, in any form. `known` are the modalities of the model it is for."""
     if not path.exists():
         raise UserError(f"{path} does not exist. Check the path.")
-    found = [path] if path.is_file() else entries(path, reading.ignore)
     if path.is_file() and path.suffix.lower() == ".npz":
         return read_npz(path, reading)
+    top = [path] if path.is_file() else entries(path, reading.ignore)
+    listing = _listing(top)
     no_signals = known and all(shape.kind != "signal" for shape in known.values())
-    if listing := _listing(found) or (no_signals and path.is_file() and _is_sheet(path) and path):
+    if no_signals and path.is_file() and _is_sheet(path):
+        listing = path  # whatever its name, it cannot be a recording
+    if listing:
         return read_listing(Sheet(listing, reading, dtype="f4"), known)
-    files = found if path.is_file() else walk(path, reading.ignore)
+    files = top if path.is_file() else walk(path, reading.ignore)
     if _mostly_images(files):
-        beside = [file for file in found if _is_sheet(file)]
+        beside = [file for file in top if _is_sheet(file)]
         if reading.label_column and len(beside) == 1:
             return read_listing(Sheet(beside[0], reading, dtype="f4"), known)
         return read_class_folders(path, reading)
-    sheets = [file for file in files if _is_sheet(file)]
-    if recordings := [file for file in sheets if file.suffix.lower() != ".xlsx"] or sheets:
+    if sheets := [file for file in files if _is_sheet(file)]:
+        # A workbook is a recording only where there is no CSV file.
+        recordings = [file for file in sheets if file.suffix.lower() != ".xlsx"] or sheets
         samples = read_recordings(path, recordings, reading, known)
         cause = "it is not a recording and is left out."
-        strays = [Problem(str(file), cause, False) for file in sorted({*files} - {*recordings})]
-        return replace(samples, problems=samples.problems + strays)
+        strays = sorted(set(files) - set(recordings))
+        notes = [Problem(str(file), cause, fatal=False) for file in strays]
+        return replace(samples, problems=samples.problems + notes)
     raise UserError(
         f"{path} holds no data in a known form. A site is a .npz file, or a folder with class"
         " folders of images, a samples.csv or samples.xlsx, or recordings as .csv files."
@@ -101,11 +112,21 @@ def _is_sheet(path: Path) -> bool:
 
 
 def _mostly_images(files: list[Path]) -> bool:
-    """A plot among recordings, or a spreadsheet among scans, does not change what a folder is."""
-    sheets, images = sum(map(_is_sheet, files)), 0
-    return any((images := images + (kind_of(file) == "image")) > sheets for file in files)
+    """Whether images outnumber sheets. A plot among recordings does not make a folder images."""
+    sheets = sum(map(_is_sheet, files))
+    images = 0
+    for file in files:
+        if kind_of(file) == "image":
+            images += 1
+            if images > sheets:
+                return True
+    return False
 
 
 def _listing(files: list[Path]) -> Path | None:
-    names = {file.name.lower(): file for file in files}
-    return next((names[name] for s in SUFFIXES if (name := f"samples{s}") in names), None)
+    """Find samples.csv, or the same with another sheet's suffix."""
+    by_name = {file.name.lower(): file for file in files}
+    for suffix in SUFFIXES:
+        if file := by_name.get(f"samples{suffix}"):
+            return file
+    return None

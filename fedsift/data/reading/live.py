@@ -8,31 +8,32 @@ from pathlib import Path
 
 from fedsift.data.formats.grid import SEPARATORS, Text
 from fedsift.data.formats.sheet import Sheet
+from fedsift.data.numbering import Numbered
 from fedsift.data.reading.clocks import find_clocks
 from fedsift.data.reading.listing import read_listing
 from fedsift.data.reading.recordings import cut_into_windows, next_window
 from fedsift.data.reading.streams import Stream, read_stream
-from fedsift.data.samples import Numbered, Problem, Samples
+from fedsift.data.samples import Problem, Samples
 from fedsift.errors import UserError
 from fedsift.schema import tables
 from fedsift.values import Reading, Shape
 
 SOURCE = Path("stdin")
 _LONGEST_ROW = 2**24
-_GLANCE = 20
+_HEADER_LINES = 20
 """Lines within which the header must come."""
-_PATIENCE = 20_000
+_RATE_LINES = 20_000
 """Lines within which a coarse clock must tick twice, to tell the rate."""
 
 
 def read_live(
     source: BufferedIOBase, reading: Reading, known: Mapping[str, Shape]
 ) -> Iterator[Samples]:
-    """Each batch as soon as it is whole. One without samples tells of rows that are left out."""
+    """Yield samples as soon as their rows have come. An empty batch tells of rows left out."""
     unused = ["label", "split", *reading.label_column, *reading.split_column]
     reading = reading.but(ignore=[*reading.ignore, *unused], label_column=[], split_column=[])
     windowed = all(shape.kind == "signal" for shape in known.values())
-    reader = (_Windows if windowed else _Rows)(reading, known)
+    reader = _Windows(reading, known) if windowed else _Rows(reading, known)
     for lines in _arrivals(source):
         reader.lines += lines
         yield from reader.ready(ended=not lines)
@@ -40,7 +41,7 @@ def read_live(
 
 
 def _arrivals(source: BufferedIOBase) -> Iterator[list[str]]:
-    """Whole lines, and at the end none."""
+    """Yield batches of whole lines as they arrive, and an empty batch at the end."""
     rest = b""
     while chunk := source.read1(2**18):
         whole, end, rest = (rest + chunk).rpartition(b"\n")
@@ -48,37 +49,45 @@ def _arrivals(source: BufferedIOBase) -> Iterator[list[str]]:
             raise UserError("A row on stdin is over the limit of 16 MiB. End each with a newline.")
         if end:
             yield whole.decode("utf-8-sig", "replace").split("\n")
-    yield from [[rest.decode("utf-8-sig", "replace")]] * bool(rest)
+    if rest:
+        yield [rest.decode("utf-8-sig", "replace")]
     yield []
 
 
 class _Reader:
+    """Holds a stream's first lines, down to its header, and the lines that are still needed."""
+
     def __init__(self, reading: Reading, known: Mapping[str, Shape]) -> None:
-        self._reading, self._known = reading, known
+        self._reading = reading
+        self._known = known
         self.lines: list[str] = []
         self._head: list[str] = []
-        self._header, self._passed = "", 0
-        """The lines between the head and `lines`."""
+        self._header = ""
+        self._passed = 0
+        """How many lines came between the head and `lines`."""
 
     def _sheet(self, lines: list[str], passed: int) -> Sheet:
         text = Text("\n".join([*self._head, *lines]), SEPARATORS, passed)
         return Sheet(SOURCE, self._reading, dtype="f8", text=text)
 
-    def _screen(self) -> Iterator[Samples]:
-        """Blank the lines that were cut short, or whose open quote would swallow the next."""
-        header, faults = self._header.rstrip(SEPARATORS + " \r"), []
+    def _blank_broken_lines(self) -> Iterator[Samples]:
+        """Blank and report the lines that were cut short, or whose open quote would run on."""
+        header = self._header.rstrip(SEPARATORS + " \r")
         separator = max(SEPARATORS, key=header.count)
-        width = _cells(header, separator)
-        for at, line in enumerate(self.lines):
-            if line.count('"') % 2 or (line.strip() and _cells(line, separator) < width):
-                self.lines[at], row = "", len(self._head) + self._passed + at + 1
-                faults.append(
-                    Problem(f"{SOURCE}, row {row}", "it is cut short, or has an open quote.")
-                )
-        yield from [_left_out(faults)] * bool(faults)
+        width = _count_cells(header, separator)
+        cause = "it is cut short, or has an open quote."
+        faults = []
+        for index, line in enumerate(self.lines):
+            if line.count('"') % 2 or (line.strip() and _count_cells(line, separator) < width):
+                self.lines[index] = ""
+                row = len(self._head) + self._passed + index + 1
+                faults.append(Problem(f"{SOURCE}, row {row}", cause))
+        if faults:
+            yield _left_out(faults)
 
-    def _pass(self, count: int) -> None:
-        self.lines, self._passed = self.lines[count:], self._passed + count
+    def _drop(self, count: int) -> None:
+        self.lines = self.lines[count:]
+        self._passed += count
 
 
 class _Rows(_Reader):
@@ -86,35 +95,42 @@ class _Rows(_Reader):
 
     def ready(self, ended: bool) -> Iterator[Samples]:
         if self._head or self._find_header():
-            yield from self._screen()
+            yield from self._blank_broken_lines()
             yield from self._read(self.lines, self._passed)
-            self._pass(len(self.lines))
+            self._drop(len(self.lines))
 
     def end(self) -> None:
         if not self._head:
             raise UserError(f"stdin has no header with any of {', '.join(self._titles())}.")
 
     def _titles(self) -> list[str]:
-        each = (tables.by_column(s.channels) if s.flexible else [m] for m, s in self._known.items())
-        return [title for titles in each for title in titles]
+        """The names of the columns that the model reads."""
+        titles: list[str] = []
+        for modality, shape in self._known.items():
+            titles += tables.by_column(shape.channels) if shape.flexible else [modality]
+        return titles
 
     def _find_header(self) -> bool:
-        for at, line in enumerate(self.lines[:_GLANCE]):
-            cells = line.casefold().translate(dict.fromkeys(map(ord, SEPARATORS), "\n"))
-            if {cell.strip(' "\r') for cell in cells.split("\n")} & set(self._titles()):
-                self._head, self.lines, self._passed = [line], self.lines[at + 1 :], at
+        """Take the first line that names one of the model's columns as the header."""
+        for index, line in enumerate(self.lines[:_HEADER_LINES]):
+            cells = {cell.strip(' "\r') for cell in re.split(f"[{SEPARATORS}]", line.casefold())}
+            if cells & set(self._titles()):
                 self._header = line
+                self._head = [line]
+                self.lines = self.lines[index + 1 :]
+                self._passed = index
                 return True
-        if len(self.lines) >= _GLANCE:
+        if len(self.lines) >= _HEADER_LINES:
             self.end()
         return False
 
     def _read(self, lines: list[str], passed: int) -> Iterator[Samples]:
-        """A batch with a fault is halved until the rows that have it stand alone."""
-        if not any(line.strip(SEPARATORS + " \r") for line in lines):
+        """Read lines as samples. A batch with a fault is halved until the bad rows stand alone."""
+        if _are_blank(lines):
             return
         try:
-            samples = read_listing(sheet := self._sheet(lines, passed), self._known)
+            sheet = self._sheet(lines, passed)
+            samples = read_listing(sheet, self._known)
             if isinstance(samples.ids, Numbered):
                 samples = replace(samples, ids=Numbered([""], sheet.lines - 2))
             faults = [problem for problem in samples.problems if problem.fatal]
@@ -135,61 +151,69 @@ class _Rows(_Reader):
 class _Windows(_Reader):
     """Each row is a step in time. A window is named by the time of its first row."""
 
-    _needed, _ahead, _answered = 0, 0, False
-    """Lines to wait for, and before those, lines that no window needs."""
-
-    _rate = 0.0
+    def __init__(self, reading: Reading, known: Mapping[str, Shape]) -> None:
+        super().__init__(reading, known)
+        self._to_skip = 0
+        """Lines still to come that no window needs, as when the stride is over the window."""
+        self._needed = 0
+        """How many lines to hold before the next window is whole."""
+        self._answered = False
+        self._rate = 0.0
 
     def ready(self, ended: bool) -> Iterator[Samples]:
-        self._pass(skipped := min(self._ahead, len(self.lines)))
-        self._ahead -= skipped
-        if len(self.lines) < (self._needed if self._head else self._reading.window + 1) and not (
-            ended and self._head and not self._answered
-        ):
+        skipped = min(self._to_skip, len(self.lines))
+        self._drop(skipped)
+        self._to_skip -= skipped
+        needed = self._needed if self._head else self._reading.window + 1
+        last_chance = ended and self._head and not self._answered
+        if len(self.lines) < needed and not last_chance:
             return
         if not self._head:
-            yield from self._screen()
+            yield from self._blank_broken_lines()
             self._find_header()
         try:
-            sheet, stream = yield from self._sound_rows()
+            sheet, stream = yield from self._read_sound_rows()
         except UserError:
-            if any(line.strip(SEPARATORS + " \r") for line in self.lines):
+            if not _are_blank(self.lines):
                 raise
-            self._pass(len(self.lines))
+            self._drop(len(self.lines))
             return
         start, length, self._rate = next_window(stream, self._reading, self._known)
-        untold = stream.clock and stream.clock.timed and not self._rate
-        if untold and not (ended or self._answered or len(self.lines) > _PATIENCE):
+        rate_unknown = stream.clock and stream.clock.timed and not self._rate
+        if rate_unknown and not (ended or self._answered or len(self.lines) > _RATE_LINES):
             self._needed = len(self.lines) * 9 // 8 + 1
             return
-        if len(samples := cut_into_windows(SOURCE, [stream], self._reading, self._known)):
-            assert samples.spans is not None
-            clock, self._answered = stream.clock and stream.clock.name, True
-            rows = samples.spans[:, 0].tolist()
-            times = [sheet.words(clock)[r] if clock else str(self._step(sheet, r)) for r in rows]
-            silent = [Problem(samples.where(0), "the window has no readings.")]
-            yield replace(samples, ids=times) if samples.columns else _left_out(silent)
+        samples = cut_into_windows(SOURCE, [stream], self._reading, self._known)
+        if len(samples):
+            self._answered = True
+            if samples.columns:
+                yield replace(samples, ids=self._start_times(samples, sheet, stream))
+            else:
+                yield _left_out([Problem(samples.where(0), "the window has no readings.")])
         kept = max(len(sheet) - start, 0)
-        self._pass(self._position(sheet, start) if kept else len(self.lines))
-        self._ahead, self._needed = max(start - len(sheet), 0), len(self.lines) + length - kept
+        self._drop(self._position(sheet, start) if kept else len(self.lines))
+        self._to_skip = max(start - len(sheet), 0)
+        self._needed = len(self.lines) + length - kept
 
     def end(self) -> None:
         if not self._answered:
             raise UserError(f"stdin ended before one window of {self._reading.window} rows.")
 
     def _find_header(self) -> None:
-        """Which columns are clocks is settled here, since one window's rows may mislead."""
+        """Find the header, and settle which columns are clocks: one window's rows may mislead."""
         sheet = self._sheet(self.lines, 0)
         clock, clocks = find_clocks(sheet, sorted(sheet.names))
         best = [clock.name] if clock and clock.name else []
         named = [*best, *sorted(clocks & set(sheet.names))]
         self._reading = self._reading.but(time_column=named or ["none"])
         top = sheet.lines[0] - 1
-        self._head, self.lines = self.lines[:top], self.lines[top:]
+        self._head = self.lines[:top]
+        self.lines = self.lines[top:]
         self._header = self._head[sheet.header_row - 1]
 
-    def _sound_rows(self) -> Generator[Samples, None, tuple[Sheet, Stream]]:
-        yield from self._screen()
+    def _read_sound_rows(self) -> Generator[Samples, None, tuple[Sheet, Stream]]:
+        """Yield reports of the faulty lines, and return what is read of the others."""
+        yield from self._blank_broken_lines()
         sheet, stream = self._stream()
         if not sheet.faulty:
             return sheet, stream
@@ -202,16 +226,33 @@ class _Windows(_Reader):
         sheet = self._sheet(self.lines, self._passed)
         return sheet, replace(read_stream(sheet, SOURCE), open_ended=True, rate=self._rate)
 
+    def _start_times(self, windows: Samples, sheet: Sheet, stream: Stream) -> list[str]:
+        """Each window's first time, as it was written; or without a clock, its first step."""
+        assert windows.spans is not None
+        rows = windows.spans[:, 0].tolist()
+        if stream.clock and stream.clock.name:
+            times = sheet.words(stream.clock.name)
+            return [times[row] for row in rows]
+        return [str(self._step(sheet, row)) for row in rows]
+
     def _step(self, sheet: Sheet, row: int) -> int:
+        """A row's index among all the lines that have come after the head."""
         return int(sheet.lines[row]) - len(self._head) - 1
 
     def _position(self, sheet: Sheet, row: int) -> int:
+        """A row's index in `lines`."""
         return self._step(sheet, row) - self._passed
 
 
-def _cells(line: str, separator: str) -> int:
+def _are_blank(lines: list[str]) -> bool:
+    return not any(line.strip(SEPARATORS + " \r") for line in lines)
+
+
+def _count_cells(line: str, separator: str) -> int:
     return re.sub(r'"[^"]*"', "", line).count(separator) + 1
 
 
 def _left_out(faults: list[Problem]) -> Samples:
-    return Samples(str(SOURCE), [], [], {}, problems=[replace(each, rows=()) for each in faults])
+    """An empty batch that reports these faults."""
+    problems = [replace(fault, rows=()) for fault in faults]
+    return Samples(str(SOURCE), [], [], {}, problems=problems)

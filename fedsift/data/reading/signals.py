@@ -19,33 +19,36 @@ MOST_RESAMPLING = 100
 
 
 def usual_rate(rates: Sequence[float] | Array, rows: Sequence[int] | Array) -> float:
-    """The median over all rows that have a rate, to three figures."""
+    """The median of the known rates, weighted by their numbers of rows, to three figures."""
     order = np.argsort(rates)
-    weights = np.cumsum((np.asarray(rows) * (np.asarray(rates) > 0))[order])
-    if not len(order) or not weights[-1]:
+    weights = np.asarray(rows) * (np.asarray(rates) > 0)
+    cumulative = np.cumsum(weights[order])
+    if not len(order) or not cumulative[-1]:
         return 0.0
-    return float(f"{rates[order[np.searchsorted(weights, weights[-1] / 2)]]:.3g}")
+    median = rates[order[np.searchsorted(cumulative, cumulative[-1] / 2)]]
+    return float(f"{median:.3g}")
 
 
-def rows_per_step(found: float, wanted: float) -> float:
-    """1 if either rate is unknown, or they are the same but for a clock's usual error."""
-    if not (found and wanted) or same_rate(found, wanted):
+def rows_per_step(rate: float, wanted: float) -> float:
+    """The ratio of two rates. 1 if either is unknown, or they differ by a clock's usual error."""
+    if not (rate and wanted) or same_rate(rate, wanted):
         return 1.0
-    if not 1 / MOST_RESAMPLING <= found / wanted <= MOST_RESAMPLING:
+    if not 1 / MOST_RESAMPLING <= rate / wanted <= MOST_RESAMPLING:
         raise UserError(
-            f"its clock gives {found:.3g} Hz, too far from {wanted:.3g} Hz to be resampled. Check"
+            f"its clock gives {rate:.3g} Hz, too far from {wanted:.3g} Hz to be resampled. Check"
             " the clock's unit, and write it in the header, as in 'time (ms)'."
         )
-    return found / wanted
+    return rate / wanted
 
 
 def resampled(signals: Array, length: int) -> Array:
-    """(..., length, channels) over the same time, without what the new rate cannot hold."""
+    """Resample (..., time, channels) to `length` steps, with a filter against aliasing."""
     if signals.shape[-2] == length:
         return signals
     from scipy.signal import resample_poly
 
-    common, mean = gcd(length, signals.shape[-2]), signals.mean(axis=-2, keepdims=True)
+    mean = signals.mean(axis=-2, keepdims=True)
+    common = gcd(length, signals.shape[-2])
     up, down = length // common, signals.shape[-2] // common
     return np.asarray(mean + resample_poly(signals - mean, up, down, -2, padtype="edge"), "f4")
 
@@ -56,50 +59,74 @@ def signal_column(
     rate: float,
     complain: Callable[[int, UserError], None],
 ) -> Column:
-    """A signal for each path, at `rate`, or without one at the rate that most of them have."""
-    found: dict[int, tuple[Array, float]] = {}
+    """Read a signal from each path, at `rate`, or without one at the rate that most have.
+
+    `complain` is called with the index and the error of each file that fails.
+    """
+    recorded: dict[int, tuple[Array, float]] = {}
     channels: list[str] = []
-    for at, path in ((at, path) for at, path in enumerate(paths) if path):
+    for index, path in enumerate(paths):
+        if path is None:
+            continue
         try:
-            values, names, own = read_signal(path, reading)
-            if names != (channels := channels or names):
+            values, names, file_rate = read_signal(path, reading)
+            if channels and names != channels:
                 raise UserError(f"it has channels {names}, but earlier files have {channels}.")
-            found[at] = values, own
+            channels = names
+            recorded[index] = values, file_rate
         except UserError as error:
-            complain(at, error)
-    rates = [own for _, own in found.values()]
-    rate = (rate or usual_rate(rates, [1] * len(rates))) if any(rates) else 0.0
+            complain(index, error)
+    rates = [file_rate for _, file_rate in recorded.values()]
+    if not any(rates):
+        rate = 0.0
+    elif not rate:
+        rate = usual_rate(rates, [1] * len(rates))
     signals: list[Array | None] = [None] * len(paths)
-    for at, (values, own) in found.items():
+    for index, (values, file_rate) in recorded.items():
         try:
-            signals[at] = resampled(values, max(1, round(len(values) / rows_per_step(own, rate))))
+            length = max(1, round(len(values) / rows_per_step(file_rate, rate)))
+            signals[index] = resampled(values, length)
         except UserError as error:
-            complain(at, error)
+            complain(index, error)
     return Column("signal", Column.of_items("signal", signals).values, channels, rate)
 
 
 def read_signal(path: Path, reading: Reading) -> tuple[Array, list[str], float]:
-    """(time, channels), their names and the rate, from `.npy` or from CSV with a row per step."""
-    names, rate = [], 0.0
+    """Read (time, channels), their names and the rate, from `.npy` or CSV with a row per step."""
+    names: list[str] = []
+    rate = 0.0
     if path.suffix.lower() == ".npy":
-        if path.stat().st_size > limits.ARRAY_BYTES:
-            raise UserError("it is over the limit of 4 GiB. Cut it into shorter signals.")
-        try:
-            values = np.array(np.load(path, mmap_mode="r"), "f4")
-        except (ValueError, EOFError):
-            raise UserError("it is not a NumPy array of numbers. Save it with np.save.") from None
-        values = values[:, None] if values.ndim == 1 else values
+        values = _read_npy(path)
     else:
-        sheet = Sheet(path, reading.but(ignore=[]) if reading.legacy else reading, header=False)
-        clock, clocks = (
-            (None, {"time", "timestamp"}) if reading.legacy else find_clocks(sheet, sheet.names)
-        )
-        names, rate = sorted(set(sheet.names) - clocks), clock.rate(0, len(sheet)) if clock else 0.0
-        values = np.array([sheet.numbers(name) for name in names], "f4").T
-        if fatal := [problem for problem in sheet.problems if problem.fatal]:
-            raise UserError(str(fatal[0]))
-        if clock and len(clock.pauses):
-            rate = clock.rate(0, int(clock.pauses[0])) or 1 / clock.step * clock.timed
+        values, names, rate = _read_csv(path, reading)
     if values.ndim != 2 or not values.size:
         raise UserError(f"its shape is {values.shape}. Save it as (time, channels).")
     return fill_gaps(values), names or [str(index) for index in range(values.shape[1])], rate
+
+
+def _read_npy(path: Path) -> Array:
+    if path.stat().st_size > limits.ARRAY_BYTES:
+        raise UserError("it is over the limit of 4 GiB. Cut it into shorter signals.")
+    try:
+        values = np.array(np.load(path, mmap_mode="r"), "f4")
+    except (ValueError, EOFError):
+        raise UserError("it is not a NumPy array of numbers. Save it with np.save.") from None
+    return values[:, None] if values.ndim == 1 else values
+
+
+def _read_csv(path: Path, reading: Reading) -> tuple[Array, list[str], float]:
+    if reading.legacy:
+        sheet = Sheet(path, reading.but(ignore=[]), header=False)
+        clock, clock_names = None, {"time", "timestamp"}
+    else:
+        sheet = Sheet(path, reading, header=False)
+        clock, clock_names = find_clocks(sheet, sheet.names)
+    names = sorted(set(sheet.names) - clock_names)
+    values = np.array([sheet.numbers(name) for name in names], "f4").T
+    if fatal := [problem for problem in sheet.problems if problem.fatal]:
+        raise UserError(str(fatal[0]))
+    if clock is None or not clock.timed:
+        return values, names, 0.0
+    if len(clock.pauses):
+        return values, names, clock.rate(0, int(clock.pauses[0])) or 1 / clock.step
+    return values, names, clock.rate(0, len(sheet))

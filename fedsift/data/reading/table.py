@@ -2,7 +2,9 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import compress
 from typing import Literal
 
 import numpy as np
@@ -18,12 +20,13 @@ from fedsift.errors import UserError
 from fedsift.schema import tables
 
 MOST_CATEGORIES = 50
-"""Of one column. Samples of the rarer ones belong to none."""
+"""Categories kept of one column. A sample of a rarer one belongs to none."""
 
 _ANSWERS = {
     **dict.fromkeys(("yes", "y", "true", "t", "ja", "wahr", "oui", "vrai", "sí", "si"), "yes"),
     **dict.fromkeys(("no", "n", "false", "f", "nein", "falsch", "non", "faux"), "no"),
 }
+_BINARY = {"yes", "no", "0", "1"}
 _SEXES = {"m": "male", "man": "male", "f": "female", "w": "female", "woman": "female"}
 _PROSE = re.compile(r"(.*[\W_])?(text|note|comment|report|utterance|sentence|transcript)s?")
 _PERSONAL = re.compile(
@@ -42,7 +45,7 @@ Holds = Literal["numbers", "categories", "text", "nothing"]
 
 
 def what_it_holds(sheet: Sheet, name: str) -> Holds:
-    """By the settings, or else by its cells. A note says why a column is left out."""
+    """Decide a column's kind, by the settings or else by its cells. Notes why one is left out."""
     reading = sheet.reading
     if reading.legacy:
         plain = sheet.plain(name)
@@ -56,9 +59,9 @@ def what_it_holds(sheet: Sheet, name: str) -> Holds:
     if sheet.plain(name) is not None:
         return "numbers"
     words = categories_in(sheet, name)
-    if why := _identifying(name, sheet.bare(name), words):
+    if why := _why_not_input(name, sheet.bare(name), words):
         repeats = "identifier" in why and len(words.filled) < words.present.sum()
-        group = f"group-column={name} if it names a patient, or else " * bool(repeats)
+        group = f"group-column={name} if it names a patient, or else " if repeats else ""
         sheet.note(
             f"column '{name}' {why}, and is left out. Set {group}ignore={name}; or, if it is"
             f" input, categories={name} or text={name}.",
@@ -67,18 +70,19 @@ def what_it_holds(sheet: Sheet, name: str) -> Holds:
         return "nothing"
     if len(words.filled) > 1 and all(map(BOUND.match, words.filled)):  # such as <65 and >=65
         return "categories"
-    if sheet.is_numeric(name) and not set(words.filled) & {"yes", "no"}:
-        return "numbers"
-    if sheet.is_numeric(name) and not set(words.filled) <= {"yes", "no", "0", "1"}:
+    yes_or_no = _has_answers(words) and set(words.filled) <= _BINARY
+    if sheet.is_numeric(name) and not yes_or_no:
         return "numbers"
     return "text" if _is_prose(name, words) else "categories"
 
 
 def is_personal(name: str) -> bool:
+    """Whether a header names an identifier or a personal detail."""
     return bool(_PERSONAL.fullmatch(re.sub(r"[\W_]+", "_", name).strip("_")))
 
 
-def _identifying(name: str, typed: Words, words: Words) -> str:
+def _why_not_input(name: str, typed: Words, words: Words) -> str:
+    """Why a column is left out, if it is. `typed` are its cells, and `words` its categories."""
     distinct, filled = len(words.filled), int(words.present.sum())
     if not distinct:
         return ""
@@ -91,117 +95,139 @@ def _identifying(name: str, typed: Words, words: Words) -> str:
     if distinct >= 20 and words.mostly(re.compile(r"\d+ ?/ ?\d+").fullmatch):
         return "holds pairs of numbers, which need a column each"
     serial = distinct >= 20 and words.mostly(re.compile(r"[a-z]*[-_]?\d{3,}").fullmatch)
-    return "looks like an identifier" * (serial or 10 <= distinct > filled / 2)
+    mostly_distinct = distinct >= 10 and distinct > filled / 2
+    return "looks like an identifier" if serial or mostly_distinct else ""
 
 
 def _is_prose(name: str, words: Words) -> bool:
-    """Sentences repeat far less than the names of categories do, however long those are."""
+    """Whether a column is free text. The less its cells repeat, the fewer words they need."""
     if _PROSE.fullmatch(name):
         return bool(words.filled)
     distinct, filled = len(words.filled), int(words.present.sum())
-    length = np.mean([len(_WORD.findall(text)) for text in words.filled[:1000]] or 0)
+    word_counts = [len(_WORD.findall(text)) for text in words.filled[:1000]]
+    length = np.mean(word_counts) if word_counts else 0
     if distinct > 2 * MOST_CATEGORIES and distinct > filled / 5:
         return bool(length >= 3)
-    return bool(length >= (4 if distinct > filled / 2 and filled >= 10 else 8))
+    if distinct > filled / 2 and filled >= 10:
+        return bool(length >= 4)
+    return bool(length >= 8)
+
+
+def _has_answers(words: Words) -> bool:
+    return "yes" in words.texts or "no" in words.texts
 
 
 def categories_in(sheet: Sheet, name: str, known: Sequence[str] = ()) -> Words:
     """The cells in one spelling, and empty where they are missing. Beside +, - is a result."""
-    signs = any(map(re.compile(r"\d?\++|±").fullmatch, [*known, *sheet.words(name).texts[:100]]))
-    skip = MISSING - ({"-"} if signs or sheet.reading.stable else set()) | missing_codes(
-        name, sheet.reading
-    )
-    sexes = _SEXES if re.fullmatch(r"(.*[\W_])?(sex|gender)", name) else {}
+    words = sheet.words(name)
+    has_plus = any(re.fullmatch(r"\d?\++|±", text) for text in [*known, *words.texts[:100]])
+    usual = MISSING - {"-"} if has_plus or sheet.reading.stable else MISSING
+    missing = usual | missing_codes(name, sheet.reading)
+    synonyms = _ANSWERS | _SEXES if re.fullmatch(r"(.*[\W_])?(sex|gender)", name) else _ANSWERS
 
-    def spelled(text: str) -> str:
+    def standard(text: str) -> str:
         text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-        text = re.sub(r"^(-?\d+)[.,]0+$|(?<=[^\W\d])\.$", r"\1", "" if text in skip else text)
-        return "" if text in skip else sexes.get(text) or _ANSWERS.get(text, text)
+        if text in missing:
+            return ""
+        text = re.sub(r"^(-?\d+)[.,]0+$|(?<=[^\W\d])\.$", r"\1", text)  # 2.0 is 2, and pos. is pos
+        return "" if text in missing else synonyms.get(text, text)
 
-    return sheet.words(name).map(spelled)
+    return words.map(standard)
 
 
 def read_table(sheet: Sheet, numbers: Sequence[str], categories: Sequence[str]) -> Column | None:
+    """Make a table with a channel for each column of numbers, and one for each category."""
     channels = list(numbers)
     for name in categories:
-        channels += _channels(sheet, name)
+        channels += _category_channels(sheet, name)
     return table_with(sheet, sorted(channels), categories)
 
 
-def table_with(sheet: Sheet, wanted: Sequence[str], worded: Sequence[str] = ()) -> Column | None:
-    """These channels, but for those of columns that are absent or empty."""
-    wanted = [channel for channel in wanted if _column(sheet, channel) in sheet.names]
-    if 4 * len(sheet) * len(wanted) > limits.ARRAY_BYTES:
+def table_with(
+    sheet: Sheet, channels: Sequence[str], categorical: Sequence[str] = ()
+) -> Column | None:
+    """Make a table with these channels, but for those of columns that are absent or empty."""
+    channels = [channel for channel in channels if _column_of(sheet, channel) in sheet.names]
+    if 4 * len(sheet) * len(channels) > limits.ARRAY_BYTES:
         raise UserError(f"{sheet.path}: its table is over the limit of 4 GiB. Leave columns out.")
-    values = np.empty((len(sheet), len(wanted)), "f4")
-    positions: dict[str, list[int]] = {}
-    for position, channel in enumerate(wanted):
-        positions.setdefault(_column(sheet, channel), []).append(position)
-    for name, own in positions.items():
-        if (
-            [wanted[at] for at in own] == [name]
-            and name not in worded
-            and not _answers(sheet, name)
-        ):
-            values[:, own[0]] = sheet.numbers(name, remedy=f"; or set categories={name}")
+    values = np.empty((len(sheet), len(channels)), "f4")
+    by_column = defaultdict(list)
+    for position, channel in enumerate(channels):
+        by_column[_column_of(sheet, channel)].append(position)
+    for name, positions in by_column.items():
+        column_channels = [channels[position] for position in positions]
+        if column_channels == [name] and name not in categorical and not _is_yes_no(sheet, name):
+            values[:, positions[0]] = sheet.numbers(name, remedy=f"; or set categories={name}")
         else:
-            values[:, own] = _indicators(sheet, name, [wanted[at] for at in own])
-    empty = np.asarray(np.isnan(values).all(axis=0)) & (not sheet.reading.legacy)
-    if empty.any():
-        wanted, values = [c for c, e in zip(wanted, empty, strict=True) if not e], values[:, ~empty]
-    return Column("table", values, wanted) if wanted else None
+            values[:, positions] = _one_hot(sheet, name, column_channels)
+    filled = np.asarray(~np.isnan(values).all(axis=0))
+    if not filled.all() and not sheet.reading.legacy:
+        channels = list(compress(channels, filled))
+        values = values[:, filled]
+    return Column("table", values, channels) if channels else None
 
 
-def _column(sheet: Sheet, channel: str) -> str:
+def _column_of(sheet: Sheet, channel: str) -> str:
     return channel if sheet.reading.legacy else tables.column_of(channel)
 
 
-def _answers(sheet: Sheet, name: str) -> bool:
+def _is_yes_no(sheet: Sheet, name: str) -> bool:
     """Whether a column that a model knows as one channel is in words such as yes and no."""
-    if sheet.plain(name) is not None or not {"yes", "no"} & {
-        *(found := categories_in(sheet, name).filled)
-    }:
+    if sheet.plain(name) is not None:
         return False
-    return all(not is_number(text) or text in ("0", "1") for text in found)
-
-
-def _channels(sheet: Sheet, name: str) -> list[str]:
     words = categories_in(sheet, name)
-    answered = {"yes", "no"} & set(words.texts) or sheet.reading.stable
-    answers = {"yes", "no", "0", "1"} if answered else set()
-    counts = dict(zip(words.texts, words.counts.tolist(), strict=True))
-    found = sorted(set(words.filled) - answers, key=lambda text: (-counts[text], text))
-    if sheet.reading.stable:  # which are commonest would depend on every sample
-        return [name, *sorted({_named(sheet, name, each) for each in found})]
-    if len(found) > MOST_CATEGORIES:
-        sheet.note(
-            f"of {len(found)} categories in '{name}', the commonest {MOST_CATEGORIES} are used."
-        )
-    return [name] * bool(answers) + sorted(
-        {tables.channel(name, c) for c in found[:MOST_CATEGORIES]}
-    )
+    if not _has_answers(words):
+        return False
+    return all(not is_number(text) or text in ("0", "1") for text in words.filled)
 
 
-def _named(sheet: Sheet, name: str, category: str) -> str:
+def _category_channels(sheet: Sheet, name: str) -> list[str]:
+    """Name a channel for each category. Yes and no share one, which bears the column's name."""
+    words = categories_in(sheet, name)
+    stable = sheet.reading.stable
+    categories = set(words.filled)
+    channels = []
+    if stable or _has_answers(words):
+        categories -= _BINARY
+        channels.append(name)
+    # Under `stable` all are kept, since which are commonest would depend on every sample.
+    if len(categories) > MOST_CATEGORIES and not stable:
+        total = len(categories)
+        sheet.note(f"of {total} categories in '{name}', the commonest {MOST_CATEGORIES} are used.")
+        counts = dict(zip(words.texts, words.counts.tolist(), strict=True))
+        by_count = sorted(categories, key=lambda text: (-counts[text], text))
+        categories = set(by_count[:MOST_CATEGORIES])
+    return channels + sorted({_channel_of(sheet, name, category) for category in categories})
+
+
+def _channel_of(sheet: Sheet, name: str, category: str) -> str:
     return tables.channel(name, tables.bucket(category) if sheet.reading.stable else category)
 
 
-def _indicators(sheet: Sheet, name: str, channels: list[str]) -> Array:
-    words = categories_in(sheet, name, [*map(tables.category_of, channels)])
-    at = {channel: i for i, channel in enumerate(channels)}
-    answers = {"yes": at[name], "1": at[name], "no": -1, "0": -1} if name in at else {}
-    found = [at.get(_named(sheet, name, text), answers.get(text)) for text in words.texts]
-    if sheet.reading.stable:  # an answer must not fall into a bucket that another sample has filled
-        found = [answers.get(text, place) for text, place in zip(words.texts, found, strict=True)]
-    unknown = [
-        t for t, i in zip(words.texts, found, strict=True) if i is None and t not in NO_NUMBER
-    ]
+def _one_hot(sheet: Sheet, name: str, channels: list[str]) -> Array:
+    """Encode a column as (n, channels) of 0 and 1, with NaN where a cell is missing."""
+    words = categories_in(sheet, name, [tables.category_of(channel) for channel in channels])
+    position_of = {channel: position for position, channel in enumerate(channels)}
+    answers = {}
+    if name in position_of:
+        answers = {"yes": position_of[name], "1": position_of[name], "no": -1, "0": -1}
+    positions = []  # of each text's 1; or -1 if it has none
+    unknown = []
+    for text in words.texts:
+        channel = _channel_of(sheet, name, text)
+        # Under `stable`, an answer must not fall into a bucket that another sample has filled.
+        if text in answers and (sheet.reading.stable or channel not in position_of):
+            positions.append(answers[text])
+        else:
+            positions.append(position_of.get(channel, -1))
+            if channel not in position_of and text not in NO_NUMBER:
+                unknown.append(text)
     if unknown and len(unknown) == len(words.filled) and all(map(is_number, unknown)):
         known = ", ".join(map(tables.category_of, channels[:5]))
         sheet.complain(0, f"column '{name}' holds numbers, but the model knows it as {known}.")
     elif unknown and len(channels) < MOST_CATEGORIES:
         sheet.note(f"the model knows no category '{unknown[0]}' in column '{name}'.", doubt=True)
-    ones = np.array([-1 if i is None else i for i in found], int)[words.codes]
+    ones = np.array(positions, int)[words.codes]
     values = (ones[:, None] == np.arange(len(channels))).astype("f4")
     values[~words.present] = np.nan
     return values
