@@ -9,17 +9,17 @@ from fedsift.data.publishers import images, sensors, speech
 from fedsift.data.samples import Samples
 from fedsift.values import Reading
 
-Found = Samples | dict[str, Samples]
+DataSet = Samples | dict[str, Samples]
 """A pooled data set, or its natural sites."""
 
 
 class Published(NamedTuple):
-    read: Callable[[Reading], Found]
+    read: Callable[[Reading], DataSet]
     sites: int
     """Into how many sites the papers split it, if it is pooled."""
 
 
-_LAYOUTS: list[tuple[str, Callable[[Path, Reading], Found], int]] = [
+_LAYOUTS: list[tuple[str, Callable[[Path, Reading], DataSet], int]] = [
     ("benign/benign (*)_mask.png", images.busi, 20),
     ("images/aca_bd", images.lunghist700, 20),
     ("val/n01440764", images.imagenette, 30),
@@ -31,6 +31,7 @@ _LAYOUTS: list[tuple[str, Callable[[Path, Reading], Found], int]] = [
     ("train_sent_emo.csv", speech.meld, 0),
     ("train/train_sent_emo.csv", speech.meld, 0),
 ]
+"""A pattern that marks a layout, its reader, and `Published.sites`."""
 
 
 def recognise(root: Path) -> Published | None:
@@ -38,7 +39,8 @@ def recognise(root: Path) -> Published | None:
     if not root.is_dir():
         return None
     folders = [path for path in root.iterdir() if path.is_dir() and path.name != "__MACOSX"]
-    for base in [root, *folders * (len(folders) == 1)]:
+    bases = [root, *folders] if len(folders) == 1 else [root]
+    for base in bases:
         for marker, read, sites in _LAYOUTS:
             if any(base.glob(marker)):
                 return Published(partial(read, base), sites)

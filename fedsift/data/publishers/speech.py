@@ -12,11 +12,11 @@ _CLIPS = {
     "dev": "dev_splits_complete",
     "test": "output_repeated_splits_test",
 }
-_FEWEST = 100
+_MIN_UTTERANCES = 100
 
 
 def meld(root: Path, reading: Reading) -> dict[str, Samples]:
-    """A site per speaker with 100 training utterances, and one for all other speakers.
+    """Read MELD, with a site per speaker who has 100 training utterances, and one for the rest.
 
     The publisher's `dev` part is trained on. Where a clip's sound has been extracted beside it,
     as `diaN_uttM.wav`, it is the `audio` modality. Each part may lie in a folder of its name.
@@ -29,12 +29,14 @@ def meld(root: Path, reading: Reading) -> dict[str, Samples]:
     folders = {part: place(part, name) for part, name in _CLIPS.items()}
     parts = [pd.read_csv(file, na_filter=False).assign(part=part) for part, file in files.items()]
     lines = pd.concat(parts, ignore_index=True)
-    spoken = lines["Speaker"].map(parts[0]["Speaker"].value_counts())
+    utterances = lines["Speaker"].map(parts[0]["Speaker"].value_counts())
+    site_names = lines["Speaker"].where(utterances >= _MIN_UTTERANCES, "others")
     sites = {}
-    for speaker, rows in lines.groupby(lines["Speaker"].where(spoken >= _FEWEST, "others")):
+    for speaker, rows in lines.groupby(site_names):
         keys = zip(rows["part"], rows["Dialogue_ID"], rows["Utterance_ID"], strict=True)
         clips = [f"{folders[part]}/dia{dialogue}_utt{turn}" for part, dialogue, turn in keys]
-        sounds = [Media(path) if (path := root / f"{c}.wav").exists() else None for c in clips]
+        paths = [root / f"{clip}.wav" for clip in clips]
+        sounds = [Media(path) if path.exists() else None for path in paths]
         columns = {"audio": Column.of_items("audio", sounds)} if any(sounds) else {}
         sites[str(speaker)] = Samples(
             source=str(root),

@@ -30,14 +30,16 @@ def read_watch(reading: Reading) -> dict[str, Samples]:
     ]
     sites = {}
     for name in sorted(set(names)):
-        windows, labels, starts, clock = [], [], [], 0
+        windows, labels, starts = [], [], []
+        offset = 0
         for index in np.flatnonzero(np.array(names) == name):
             recording = data["X"][index]
+            label = str(data["y_labels"][data["y"][index]])
             for start in range(0, len(recording) - reading.window + 1, reading.stride):
                 windows.append(recording[start : start + reading.window])
-                labels.append((str(data["y_labels"][data["y"][index]]),))
-                starts.append(clock + start)
-            clock += len(recording)
+                labels.append((label,))
+                starts.append(offset + start)
+            offset += len(recording)
         if not windows:
             raise UserError(f"No recording has {reading.window} rows. Set a smaller 'window'.")
         signal = np.array(windows)
