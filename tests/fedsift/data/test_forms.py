@@ -257,14 +257,14 @@ def test_every_problem_with_images_is_found_at_once(tmp_path):
     Image.new("L", (24, 24)).save(site / "red" / "0_mask.png")
     (site / "red" / "broken.png").write_bytes(b"no image")
     Image.open(site / "red" / "1.png").save(site / "green" / "copy.bmp")
-    found = "\n".join(faults(read(site)))
+    report = "\n".join(faults(read(site)))
     for expected in (
         "outline.png: it looks like a seg",
         "0_mask.png: it looks",
         "broken.png: it cannot",
         "another label",
     ):
-        assert expected in found
+        assert expected in report
     assert "0_mask" not in "".join(faults(read(site, ignore="*_MASK*")))
 
 

@@ -37,7 +37,7 @@ def sites(data="sites", **settings):
 
 
 @pytest.mark.parametrize(
-    ("layout", "splits", "held"),
+    ("layout", "splits", "test_folder"),
     [
         ("{split}/{label}", ["train", "val"], "val"),
         ("{split}/{label}", ["Training", "Validation", "Testing"], "Testing"),
@@ -46,12 +46,12 @@ def sites(data="sites", **settings):
         ("{split}/{label}/images", ["TRAIN", "valid"], "valid"),
     ],
 )
-def test_split_folders_are_no_classes(layout, splits, held):
+def test_split_folders_are_no_classes(layout, splits, test_folder):
     folders = [layout.format(split=s, label=label) for s in splits for label in ("clear", "tb")]
     pictures(f"sites/{site}/{folder}/{i}.png" for site in "ab" for folder in folders for i in "01")
-    found = sites()
-    assert list(found) == ["a", "b"] and found["a"].classes == ["clear", "tb"]
-    assert found["a"].test.tolist() == [held in name for name in found["a"].ids]
+    by_site = sites()
+    assert list(by_site) == ["a", "b"] and by_site["a"].classes == ["clear", "tb"]
+    assert by_site["a"].test.tolist() == [test_folder in name for name in by_site["a"].ids]
     assert [site.classes for site in sites("sites/a").values()] == [["clear", "tb"]]
 
 
@@ -129,8 +129,8 @@ CT = {"RescaleSlope": 2, "RescaleIntercept": -1000, "WindowCenter": -872, "Windo
     ],
 )
 def test_dicom_is_read_as_a_viewer_shows_it(name, options, expected):
-    found = shown(dicom(name, RAMP.astype("u2"), **options))
-    assert found[..., 0].tolist() == expected.tolist()
+    pixels = shown(dicom(name, RAMP.astype("u2"), **options))
+    assert pixels[..., 0].tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize(
@@ -174,7 +174,7 @@ def test_a_dicom_patient_is_a_group_and_no_header_field_leaves():
 
 @pytest.mark.parametrize("name", ["a.tif", "a.gif", "a.dcm"])
 def test_several_frames_are_refused_until_one_is_chosen(name):
-    frames = np.array([np.roll(RAMP, at, 0) for at in range(3)], "u1")
+    frames = np.array([np.roll(RAMP, shift, 0) for shift in range(3)], "u1")
     first, *rest = map(Image.fromarray, frames)
     if name == "a.dcm":
         dicom(name, frames)
@@ -210,7 +210,8 @@ def test_a_sheet_beside_images_is_doubted_until_its_label_is_named():
 
 def test_under_epsilon_one_test_image_does_not_decide_on_the_validation_images():
     pictures(f"a/{side}/{label}/0.png" for side in ("train", "val", "test") for label in "xy")
-    for epsilon, held in (("none", 2), (1, 4)):
+    for epsilon, tested in (("none", 2), (1, 4)):
         assert (
-            len(open_federation(Settings(data="a", epsilon=epsilon)).samples("a").test_rows) == held
+            len(open_federation(Settings(data="a", epsilon=epsilon)).samples("a").test_rows)
+            == tested
         )

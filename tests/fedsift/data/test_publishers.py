@@ -24,7 +24,7 @@ def rng():
     return np.random.default_rng(0)
 
 
-def at(path):
+def with_folder(path):
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
 
@@ -42,7 +42,7 @@ def shapes(site):
 def test_busi_leaves_out_masks_and_near_duplicates(root, rng):
     for label in ("benign", "malignant"):
         for number in range(1, 6):
-            picture(rng, 0).save(at(root / label / f"{label} ({number}).png"))
+            picture(rng, 0).save(with_folder(root / label / f"{label} ({number}).png"))
             for suffix in ("_mask", "_mask_1"):
                 Image.new("1", (24, 24)).save(root / label / f"{label} ({number}){suffix}.png")
     Image.open(root / "benign/benign (1).png").point(lambda v: v + 3).save(
@@ -63,7 +63,7 @@ def test_lunghist_has_three_classes_and_keeps_patients_together(root, rng):
     ):
         name = f"{kind}_{grade}".rstrip("_")
         for number in (1, 2):
-            picture(rng, 0).save(at(root / "images" / name / f"{name}_20x_{number}.jpg"))
+            picture(rng, 0).save(with_folder(root / "images" / name / f"{name}_20x_{number}.jpg"))
             rows.append(f"{kind},{grade},20x,{number},{patient}")
     (root / "data.csv").write_text("\n".join(rows))
     sites = sites_in(root, sites=2).values()
@@ -74,7 +74,7 @@ def test_lunghist_has_three_classes_and_keeps_patients_together(root, rng):
 def test_imagenette_pools_both_parts(root, rng):
     for part in ("train", "val"):
         for label in ("n01440764", "n02102040"):
-            picture(rng, 1).convert("L").save(at(root / part / label / "1.JPEG"), "JPEG")
+            picture(rng, 1).convert("L").save(with_folder(root / part / label / "1.JPEG"), "JPEG")
     (site,) = sites_in(root, sites=1).values()
     assert (len(site), site.classes) == (4, ["n01440764", "n02102040"])
 
@@ -82,8 +82,8 @@ def test_imagenette_pools_both_parts(root, rng):
 def test_dfc23_crops_a_roof_from_both_images(root, rng):
     tiles = ["GF2_Berlin_52.5_13.3.tif", "SV_New_York_40.7_-74.0.tif", "SV_Berlin_52.6_13.3.tif"]
     for tile in tiles:
-        picture(rng, 0, 64).save(at(root / "train/rgb" / tile))
-        Image.fromarray(rng.random((64, 64), "f4")).save(at(root / "train/sar" / tile))
+        picture(rng, 0, 64).save(with_folder(root / "train/rgb" / tile))
+        Image.fromarray(rng.random((64, 64), "f4")).save(with_folder(root / "train/sar" / tile))
     roofs = [{"id": i, "image_id": i, "category_id": 1, "bbox": [i, 2.5, 10, 20]} for i in range(3)]
     images = [{"id": index, "file_name": tile} for index, tile in enumerate(tiles)]
     coco = {"images": images, "annotations": roofs, "categories": [{"id": 1, "name": "flat"}]}
@@ -94,14 +94,14 @@ def test_dfc23_crops_a_roof_from_both_images(root, rng):
 
 
 def test_uci_har_drops_the_window_that_overlaps_the_test_part(root, rng):
-    at(root / "activity_labels.txt").write_text("1 WALKING\n2 SITTING\n")
+    with_folder(root / "activity_labels.txt").write_text("1 WALKING\n2 SITTING\n")
     for subject, part in enumerate(("train", "test"), 1):
-        np.savetxt(at(root / part / f"y_{part}.txt"), [1] * 10 + [2] * 10, "%d")
+        np.savetxt(with_folder(root / part / f"y_{part}.txt"), [1] * 10 + [2] * 10, "%d")
         np.savetxt(root / part / f"subject_{part}.txt", [subject] * 20, "%d")
         for signal in ("total_acc", "body_gyro"):
             for axis in "xyz":
                 file = root / part / "Inertial Signals" / f"{signal}_{axis}_{part}.txt"
-                np.savetxt(at(file), rng.normal(size=(20, 128)))
+                np.savetxt(with_folder(file), rng.normal(size=(20, 128)))
     site = sites_in(root)["subject-02"]
     assert shapes(site) == {"acc": (128, 3), "gyro": (128, 3)}
     assert [site.ids[row] for row in site.test_rows] == ["8", "9", "18", "19"]
@@ -111,7 +111,9 @@ def test_uci_har_drops_the_window_that_overlaps_the_test_part(root, rng):
 def test_dsa_has_a_modality_per_body_unit(root, rng):
     for name in ("a01/p1/s01", "a02/p1/s01", "a01/p2/s01"):
         np.savetxt(
-            at(root / f"{name}.txt"), np.arange(45) + rng.random((125, 45)) / 2, delimiter=","
+            with_folder(root / f"{name}.txt"),
+            np.arange(45) + rng.random((125, 45)) / 2,
+            delimiter=",",
         )
     site = sites_in(root)["p1"]
     assert site.classes == ["a01", "a02"]
@@ -123,11 +125,11 @@ def test_dsa_has_a_modality_per_body_unit(root, rng):
 
 
 def test_ptb_xl_has_several_labels_and_two_sets_of_leads(root):
-    at(root / "scp_statements.csv").write_text(",diagnostic_class\nIMI,MI\nLVH,HYP\nSR,\n")
+    with_folder(root / "scp_statements.csv").write_text(",diagnostic_class\nIMI,MI\nLVH,HYP\nSR,\n")
     rows = ["ecg_id,patient_id,site,scp_codes,filename_lr"]
     for number, codes in enumerate([{"IMI": 100.0, "LVH": 0.0, "SR": 0.0}, {"SR": 0.0}]):
         rows.append(f'{number},{number}.0,2.0,"{codes}",records100/{number}_lr')
-        at(root / f"records100/{number}_lr.hea").write_text(
+        with_folder(root / f"records100/{number}_lr.hea").write_text(
             f"{number}_lr 12 100 50\n" + f"{number}_lr.dat 16 1000.0(0)/mV\n" * 12
         )
         np.tile(np.arange(12, dtype="<i2") * 500 + number, 50).tofile(
@@ -146,9 +148,11 @@ def test_meld_has_a_site_per_frequent_speaker(root, nested):
             f"Hi {part},Waiter,fear,999,1"
         ]
         header = "Utterance,Speaker,Emotion,Dialogue_ID,Utterance_ID"
-        at(root / (part * nested) / f"{part}_sent_emo.csv").write_text("\n".join([header, *rows]))
+        with_folder(root / (part * nested) / f"{part}_sent_emo.csv").write_text(
+            "\n".join([header, *rows])
+        )
     soundfile.write(
-        at(root / ("train" * nested) / "train_splits/dia0_utt0.wav"), np.zeros(800), 8000
+        with_folder(root / ("train" * nested) / "train_splits/dia0_utt0.wav"), np.zeros(800), 8000
     )
     sites = sites_in(root)
     assert {n: (len(s.train_rows), len(s.test_rows)) for n, s in sites.items()} == {
@@ -168,7 +172,7 @@ def test_actionsense_keeps_good_activities_at_ten_hertz(root, rng):
     streams = {"myo-left/emg": (160, 8), "xsens-joints/rotation_xzy_deg": (60, 28, 3)}
     for subject, extra in (("S00", {"tactile-glove-left/tactile_data": (6, 4, 4)}), ("S06", {})):
         with h5py.File(
-            at(root / f"2022_streamLog_actionNet-wearables_{subject}.hdf5"), "w"
+            with_folder(root / f"2022_streamLog_actionNet-wearables_{subject}.hdf5"), "w"
         ) as file:
             file["experiment-activities/activities/data"] = np.array(
                 [[*e[:3], ""] for e in events], "S"

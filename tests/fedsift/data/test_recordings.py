@@ -63,7 +63,7 @@ def test_a_setting_keeps_a_ramp_that_looks_like_a_clock():
     ["acc_{}", "Acc {} (m/s^2)", "acc{}", "{}-axis (g)", "ACC.{} [g]", "{} acc", "{} (m/s²)"],
 )
 def test_axes_are_one_modality_however_they_are_headed(spelling):
-    axes = {spelling.format(axis): WAVE + at for at, axis in ((2, "z"), (0, "x"), (1, "y"))}
+    axes = {spelling.format(axis): WAVE + offset for offset, axis in ((2, "z"), (0, "x"), (1, "y"))}
     (name, column), *others = windows(axes | {"label": "sit"}).columns.items()
     assert (name, column.channels, others) == ("acc", ["acc_x", "acc_y", "acc_z"], [])
     assert column.values[0, 0].tolist() == [0, 1, 2]
@@ -126,9 +126,9 @@ def test_a_model_resamples_a_recording_to_its_own_rate():
     gaits("sites/a/day.csv", 50), gaits("sites/b/day.csv", 50, seed=1)
     model = fedsift.load(run("sites", rounds=0).out / "model")
     for rate in (100, 25):
-        found = model.predict(gaits("new.csv", rate, seed=2))
-        assert found.labels == [label for (label,) in read("sites/a").labels]
-        assert any(f"resampled from {rate} Hz to 50 Hz" in note for note in found.notes)
+        answers = model.predict(gaits("new.csv", rate, seed=2))
+        assert answers.labels == [label for (label,) in read("sites/a").labels]
+        assert any(f"resampled from {rate} Hz to 50 Hz" in note for note in answers.notes)
     save("slow.csv", {"time (h)": np.arange(500), "step": 0})
     with pytest.raises(UserError, match="too far from 50 Hz"):
         model.predict("slow.csv")
@@ -171,8 +171,10 @@ def test_stated_units_are_converted_within_a_site_and_for_a_model():
     assert values[:18] == pytest.approx(values[18:], abs=1e-5)
     assert "in g at 'a' and in m/s² at 'b'" in review("sites", window=10)[1]
     model = fedsift.load(run("sites", window=10, rounds=0).out / "sites/b/model")
-    own, other = (model.predict(path).probabilities for path in ("sites/b", "sites/a/2.csv"))
-    assert other == pytest.approx(own, abs=1e-3)
+    same_unit, converted = (
+        model.predict(path).probabilities for path in ("sites/b", "sites/a/2.csv")
+    )
+    assert converted == pytest.approx(same_unit, abs=1e-3)
 
 
 def test_a_recording_without_a_header_is_refused():

@@ -74,7 +74,7 @@ def test_a_site_on_another_scale_is_named():
 
 
 @pytest.mark.parametrize(
-    ("labels", "fatal", "said"),
+    ("labels", "fatal", "message"),
     [
         (["septic"], False, "All labels are 'septic'"),
         (["428", "428.0", "428.00", "584"], True, "'428' and '428.0' and '428.00'"),
@@ -85,8 +85,8 @@ def test_a_site_on_another_scale_is_named():
         (["ill", "well", "N/A"], False, "missing=label:N/A"),
     ],
 )
-def test_doubtful_labels_are_named(labels, fatal, said):
-    assert said in review(wards(a=ward(0, label=np.resize(labels, 60))))[not fatal]
+def test_doubtful_labels_are_named(labels, fatal, message):
+    assert message in review(wards(a=ward(0, label=np.resize(labels, 60))))[not fatal]
 
 
 @pytest.mark.parametrize("labels", [["grade a", "grade b"], range(12), ["428.1", "428.2", "584.9"]])
@@ -102,17 +102,17 @@ def test_an_array_that_looks_transposed_is_named():
 
 
 @pytest.mark.parametrize(
-    ("shape", "said"),
+    ("shape", "message"),
     [((10_000_001, 1), "10,000,001 samples"), ((9, 20_001), "channels"), ((10**7, 200), "4 GiB")],
 )
-def test_an_npz_is_refused_by_what_it_declares(shape, said):
+def test_an_npz_is_refused_by_what_it_declares(shape, message):
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(
         header, {"descr": "|i1", "fortran_order": False, "shape": shape}
     )
     with zipfile.ZipFile("site.npz", "w") as archive:
         archive.writestr("table.npy", header.getvalue())  # so to unpack it would be another error
-    with pytest.raises(UserError, match=said):
+    with pytest.raises(UserError, match=message):
         read("site.npz")
 
 

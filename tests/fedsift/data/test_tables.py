@@ -30,14 +30,14 @@ def table_of(text, **settings):
     return dict(zip(table.channels, table.values.T.tolist(), strict=True))
 
 
-def same(found, expected):
-    return list(found) == list(expected) and all(
-        found[name] == pytest.approx(values, nan_ok=True) for name, values in expected.items()
+def same(table, expected):
+    return list(table) == list(expected) and all(
+        table[name] == pytest.approx(values, nan_ok=True) for name, values in expected.items()
     )
 
 
 def test_words_answers_and_bounds_are_one_table():
-    found = table_of(
+    table = table_of(
         "label,sex,rhythm,diabetic,crp\n"
         "a,Female,Sinus,TRUE,<0.5\n"
         "b,M,atrial flutter,no,12\n"
@@ -45,7 +45,7 @@ def test_words_answers_and_bounds_are_one_table():
         "b,,None,,\n"
     )
     assert same(
-        found,
+        table,
         {
             "crp": [0.5, 12, 300, NAN],
             "diabetic": [1, 0, 1, NAN],
@@ -97,9 +97,9 @@ def test_only_prose_is_text_unless_a_setting_says_otherwise():
 
 def test_the_label_the_group_and_the_split_may_have_other_names():
     save("site/samples.csv", "Outcome,MRN,Fold,x\nill,p1,Training,1\nwell,p2,VALIDATION,2\n")
-    found = read("site", label_column="dx, outcome", group_column="mrn", split_column="fold")
-    assert (found.labels, found.groups) == ([("ill",), ("well",)], ["p1", "p2"])
-    assert found.test.tolist() == [False, True] and found.columns["table"].channels == ["x"]
+    samples = read("site", label_column="dx, outcome", group_column="mrn", split_column="fold")
+    assert (samples.labels, samples.groups) == ([("ill",), ("well",)], ["p1", "p2"])
+    assert samples.test.tolist() == [False, True] and samples.columns["table"].channels == ["x"]
 
 
 def test_a_workbook_reads_as_its_csv_does(tmp_path):
@@ -111,9 +111,9 @@ def test_a_workbook_reads_as_its_csv_does(tmp_path):
         sheet.append(row)
     (tmp_path / "book").mkdir()
     book.save("book/Samples.XLSX")
-    found, plain = read("book"), read(save("plain/samples.csv", table).parent)
-    assert (found.labels, found.digests) == (plain.labels, plain.digests)
-    assert found.where(0).endswith("row 4")
+    samples, plain = read("book"), read(save("plain/samples.csv", table).parent)
+    assert (samples.labels, samples.digests) == (plain.labels, plain.digests)
+    assert samples.where(0).endswith("row 4")
     book.copy_worksheet(sheet)
     book.save("book/Samples.XLSX")
     with pytest.raises(UserError, match="Hide all but one"):
@@ -147,9 +147,11 @@ def test_categories_are_matched_across_sites_and_at_prediction():
     assert done.summary["accuracy"] == 1
     model = fedsift.load(done.out / "sites/b/model")
     rows = pd.DataFrame({"Weight": [70, 80, 75], "Rhythm": ["Flutter", "paced", "asystole"]})
-    found = model.predict({"table": rows})
-    assert found.labels[:2] == ["0", "1"] and "no category 'asystole'" in found.notes[0]
-    assert model.predict(save("new.csv", rows)).probabilities == pytest.approx(found.probabilities)
+    answers = model.predict({"table": rows})
+    assert answers.labels[:2] == ["0", "1"] and "no category 'asystole'" in answers.notes[0]
+    assert model.predict(save("new.csv", rows)).probabilities == pytest.approx(
+        answers.probabilities
+    )
 
 
 def test_a_table_of_words_needs_no_torch():
@@ -164,15 +166,15 @@ def test_a_column_of_numbers_at_one_site_and_words_at_another_is_refused():
 
 
 @given(st.lists(st.sampled_from(["n", "c == x", "c == y", "d == z"]), min_size=1, unique=True))
-def test_a_sites_moments_are_laid_over_the_federations_as_its_values_are(own):
+def test_a_sites_moments_are_laid_over_the_federations_as_its_values_are(channels):
     wanted = ["c == x", "c == y", "d == z", "n"]
-    values = np.random.default_rng(0).integers(0, 2, (9, len(own))).astype("f4")
+    values = np.random.default_rng(0).integers(0, 2, (9, len(channels))).astype("f4")
     moments = protocol.Moments(count=9, mean=values.mean(0), variance=values.var(0))
-    laid = tables.aligned(values, own, wanted)
-    found, known = tables.aligned_moments(moments, own, wanted), ~np.isnan(laid[0])
-    assert found.mean[known] == pytest.approx(laid.mean(0)[known])
-    assert found.variance[known] == pytest.approx(laid.var(0)[known])
-    assert known.tolist() == [any(o[0] == name[0] for o in own) for name in wanted]
+    laid = tables.aligned(values, channels, wanted)
+    aligned, known = tables.aligned_moments(moments, channels, wanted), ~np.isnan(laid[0])
+    assert aligned.mean[known] == pytest.approx(laid.mean(0)[known])
+    assert aligned.variance[known] == pytest.approx(laid.var(0)[known])
+    assert known.tolist() == [any(channel[0] == name[0] for channel in channels) for name in wanted]
 
 
 # ---- What leaves the site ----
@@ -207,8 +209,8 @@ def test_a_study_cannot_make_classes_or_categories_of_what_the_owner_did_not_nam
     asked = reading_of(Settings(**{name: "label"}))
     with pytest.raises(UserError, match="To agree, set that"):
         Policy().applied_to(asked)
-    own = Policy(**{name: "group"}).applied_to(asked)
-    assert getattr(own, name) in ("group", ["group"])
+    applied = Policy(**{name: "group"}).applied_to(asked)
+    assert getattr(applied, name) in ("group", ["group"])
 
 
 def test_check_lists_each_columns_range_and_missing_rate(capsys):
@@ -218,14 +220,14 @@ def test_check_lists_each_columns_range_and_missing_rate(capsys):
 
 
 def test_a_point_marks_thousands_among_decimal_commas_and_is_not_guessed_at_without():
-    found = table_of("label;bmi;grams\na;24,5;1.450\nb;27;985\n")
-    assert found == {"bmi": [24.5, 27], "grams": [1450, 985]}
+    table = table_of("label;bmi;grams\na;24,5;1.450\nb;27;985\n")
+    assert table == {"bmi": [24.5, 27], "grams": [1450, 985]}
     assert table_of("label;x\na;1.250\nb;0.500\n") == {"x": [1.25, 0.5]}
     unclear = read(save("site/samples.csv", "label;grams\na;1.450\nb;985\n").parent)
     assert "'1.450' may mark decimals or thousands" in faults(unclear)[0]
 
 
 def test_shared_units_bands_and_signs_are_read_for_what_they_are():
-    found = table_of("label,age,er,fee,mass\na,<65,+,$9.50,78 kg\nb,>=65,-,NA,80kg\n")
+    table = table_of("label,age,er,fee,mass\na,<65,+,$9.50,78 kg\nb,>=65,-,NA,80kg\n")
     bands = {"age == <65": [1, 0], "age == >=65": [0, 1], "er == +": [1, 0], "er == -": [0, 1]}
-    assert same(found, bands | {"fee": [9.5, NAN], "mass": [78, 80]})
+    assert same(table, bands | {"fee": [9.5, NAN], "mass": [78, 80]})
