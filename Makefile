@@ -4,15 +4,12 @@ BIN := .venv/bin
 # The tests start many processes. Only the modules that they import are compiled, and only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint pytest
+.PHONY: demo test lint pytest
 
 demo: .venv/installed
 	$(BIN)/fedsift run
 
 test: lint pytest
-
-test-all:
-	$(MAKE) test TESTS=--all
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -18,17 +18,18 @@ import numpy as np
 from scipy.stats import beta
 
 from benchmarks.tasks import print_table
-from client_app.guarded import Guarded
 from client_app.home import deployed_home
-from client_app.store import Store
+from client_app.site import Site
 from fedsift import protocol
-from fedsift.data.reading.forms import read_site
 from fedsift.privacy import accounting, noise
 from fedsift.schema import agreement
+from fedsift.values import Total
 from strategies import Sift
-from strategies.loop.run import describe_of
-from strategies.sift.summed.noisy import Noisy
+from strategies.aggregation import aggregator_for
+from strategies.method import method_of
+from strategies.statistic import Phase
 
+RUN = "0" * 16
 RUNS, DELTA = 300, 1e-5
 
 
@@ -45,41 +46,45 @@ def write(folder: Path) -> list[Path]:
 
 def score(worlds: list[Path], world: int, epsilon: float) -> float:
     """The log-likelihood ratio of one run, for the sample being there."""
-    strategy = Sift({"epsilon": epsilon, "classes": "0, 1"})
-    describe = describe_of(strategy, strategy.settings, None)
-    assert describe.plan and describe.privacy
-    both, found = [read_site(path, describe.reading) for path in worlds], 0.0
-    store = worlds[0].with_name(secrets.token_hex(8))
-    site = Guarded(
-        deployed_home({"data": worlds[world], "store": store}), Store(store, describe.run)
-    )
-    layout = agreement.build([protocol.Description.unpack(site.answer(describe, 0))], describe.plan)
-    course = Noisy(layout, describe.plan, describe.reading, describe.privacy, 1)
-    terms = {"run": describe.run, "schema_": layout, "plan": describe.plan, "sites": 1, "first": 0}
-    while (stage := course.stage) != "scores":
-        more = {"totals": course.totals, "stage": len(course.totals), "counted": [], "inbox": []}
-        sent = protocol.Summand.unpack(site.answer(protocol.Add.model_validate(terms | more), 0))
-        form, sigma = course.format(stage), course.sigma(stage)
-        for sign, samples in zip((1, -1), both, strict=True):
-            left = form.decode(form.unpack(sent.vector) - form.encode(course.summand(samples)))
-            squares = sum(np.sum((each / form.fields[key].step) ** 2) for key, each in left.items())
-            found += sign * float(squares) / (2 * sigma**2)
-        course.take([protocol.Total(vector=sent.vector, sites=1, threshold=1)])
-    return found
+    terms = Sift({"epsilon": epsilon, "classes": "0, 1"}).run_terms()
+    stores = [path.with_name(secrets.token_hex(8)) for path in worlds]
+    homes = [deployed_home({"data": p, "store": s}) for p, s in zip(worlds, stores, strict=True)]
+    sites = [Site.agreeing_to(terms, home, RUN) for home in homes]
+    description = sites[world].answer(protocol.Describe(run=RUN, terms=terms), 0)
+    profile = protocol.Description.unpack(description).profile
+    assert profile is not None
+    layout = agreement.build([profile], framed=True)
+    aggregator = aggregator_for(terms.privacy)
+    totals = method_of(terms).totals(layout, 1, aggregator.noise)
+
+    ratio = 0.0
+    while totals.next and totals.next.phase == Phase.BEFORE_MODEL:
+        taken = list(totals.taken.values())
+        request = protocol.Compute(run=RUN, schema_=layout, totals=taken, stage=len(taken))
+        sent = protocol.Summand.unpack(sites[world].answer(request, 0))
+        query, total = totals.query(), Total(vector=sent.vector, sites=1, threshold=1)
+        form, sigma = query.format, aggregator.noise(query, total)
+        for sign, site in zip((1, -1), sites, strict=True):
+            exact = form.encode(site.summands.arrays(totals))
+            left = form.decode(form.unpack(sent.vector) - exact)
+            squares = sum(np.sum((left[key] / form.fields[key].step) ** 2) for key in left)
+            ratio += sign * float(squares) / (2 * sigma**2)
+        totals.take(total)
+    return ratio
 
 
 def least_epsilon(without: list[float], planted: list[float]) -> float:
     """By the threshold that the first third of the runs favour, judged on the rest."""
 
     def bound(rows: slice, threshold: float) -> float:
-        alarms, hits = (sum(s > threshold for s in each[rows]) for each in (without, planted))
+        alarms, hits = (sum(s > threshold for s in scores[rows]) for scores in (without, planted))
         runs = len(without[rows])
         true = beta.ppf(0.025, hits, runs - hits + 1) if hits else 0
         false = beta.ppf(0.975, alarms + 1, runs - alarms) if alarms < runs else 1
         return float(np.log(max((true - DELTA) / false, 1)))
 
     first, rest = slice(len(without) // 3), slice(len(without) // 3, None)
-    return bound(rest, max([0.0, *sorted(without[first])], key=lambda each: bound(first, each)))
+    return bound(rest, max([0.0, *sorted(without[first])], key=lambda cut: bound(first, cut)))
 
 
 def rows(folder: Path) -> Iterator[list[object]]:

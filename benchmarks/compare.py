@@ -29,15 +29,15 @@ FOR_SIGNALS = [
 def compare(data: Path, task: str, entries: list[str]) -> Comparison:
     runs: dict[str, list[Run]] = {entry: [] for entry in entries}
     for seed, entry in product(range(SEEDS), entries):
-        name, *own = entry.split(",")
+        name, *pairs = entry.split(",")
         config: Config = {**config_of(task, data), "strategy": name, "rounds": ROUNDS, "seed": seed}
-        runs[entry].append(read_run(run(f"compare/{task}/{entry}", config | overrides(own))[2]))
+        runs[entry].append(read_run(run(f"compare/{task}/{entry}", config | overrides(pairs))[2]))
     return Comparison(runs, {}, link_speed=1.0)
 
 
 def main(data: Path, task: str, chosen: list[str]) -> None:
-    own = FOR_IMAGES if task in ("busi", "imagenette") else FOR_SIGNALS
-    header, *rows = compare(data, task, chosen or [*COMMON, *own, "sift"]).rows()
+    baselines = FOR_IMAGES if task in ("busi", "imagenette") else FOR_SIGNALS
+    header, *rows = compare(data, task, chosen or [*COMMON, *baselines, "sift"]).rows()
     print_table(header, (row for row in rows if row[0] != "(pooled)"))
 
 

@@ -41,9 +41,9 @@ def started(folder: Path, command: str, *arguments: object) -> Iterator[psutil.P
         yield process
     finally:
         with suppress(psutil.NoSuchProcess):
-            for each in [*process.children(recursive=True), process]:
+            for member in [*process.children(recursive=True), process]:
                 with suppress(psutil.NoSuchProcess):
-                    each.kill()
+                    member.kill()
 
 
 @contextmanager

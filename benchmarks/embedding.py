@@ -52,8 +52,8 @@ def plain_loop(model: torch.nn.Module, files: list[Media]) -> Array:
 
 def groups(sites: list[Samples], embeddings: Array) -> list[int]:
     classes = sorted({label for site in sites for label in site.classes})
-    each = np.split(embeddings, np.cumsum([len(site) for site in sites])[:-1])
-    means = [class_means(e, site.targets(classes)) for e, site in zip(each, sites, strict=True)]
+    by_site = np.split(embeddings, np.cumsum([len(site) for site in sites])[:-1])
+    means = [class_means(e, site.targets(classes)) for e, site in zip(by_site, sites, strict=True)]
     return list(agglomerate(overlap_aware([m for m in means if m])).labels)
 
 
@@ -69,14 +69,17 @@ def images(data: Path) -> None:
         return embedders.embed(Column.of_items("image", chunk), shape, None, reading)
 
     ways = {"plain loop": lambda chunk: plain_loop(model, chunk), "fedsift": ours, "again": ours}
-    seconds, found = dict.fromkeys(ways, 0.0), {way: [np.empty((0, shape.width))] for way in ways}
+    seconds, embeddings = (
+        dict.fromkeys(ways, 0.0),
+        {way: [np.empty((0, shape.width))] for way in ways},
+    )
     with tempfile.TemporaryDirectory() as os.environ["FEDSIFT_CACHE"]:
         for start in range(0, len(files), 64):  # in turns, so that both meet the same load
             for way, embed in ways.items():
                 began = time.perf_counter()
-                found[way].append(embed(files[start : start + 64]))
+                embeddings[way].append(embed(files[start : start + 64]))
                 seconds[way] += time.perf_counter() - began
-    reference = groups(sites, np.concatenate(found["plain loop"]))
+    reference = groups(sites, np.concatenate(embeddings["plain loop"]))
     print_table(
         [f"{len(files)} images", "ms per image", "times as fast", "same FMCL groups"],
         (
@@ -84,7 +87,7 @@ def images(data: Path) -> None:
                 way,
                 f"{1000 * seconds[way] / len(files):.1f}",
                 f"{seconds['plain loop'] / seconds[way]:.2f}",
-                groups(sites, np.concatenate(found[way])) == reference,
+                groups(sites, np.concatenate(embeddings[way])) == reference,
             ]
             for way in ways
         ),
@@ -93,13 +96,13 @@ def images(data: Path) -> None:
 
 @torch.inference_mode()
 def sorted_batches(model: Any, tokenizer: Any, texts: list[str]) -> Array:
-    order, found = np.argsort([len(text) for text in texts]), []
+    order, embeddings = np.argsort([len(text) for text in texts]), []
     for start in range(0, len(texts), 32):
         batch = [texts[row] for row in order[start : start + 32]]
         tokens = tokenizer(batch, padding=True, truncation=True, return_tensors="pt")
         hidden = model(**tokens).last_hidden_state * tokens["attention_mask"][..., None]
-        found.append(torch.nn.functional.normalize(hidden.sum(1)))
-    return torch.cat(found).numpy()[order.argsort()]
+        embeddings.append(torch.nn.functional.normalize(hidden.sum(1)))
+    return torch.cat(embeddings).numpy()[order.argsort()]
 
 
 def timed(column: Column, settings: Settings) -> tuple[float, Array]:
@@ -107,8 +110,8 @@ def timed(column: Column, settings: Settings) -> tuple[float, Array]:
     shape = embedders.describe(column, reading := reading_of(settings))
     with tempfile.TemporaryDirectory() as os.environ["FEDSIFT_CACHE"]:
         began = time.perf_counter()
-        found = embedders.embed(column, shape, None, reading)
-        return time.perf_counter() - began, found
+        embeddings = embedders.embed(column, shape, None, reading)
+        return time.perf_counter() - began, embeddings
 
 
 def texts(data: Path) -> None:
@@ -155,7 +158,7 @@ def sounds(_: Path) -> None:
 
 
 if __name__ == "__main__":
-    for each in (images, texts, sounds):
-        if each.__name__ in (sys.argv[2:] or [each.__name__]):
-            each(Path(sys.argv[1]))
+    for measure in (images, texts, sounds):
+        if measure.__name__ in (sys.argv[2:] or [measure.__name__]):
+            measure(Path(sys.argv[1]))
             print()

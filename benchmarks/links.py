@@ -24,7 +24,7 @@ from fedsift.data.federation import open_federation
 from fedsift.data.reading.arrays import write_npz
 from fedsift.deploy.credentials import Bundle, provision
 from fedsift.report.outputs import read_history
-from strategies.standing.archive import Archive
+from fedsift.storage.standing import Archive
 
 SLOW = 64_000, 0.3
 KILLS = 20
@@ -66,10 +66,13 @@ class Fleet:
 
     def state(self) -> tuple[list[list[int]], bytes]:
         """The class counts that the coordinator holds, and b's predictions."""
-        sent = (c for m in Archive(self.out).members() for c in m.contributions.values())
+        signatures = []
+        for member in Archive(self.out).members():
+            signatures += [deposit.contribution.signature for deposit in member.deposits.values()]
+        counts = sorted(signature.counts for signature in signatures if signature)
         model = fedsift.load(self.folder / "sites/b/store/model")
-        found = model.predict(self.folder / "a.npz").probabilities
-        return sorted(c.signature.counts for c in sent if c.signature), np.round(found, 4).tobytes()
+        probabilities = model.predict(self.folder / "a.npz").probabilities
+        return counts, np.round(probabilities, 4).tobytes()
 
 
 def visits(folder: Path) -> Rows:
@@ -92,7 +95,7 @@ def uploads(folder: Path) -> Rows:
         Bundle(name="b", coordinator=f"127.0.0.1:{fleet.relay.behind}").write(bundle)
         settings = "strategy=fedavg", "encoder=large:make", "rounds=1", f"deadline={deadline}"
         with (
-            fleet.serve(study, *(f"--set={each}" for each in settings)) as serve,
+            fleet.serve(study, *(f"--set={pair}" for pair in settings)) as serve,
             fleet.join("a", "--set=allow-code=true", "--set=private=gyro"),
             fleet.join("b", "--set=allow-code=true", "--set=private=gyro"),
         ):
@@ -108,11 +111,11 @@ def pause(folder: Path) -> Rows:
     with fleet.serve("--rounds=4") as serve, fleet.join("a") as a, fleet.join("b") as b:
         _await_rounds(serve, fleet.out, 2)
         both = [serve, *serve.children()]
-        for each in both:
-            each.suspend()
+        for process in both:
+            process.suspend()
         time.sleep(100)
-        for each in both:
-            each.resume()
+        for process in both:
+            process.resume()
         yield [100, serve.wait(), a.wait(), b.wait(), read_history(fleet.out)[-1]["answered"]]
 
 

@@ -42,8 +42,8 @@ from fedsift.deploy.embedded import EmbeddedGrid
 from fedsift.deploy.process import free_port
 from fedsift.protocol.transport import Roll, unwrap, wrap
 from strategies import Sift
-from strategies.standing.desk import Desk
-from strategies.standing.federation import Federation
+from strategies.federation.members import StandingFederation
+from strategies.federation.visits import VisitScheduler
 
 VISITS, STAGES, REAL_VISITS, AT_ONCE = 5000, 5, 180, 4
 
@@ -65,12 +65,12 @@ class Crowd(EmbeddedGrid):
     def abandon(self, message_id: str) -> None:
         raise AssertionError("no visit here breaks off")
 
-    def call(self, desk: Desk, turn: int) -> None:
+    def call(self, scheduler: VisitScheduler, turn: int) -> None:
         """With new data each time: the site sends its sums, and gets and scores a new model."""
         name = self.names[turn % len(self.names)]
         self._here = [NodeInfo(node_id=2, name=name, last_activated_at=str(turn))]
         self.nodes[2] = lambda message: Message(wrap(self._answer(name, message)), reply_to=message)
-        while desk.attend():
+        while scheduler.poll():
             pass
 
     def visit(self, turn: int) -> None:
@@ -86,11 +86,11 @@ class Crowd(EmbeddedGrid):
         ) as (_, receive, send, _, _, pull, push, confirm):
             kind = ""
             while kind != protocol.Notice.message_type:
-                if not (found := receive()):
+                if not (received := receive()):
                     time.sleep(0.15)
                     continue
-                about = found[0].metadata
-                ids = [each.object_id for each in objects.iterate_object_tree(found[1])]
+                about = received[0].metadata
+                ids = [node.object_id for node in objects.iterate_object_tree(received[1])]
                 pieces = pull_objects(ids, partial(pull, about.run_id))
                 message: Any = inflate_object_from_contents(about.message_id, pieces)
                 message.metadata.__dict__["_message_id"] = about.message_id
@@ -106,26 +106,33 @@ class Crowd(EmbeddedGrid):
     def _answer(self, name: str, message: Message) -> bytes:
         kind = message.metadata.message_type
         if kind not in self._replies:
-            own: Any = {"data": str(self.folder / "data.npz"), "store": str(self.folder / "store")}
-            self._replies[kind] = unwrap(app(message, Context(0, 0, own, RecordDict(), {})).content)
-        if kind == protocol.Contribute.message_type:
+            config: Any = {
+                "data": str(self.folder / "data.npz"),
+                "store": str(self.folder / "store"),
+            }
+            self._replies[kind] = unwrap(
+                app(message, Context(0, 0, config, RecordDict(), {})).content
+            )
+        if kind == protocol.Sign.message_type:
             sent, rng = protocol.Signatures.unpack(self._replies[kind]), np.random.default_rng()
-            for each in sent.signatures.values():
-                each.vectors = each.vectors + rng.normal(0, 0.1, each.vectors.shape).astype("f4")
+            for contribution in sent.contributions.values():
+                if signature := contribution.signature:
+                    shift = rng.normal(0, 0.1, signature.vectors.shape).astype("f4")
+                    signature.vectors = signature.vectors + shift
             return sent.pack()
-        if kind == protocol.Greet.message_type:
-            greeting = protocol.Greeting.unpack(self._replies[kind])
-            site = greeting.description and greeting.description.but(name=name)
-            return greeting.but(edition=secrets.token_hex(8), description=site).pack()
+        if kind == protocol.Describe.message_type:
+            description = protocol.Description.unpack(self._replies[kind])
+            profile = description.profile and description.profile.but(name=name)
+            return description.but(edition=secrets.token_hex(8), profile=profile).pack()
         return self._replies[kind]
 
     def come(self, visits: int) -> None:
         """Each thread has its own members, so that no key is used twice at once."""
 
         def queue(thread: int) -> None:
-            own = range(thread, len(self.names), AT_ONCE)
+            turns = range(thread, len(self.names), AT_ONCE)
             for turn in range(visits // AT_ONCE):
-                self.visit(own[turn % len(own)])
+                self.visit(turns[turn % len(turns)])
 
         with ThreadPoolExecutor(AT_ONCE) as threads:
             list(threads.map(queue, range(AT_ONCE)))
@@ -134,22 +141,23 @@ class Crowd(EmbeddedGrid):
 def measure(folder: Path, members: int) -> Iterator[tuple[str, int, float, int]]:
     """For each stage: where, the visits so far, CPU seconds a visit, and PSS."""
     crowd, out, turns = Crowd(folder, members), folder / "out", count()
-    desk, each = Desk(Federation(Sift({}), out), crowd), min(VISITS // STAGES, 10 * members)
-    for turn in islice(turns, 2 * members if members < each else members):
-        crowd.call(desk, turn)
-    for stage in range(1, 1 + (STAGES if members >= each else 1)):
+    scheduler = VisitScheduler(StandingFederation(Sift({}), out), crowd)
+    per_stage = min(VISITS // STAGES, 10 * members)
+    for turn in islice(turns, 2 * members if members < per_stage else members):
+        crowd.call(scheduler, turn)
+    for stage in range(1, 1 + (STAGES if members >= per_stage else 1)):
         before = time.process_time()
-        for turn in islice(turns, each):
-            crowd.call(desk, turn)
-        seconds = (time.process_time() - before) / each
-        yield "in one process", stage * each, seconds, psutil.Process().memory_full_info().pss
+        for turn in islice(turns, per_stage):
+            crowd.call(scheduler, turn)
+        seconds = (time.process_time() - before) / per_stage
+        yield "in one process", stage * per_stage, seconds, psutil.Process().memory_full_info().pss
     (out / "summary.json").unlink()
     where = "--listen", crowd.address, "--out", out
     with started(folder, "fedsift", "serve", folder, "--standing", *where) as serve:
         while not (out / "summary.json").exists():
             time.sleep(0.2)
         both = [serve, *serve.children()]
-        for stage in range(1, 2 + (members >= each)):
+        for stage in range(1, 2 + (members >= per_stage)):
             before = _cpu(both)
             crowd.come(REAL_VISITS)
             seconds, memory = _cpu(both) - before, sum(p.memory_full_info().pss for p in both)
@@ -157,7 +165,7 @@ def measure(folder: Path, members: int) -> Iterator[tuple[str, int, float, int]]
 
 
 def _cpu(processes: list[psutil.Process]) -> float:
-    return sum(sum(each.cpu_times()[:2]) for each in processes)
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
 def rows(folder: Path) -> Iterator[list[object]]:

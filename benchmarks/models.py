@@ -27,6 +27,7 @@ from fedsift.data.formats.names import walk
 from fedsift.data.samples import Column, Samples
 from fedsift.export import export
 from fedsift.models.model import Model
+from fedsift.storage.models import open_model
 
 Rows = Iterator[list[object]]
 RUNS: dict[str, Config] = {"sift": {"rounds": 0}, "fedavg": {"strategy": "fedavg", "rounds": 3}}
@@ -62,8 +63,10 @@ def faults(column: Column, values: Any, data: Path) -> Iterator[tuple[str, Any]]
     yield "other units", 9.81 * values
     if "age" in column.channels:
         yield "age 670", np.where(np.array(column.channels) == "age", 670, values)
-    for one, other in ((0, 1), (1, 2), (2, 0)) if column.kind == "signal" else ():
-        for sign in (1, -1) if values.shape[2] % 3 == 0 else ():
+    if column.kind != "signal" or values.shape[2] % 3:
+        return
+    for one, other in ((0, 1), (1, 2), (2, 0)):
+        for sign in (1, -1):
             turned = values.reshape(*values.shape[:2], -1, 3).copy()
             turned[..., [one, other]] = turned[..., [other, one]] * [sign, -sign]
             yield "turned", turned.reshape(values.shape)
@@ -78,16 +81,16 @@ def unfamiliar(data: Path) -> Rows:
             flags: dict[str, list[bool]] = defaultdict(list)
             for name, test in tests.items():
                 folder = out / ("model" if shared else f"sites/{files.folder_name(name)}/model")
-                model, opened = fedsift.load(folder), Model.open(folder)
+                model, opened = fedsift.load(folder), open_model(folder)
                 test = test.take(range(0, len(test), max(len(test) // 40, 1)))
                 given = arrays(test, opened)
-                each = (
+                by_modality = (
                     faults(c.aligned(opened.shapes[m]), given[m], data)
                     for m, c in test.columns.items()
                 )
                 cases = [("held out", given)] + [
                     (alike[0][0], {m: values for m, (_, values) in zip(given, alike, strict=True)})
-                    for alike in zip(*each, strict=True)
+                    for alike in zip(*by_modality, strict=True)
                 ]
                 for fault, inputs in cases:
                     flags[fault] += np.asarray(model.predict(inputs).unfamiliar).tolist()
@@ -106,7 +109,7 @@ def exported(data: Path) -> Rows:
     for task, strategy in [*tasks, ("har", "fedavg")]:
         out, sites = trained(task, strategy, data)
         folder = out / "sites" / files.folder_name(next(iter(sites))) / "model"
-        model, opened = fedsift.load(folder), Model.open(folder)
+        model, opened = fedsift.load(folder), open_model(folder)
         with tempfile.TemporaryDirectory() as scratch:
             length = export(folder, path := Path(scratch, "model.onnx"))
             session = onnxruntime.InferenceSession(path, options)
@@ -122,9 +125,9 @@ def exported(data: Path) -> Rows:
             ours.append(session.run(["probabilities"], sample)[0][0])
             theirs.append(model.predict(sample).probabilities[0])
         dimmed = np.float32(np.random.default_rng().uniform(0.5, 0.9))  # so that no cache has them
-        fresh = [{m: dimmed * v for m, v in each.items()} for each in single[:50]]
+        fresh = [{m: dimmed * v for m, v in sample.items()} for sample in single[:50]]
         slow = _milliseconds(model.predict, fresh)
-        fast = _milliseconds(lambda each, session=session: session.run(None, each), fresh)  # type: ignore[misc]
+        fast = _milliseconds(lambda sample, session=session: session.run(None, sample), fresh)  # type: ignore[misc]
         same = 100 * np.mean(np.argmax(ours, axis=1) == np.argmax(theirs, axis=1))
         gap = np.abs(np.subtract(ours, theirs)).max()
         yield [

@@ -1,6 +1,7 @@
 """What a secure sum and noise cost: python -m benchmarks.privacy DATA secure|noise [TASK ...]"""
 
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
@@ -10,16 +11,17 @@ from typing import Any
 import numpy as np
 
 from benchmarks.tasks import config_of, print_table, run
-from fedsift import protocol
 from fedsift.common.records import Array
 from fedsift.common.words import size
 from fedsift.config.settings import Config, Settings
 from fedsift.data.federation import open_federation, reading_of
+from fedsift.data.samples import Samples
 from fedsift.maths.labelling import ONE_LABEL
 from fedsift.models import embedders
 from fedsift.models.inputs import Inputs
 from fedsift.privacy import accounting
 from fedsift.schema import agreement, frame, tables
+from fedsift.values import Reading, Schema
 from strategies import Cohort, Grouping, Sift
 from strategies.maths.grouping import one_group
 from strategies.site.summaries import channel_moments
@@ -38,7 +40,7 @@ class OneGroup(Sift):
 
 
 def mean(summaries: list[dict[str, Any]], key: str = "accuracy") -> str:
-    return f"{100 * fmean(each[key] for each in summaries):.1f}"
+    return f"{100 * fmean(summary[key] for summary in summaries):.1f}"
 
 
 def secure(task: str, data: Path) -> Rows:
@@ -52,7 +54,8 @@ def secure(task: str, data: Path) -> Rows:
         for way in ways
     )
     sent = [
-        fmean(each["bytes_up"] / len(each["sites"]) for each in runs) for runs in (plain, masked)
+        fmean(summary["bytes_up"] / len(summary["sites"]) for summary in runs)
+        for runs in (plain, masked)
     ]
     sites = len(plain[0]["sites"])
     yield [task, sites, mean(plain), mean(masked), *map(size, sent), f"{sent[1] / sent[0]:.1f}"]
@@ -61,7 +64,7 @@ def secure(task: str, data: Path) -> Rows:
 def noise(task: str, data: Path) -> Rows:
     for epsilon in EPSILONS:
         configs = [config_of(task, data) | {"epsilon": epsilon, "seed": seed} for seed in SEEDS]
-        shared, each = (
+        shared, separate = (
             [run(f"privacy/{task}", config | {"secure-sum": masked})[0] for config in configs]
             for masked in (True, False)
         )
@@ -72,7 +75,7 @@ def noise(task: str, data: Path) -> Rows:
             epsilon,
             mean(shared, "alone_accuracy"),
             mean(shared),
-            mean(each),
+            mean(separate),
             baseline,
             sent,
         ]
@@ -109,7 +112,7 @@ def noisy_fedavg(settings: Settings) -> float:
         right = float(
             np.mean((points @ weights.T + offsets).argmax(axis=1) == targets.argmax(axis=1))
         )
-        best = max(best, (right, weights), key=lambda each: each[0])
+        best = max(best, (right, weights), key=lambda candidate: candidate[0])
     hits = [
         (test @ best[1].T + prior).argmax(axis=1) == truth.argmax(axis=1)
         for (*_, test, truth), prior in zip(sites, priors, strict=True)
@@ -121,42 +124,42 @@ def _features(settings: Settings) -> list[tuple[Array, Array, Array, Array]]:
     """For each site: training points of about unit length, their targets, and the same to test."""
     federation, reading = open_federation(settings), reading_of(settings)
     sites = [federation.samples(name) for name in federation.names]
-    shapes = agreement.united(
-        [
-            {m: embedders.describe(c, reading).but(probed=True) for m, c in s.columns.items()}
-            for s in sites
-        ]
-    )
-    shapes = {name: shape.but(frame_width=frame.width(shape)) for name, shape in shapes.items()}
-    own = [channel_moments(s, dict.fromkeys(s.columns, s.train_rows)) for s in sites]
-    common = protocol.Schema(
+    schema = _pooled_schema(sites, reading)
+    embeddings = []
+    for site in sites:
+        inputs = Inputs(site, schema, reading)
+        embeddings.append(np.hstack([inputs.embeddings(name) for name in schema.modalities]))
+    pairs = list(zip(sites, embeddings, strict=True))
+    training = np.concatenate([values[site.train_rows] for site, values in pairs])
+    centre, unit = training.mean(axis=0), training.var(axis=0).sum() ** 0.5
+
+    features = []
+    for site, values in pairs:
+        points = np.c_[(values - centre) / unit, np.full(len(values), 0.3)]
+        targets = site.targets(schema.classes)
+        train, test = site.train_rows, site.test_rows
+        features.append((points[train], targets[train], points[test], targets[test]))
+    return features
+
+
+def _pooled_schema(sites: list[Samples], reading: Reading) -> Schema:
+    """The narrow frame, with the exact scales of all training samples."""
+    described = [
+        {name: embedders.describe(column, reading) for name, column in site.columns.items()}
+        for site in sites
+    ]
+    shapes = agreement.united(described)
+    parts = defaultdict(list)
+    for site in sites:
+        for name, moments in channel_moments(site.take(site.train_rows)).items():
+            channels = site.columns[name].channels
+            parts[name].append(tables.aligned_moments(moments, channels, shapes[name].channels))
+    return Schema(
         classes=sorted({label for site in sites for label in site.classes}),
         multi_label=False,
-        modalities=shapes,
-        moments={
-            m: frame.pool(
-                [
-                    tables.aligned_moments(each[m], s.columns[m].channels, shape.channels)
-                    for each, s in zip(own, sites, strict=True)
-                    if m in each
-                ]
-            )
-            for m, shape in shapes.items()
-            if shape.channels
-        },
+        modalities={name: frame.framed(shape.but(probed=True)) for name, shape in shapes.items()},
+        moments={name: frame.pool(moments) for name, moments in parts.items()},
     )
-    found = [np.hstack([*map(Inputs(s, common, reading, {}).embeddings, shapes)]) for s in sites]
-    training = np.concatenate([each[s.train_rows] for each, s in zip(found, sites, strict=True)])
-    centre, unit = training.mean(axis=0), training.var(axis=0).sum() ** 0.5
-    made = []
-    for each, site in zip(found, sites, strict=True):
-        points, targets = (
-            np.c_[(each - centre) / unit, np.full(len(each), 0.3)],
-            site.targets(common.classes),
-        )
-        train, test = site.train_rows, site.test_rows
-        made.append((points[train], targets[train], points[test], targets[test]))
-    return made
 
 
 if __name__ == "__main__":

@@ -13,8 +13,7 @@ import numpy as np
 
 from benchmarks.tasks import print_table, run
 from fedsift.common.words import percent, size
-from fedsift.protocol import Signature
-from fedsift.values import Moments
+from fedsift.values import Moments, Signature
 from strategies import FMCL, Cohort, Sift
 from strategies.maths.averaging import weighted_mean
 

@@ -22,8 +22,10 @@ from fedsift.data.federation import open_federation
 from fedsift.data.reading.arrays import write_npz
 from fedsift.data.samples import Column
 from fedsift.models.inputs import Inputs
+from fedsift.values import Terms
 from strategies import Cohort, Grouping, Sift
-from strategies.sift.recipe import SiftRecipe
+from strategies.method import Method
+from strategies.sift.methods import SiteSums
 
 DEVELOP = "--develop" in sys.argv
 Summary = dict[str, Any]
@@ -35,16 +37,20 @@ class OneGroup(Sift):
         return Grouping(np.zeros(len(cohort.sites), int), "")
 
 
+class RandomOrder(SiteSums):
+    def ranked(self, inputs: Inputs, modalities: list[str]) -> list[str]:
+        rng = generator(inputs.reading.seed, inputs.samples.fingerprints[0])
+        return [modalities[index] for index in rng.permutation(len(modalities))]
+
+
 class RandomChoice(Sift):
-    class Recipe(SiftRecipe):
-        def by_impact(self, inputs: Inputs, modalities: list[str]) -> list[str]:
-            rng = generator(inputs.reading.seed, inputs.samples.fingerprints[0])
-            return [modalities[index] for index in rng.permutation(len(modalities))]
+    def method_for(self, terms: Terms) -> type[Method]:
+        return RandomOrder
 
 
 def configs(data: Path, task: str) -> list[Config]:
     count = 5 if task in ("busi", "heart", "har-some") else 3
-    seeds = range(100 * DEVELOP, 100 * DEVELOP + count)
+    seeds = range(100, 100 + count) if DEVELOP else range(count)
     return [config_of(task, data, seed % 5 if DEVELOP else None) | {"seed": seed} for seed in seeds]
 
 
@@ -66,7 +72,7 @@ def accuracy_at(runs: list[Summary], chosen: Callable[[str, Summary], bool]) -> 
 
 def harmed(runs: list[Summary]) -> str:
     """Over all seeds, the sites that are worse than alone by more than 2 points and 2 samples."""
-    sites = [site for each in runs for site in each["sites"].values()]
+    sites = [site for summary in runs for site in summary["sites"].values()]
     scored = [site for site in sites if site["alone_accuracy"] is not None]
     losses = [(site["alone_accuracy"] - site["accuracy"], site["n_test"]) for site in scored]
     return (
@@ -75,7 +81,7 @@ def harmed(runs: list[Summary]) -> str:
 
 
 def most(runs: list[Summary], way: str) -> str:
-    return size(max(site[f"bytes_{way}"] for each in runs for site in each["sites"].values()))
+    return size(max(site[f"bytes_{way}"] for summary in runs for site in summary["sites"].values()))
 
 
 def labelled(data: Path, tasks: list[str]) -> Rows:
@@ -99,10 +105,10 @@ def labelled(data: Path, tasks: list[str]) -> Rows:
             *(mean(runs, key) for key in ("majority_accuracy", "alone_accuracy")),
             f"{100 * fmean(pooled):.1f}",
             f"**{mean(runs)}**",
-            f"{100 * min(each['accuracy'] for each in runs):.1f}",
+            f"{100 * min(summary['accuracy'] for summary in runs):.1f}",
             *(mean(runs, key) for key in ("macro_f1", "rare_recall")),
             harmed(runs),
-            f"{fmean(each['rounds'] for each in runs):.0f}",
+            f"{fmean(summary['rounds'] for summary in runs):.0f}",
         ]
 
 
@@ -158,8 +164,9 @@ def spoiled(data: Path, tasks: list[str]) -> Rows:
                         replace(site, columns=columns) if name == first else site,
                     )
                 runs.append(run(f"sift/{task}", config | {"data": str(folder)})[0])
-            scores = (accuracy_at(runs, lambda name, _: (name == first) == own) for own in (0, 1))  # noqa: B023
-            row.append(" / ".join(scores))
+            others = accuracy_at(runs, lambda name, _: name != first)  # noqa: B023
+            that_site = accuracy_at(runs, lambda name, _: name == first)  # noqa: B023
+            row.append(f"{others} / {that_site}")
         yield row
 
 
@@ -172,7 +179,7 @@ def parts(data: Path, tasks: list[str]) -> Rows:
     ]
     for task in tasks:
         runs = results(data, task)
-        groups = {" ".join(str(len(each)) for each in run["groups"].values()) for run in runs}
+        groups = {" ".join(str(len(groups)) for groups in run["groups"].values()) for run in runs}
         others = (mean(results(data, task, changes)) for changes in variants)
         yield [task, mean(runs), *others, " or ".join(sorted(groups))]
 

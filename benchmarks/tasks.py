@@ -74,7 +74,9 @@ def _written(source: str, turned: bool, fold: int | None) -> str:
         site = _split_by_time(federation.readers[name]())
         if fold is not None:
             rows = [[r for r in site.train_rows if site.labels[r] == (c,)] for c in site.classes]
-            ending_in_fold = [np.roll(each, -(len(each) * (fold + 1) // 5)) for each in rows]
+            ending_in_fold = [
+                np.roll(members, -(len(members) * (fold + 1) // 5)) for members in rows
+            ]
             site = _split_by_time(site.take(np.concatenate(ending_in_fold)))
         columns = dict(site.columns)
         if turned and index % 2:  # half a turn about the unit's z axis
@@ -119,12 +121,14 @@ def _code() -> str:
     sources = [
         path.read_bytes() for name in folders for path in sorted((root / name).rglob("*.py"))
     ]
-    return _digest([sources, sorted(f"{each.name} {each.version}" for each in distributions())])
+    return _digest(
+        [sources, sorted(f"{package.name} {package.version}" for package in distributions())]
+    )
 
 
 def _stamps(data: Path) -> list[tuple[str, int, int]]:
-    found = sorted(path for path in [data, *data.rglob("*")] if path.is_file())
-    return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in found]
+    paths = sorted(path for path in [data, *data.rglob("*")] if path.is_file())
+    return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
 
 
 def _digest(values: object) -> str:

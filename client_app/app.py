@@ -2,32 +2,28 @@
 
 import logging
 from functools import partial
+from pathlib import Path
 
 from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 
 from client_app.consent import HeldError
-from client_app.guarded import Guarded
 from client_app.home import home_of
-from client_app.noisy_visitor import NoisyVisitor
 from client_app.site import Site
-from client_app.store import NoStoreError, Store, Terms
-from client_app.visitor import Visitor
 from fedsift import protocol
-from fedsift.config.policy import OwnerRefusesError
+from fedsift.config.policy import RefusalError
 from fedsift.errors import UserError
-from fedsift.protocol import Refusal
+from fedsift.protocol import Refusal, Request
 from fedsift.protocol.transport import unwrap, wrap
+from fedsift.storage.store import NoStoreError
 
 log = logging.getLogger("fedsift")
 app = ClientApp()
-_sites: dict[str, dict[str, Site]] = {}
-"""The latest run's sites, with their data, for processes that outlive a message."""
-_ROLES = {(0, 0): Site, (0, 1): Guarded, (1, 0): Visitor, (1, 1): NoisyVisitor}
-"""By whether it is a visit, and whether its sums are hidden."""
+_sites: dict[str, dict[Path, Site]] = {}
+"""The latest run's sites by their stores, so that a process that lives on reads their data once."""
 
 
-def answer(kind: type[protocol.Request], message: Message, context: Context) -> Message:
+def answer(kind: type[Request], message: Message, context: Context) -> Message:
     simulated = "partition-id" in context.node_config and "data" not in context.node_config
     try:
         reply = _answer(kind, unwrap(message.content), context)
@@ -36,7 +32,7 @@ def answer(kind: type[protocol.Request], message: Message, context: Context) -> 
         code, reason = Refusal.NO_STORE, "its store no longer has this run"
     except HeldError:
         code, reason = Refusal.HELD, "its owner has not approved the study yet"
-    except OwnerRefusesError as error:
+    except RefusalError as error:
         log.error("%s", error)
         code, reason = Refusal.UNABLE, error.reason
     except (UserError, OSError) as error:
@@ -54,21 +50,35 @@ def answer(kind: type[protocol.Request], message: Message, context: Context) -> 
     return Message(Error(int(code), reason), reply_to=message)
 
 
-def _answer(kind: type[protocol.Request], blob: bytes, context: Context) -> bytes:
-    request = kind.unpack(blob)
+def _answer(kind: type[Request], blob: bytes, context: Context) -> bytes:
+    request = _unpack(kind, blob)
     if isinstance(request, protocol.Notice):  # it is for `fedsift join`, and has no answer
         return b""
     home = home_of(context)
     if request.run not in _sites:
         _sites.clear()
     sites = _sites.setdefault(request.run, {})
-    key = str(home.store)
-    store = Store(home.store, request.run)
-    terms = request if isinstance(request, protocol.Describe) else store.load(Terms)
-    role = _ROLES[isinstance(request, protocol.VISITING), bool(terms.privacy)]
-    if isinstance(request, protocol.Describe) or type(sites.get(key)) is not role:
-        sites[key] = role(home, store)
-    return sites[key].answer(request, len(blob))
+
+    site = sites.pop(home.store, None)
+    if isinstance(request, protocol.Describe):
+        site = Site.agreeing_to(request.terms, home, request.run)
+    elif site is None or not site.is_current(home):
+        site = Site.from_store(home, request.run)
+    sites[home.store] = site
+    return site.answer(request, len(blob))
+
+
+def _unpack(kind: type[Request], blob: bytes) -> Request:
+    try:
+        request = kind.unpack(blob)
+    except ValueError:
+        request = None
+    if request is None or getattr(request, "version", protocol.VERSION) != protocol.VERSION:
+        raise RefusalError(
+            f"it reads only requests of protocol {protocol.VERSION}",
+            "Install one version of fedsift everywhere.",
+        )
+    return request
 
 
 for _kind in protocol.REQUESTS:

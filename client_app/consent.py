@@ -1,52 +1,47 @@
 """Holding a study until the site's owner has approved it.
 
-STORE/held/ID        a study that waits
-STORE/approved/ID    an empty file: the owner agrees to the study with this ID
+STORE/held/ID        the terms of a study that waits
+STORE/approved/ID    an empty file: the owner agrees to the terms with this ID
 """
 
-import hashlib
 import logging
 import re
 import shlex
 from pathlib import Path
 
-from fedsift import protocol
 from fedsift.common import files
 from fedsift.errors import UserError
+from fedsift.storage import records
+from fedsift.storage.migrations import stores
+from fedsift.storage.site import study_id
+from fedsift.values import Terms
 
 log = logging.getLogger("fedsift")
 MOST_HELD = 20
 
 
 class HeldError(Exception):
-    pass
+    """The owner has not approved the study."""
 
 
-def study_of(request: protocol.Describe) -> protocol.Describe:
-    """Without what differs between two runs or visits of one study."""
-    asked = {key: getattr(request, key) for key in protocol.Describe.model_fields}
-    return protocol.Describe.model_validate(asked | {"run": "0" * 16, "sums": False})
-
-
-def id_of(request: protocol.Describe) -> str:
-    return hashlib.sha256(study_of(request).but(version=0).pack()).hexdigest()[:24]
-
-
-def check(store: Path, request: protocol.Describe) -> None:
-    study = id_of(request)
+def check(store: Path, terms: Terms) -> None:
+    """Raise HeldError unless the terms are approved. New ones are kept for the owner to see."""
+    study = study_id(terms)
     if (store / "approved" / study).exists():
         return
-    if not (path := store / "held" / study).exists():
+    path = store / "held" / study
+    if not path.exists():
         for old in held(store)[MOST_HELD - 1 :]:
             old.unlink()
-        files.save(path, study_of(request))
+        records.save(path, terms)
         place = shlex.quote(str(store))
         log.warning("A new study is held. To see it: fedsift preview %s --data DATA", place)
     raise HeldError
 
 
 def held(store: Path) -> list[Path]:
-    """The latest first."""
+    """The files of the studies that wait, the latest first."""
+    stores.upgrade(store)
     return sorted(store.glob("held/[0-9a-f]*"), key=lambda path: -path.stat().st_mtime_ns)
 
 

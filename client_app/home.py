@@ -27,9 +27,12 @@ class Home:
     policy: Policy
     read: Callable[[Reading], Samples]
     inspect: Callable[[Samples, Reading], list[Problem]]
-    peers: int = 0
+    simulated_sites: int = 0
+    """How many sites its simulation has. Zero at a deployed site."""
     keys: Path | None = None
     """The site's bundle."""
+    tells_owner: bool = True
+    """Whether it logs, in words, what it sends."""
 
 
 def home_of(context: Context) -> Home:
@@ -55,7 +58,8 @@ def home_of(context: Context) -> Home:
         policy=Policy.parse({"allow-code": True, "min-class-size": 1} | _owners(node)),
         read=lambda reading: open_federation(settings, reading.rules).samples(name),
         inspect=lambda _, reading: open_federation(settings, reading.rules).problems(name),
-        peers=count,
+        simulated_sites=count,
+        tells_owner=False,
     )
 
 

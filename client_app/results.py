@@ -1,91 +1,150 @@
 """What a site tells its owner: what it sent, and what it gained."""
 
 import logging
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from client_app import visits
 from client_app.home import Home
+from client_app.local_data import LocalData
+from client_app.sent_log import SentLog
 from fedsift import protocol
 from fedsift.common import files, words
-from fedsift.common.words import printable, size
+from fedsift.common.words import printable, size, some
 from fedsift.data.samples import Samples
 from fedsift.maths import metrics
 from fedsift.models.model import Model
 from fedsift.report import write_site_report
 from fedsift.report.site import site_answer
-from strategies.loop.results import gain_interval
+from fedsift.storage import records
+from fedsift.storage.models import write_card
+from fedsift.storage.site import Scorecard
+from fedsift.storage.store import Store
+from fedsift.values import FinalScores, Schema, Terms
+from strategies.scores import gain_interval
 
 log = logging.getLogger("fedsift")
 
 
-def say_sent(reply: protocol.Reply, length: int, privacy: protocol.Privacy | None) -> None:
-    if what := _guarded_words(reply, privacy) if privacy else _in_words(reply):
+def say_sent(reply: protocol.Reply, length: int, terms: Terms) -> None:
+    what = _hidden_in_words(reply, terms) if terms.privacy else _in_words(reply)
+    if what:
         log.info("Sent %s: %s.", size(length), printable(what))
 
 
-def _guarded_words(reply: protocol.Reply, privacy: protocol.Privacy) -> str:
-    """Keys, shares and receipts are in the log only."""
-    under = " and ".join(["noise"] * bool(privacy.epsilon) + ["a mask"] * privacy.secure_sum)
-    match reply:
-        case protocol.Description(contributes=False):
-            return "the layout of the data. It has no labels or no epsilon left, so it adds nothing"
-        case protocol.Description():
-            return "the layout of the data"
-        case protocol.Greeting(description=protocol.Description()):
-            return f"the layout of the data, and its scales under {under}"
-        case protocol.Summand():
-            return f"a part of a sum, under {under}"
-        case protocol.Signatures():
-            return f"sums under {under}" if reply.signatures else "no sums"
-    return ""
-
-
-def _in_words(reply: protocol.Reply) -> str:
-    match reply:
-        case protocol.Greeting(description=None):
-            return "that the data has not changed"
-        case protocol.Greeting() | protocol.Description():
-            return "names, counts and scales"
-        case protocol.Initial():
-            return "initial weights, which have seen no data"
-        case protocol.Signatures():
-            what = "sums" if reply.scatters else "signatures" if reply.signatures else "means"
-            return f"{what} of {', '.join(reply.signatures or reply.moments) or 'no modality'}"
-        case protocol.Uploads() if reply.updates:
-            return f"updates of {', '.join(reply.updates)}"
-        case protocol.FinalScores():
-            return "counts of right and wrong answers"
-    return "scores"
-
-
 def save(
-    home: Home, model: Model, samples: Samples, scores: protocol.FinalScores, about: dict[str, Any]
+    home: Home,
+    store: Store,
+    data: LocalData,
+    sent: SentLog,
+    common: Schema,
+    model: Model,
+    scores: FinalScores,
 ) -> None:
-    trained, tested = len(samples.train_rows), len(samples.test_rows)
-    results = {
-        "name": home.name,
-        "time": files.now(),
-        "n_train": trained,
-        "n_test": tested,
+    """Write the site's results, its report and its model's card. `common` is the run's schema."""
+    terms, samples = model.origin.terms, data.samples
+    counts = {
+        "n_train": len(samples.train_rows),
+        "n_test": len(samples.test_rows),
         "n_unlabelled": len(samples.unlabelled_rows),
+    }
+    results = {"name": home.name, "time": files.now(), **counts, **_entries(samples, model, scores)}
+    results["bytes_up"], results["bytes_down"] = sent.spent()
+    results["notes"] = list(_notes(data, common, model))
+    if terms.standing:
+        results["visits"] = visits.latest(store).count
+
+    hiding = "It was made with no noise and no secure sum."
+    if terms.privacy:
+        unit = "sample" if samples.groups is None else "group"
+        privacy = results["privacy"] = terms.privacy.model_dump(exclude={"classes"}) | {
+            "unit": unit
+        }
+        hiding = f"{words.privacy(privacy)} That is of what left the site; this model is exact."
+        if home.simulated_sites:
+            records.save(home.store / "scorecard", Scorecard(counts=counts, scores=scores))
+
+    files.write_json(home.store / "results.json", results)
+    report, answer = write_site_report(home.store), site_answer(results)
+    origin = f"This is the model of the site {home.name}, as of {results['time']}."
+    write_card(model, home.store / "model", [origin, answer, hiding])
+    if home.tells_owner:
+        log.info("%s The report is %s.", printable(answer), report)
+
+
+def _entries(samples: Samples, model: Model, scores: FinalScores) -> dict[str, Any]:
+    """A site without labels has no baselines to compare with."""
+    tested = len(samples.test_rows)
+    comparable = tested if len(samples.train_rows) else 0
+    return {
         "accuracy": metrics.ratio(scores.correct, tested),
-        "alone_accuracy": metrics.ratio(scores.alone_correct, tested) if trained else None,
-        "majority_accuracy": metrics.ratio(scores.majority_correct, tested) if trained else None,
-        "gain_interval": gain_interval([(scores, tested)] * bool(trained)),
+        "alone_accuracy": metrics.ratio(scores.alone_correct, comparable),
+        "majority_accuracy": metrics.ratio(scores.majority_correct, comparable),
+        "gain_interval": gain_interval([(scores, comparable)]),
         "design_effect": scores.design_effect,
         "modalities": sorted(samples.columns),
         "classes": model.schema_.classes,
         "own_classes": samples.take(samples.train_rows).classes,
         "confusion": scores.confusion.tolist(),
-        **about,
     }
-    files.write_json(home.store / "results.json", results)
-    report, answer = write_site_report(home.store), site_answer(results)
-    hidden = "It was made with no noise and no secure sum."
-    if "privacy" in about:
-        hidden = (
-            f"{words.privacy(about['privacy'])} That is of what left the site; this model is exact."
-        )
-    origin = f"This is the model of the site {home.name}, as of {results['time']}."
-    model.write_card(home.store / "model", [origin, answer, hidden])
-    if not home.peers:
-        log.info("%s The report is %s.", printable(answer), report)
+
+
+def _notes(data: LocalData, common: Schema, model: Model) -> Iterator[str]:
+    for name, channels in data.wild().items():
+        yield f"{name!r} has values far from all others in {some(channels)}; they count as missing"
+    if not model.origin.terms.privacy:
+        for name, scale in model.schema_.moments.items():
+            if name in common.moments and not np.array_equal(scale.mean, common.moments[name].mean):
+                yield f"{name!r} is scaled by this site's own mean and spread; check its units"
+    yield from data.notes
+
+
+def _hidden_in_words(reply: protocol.Reply, terms: Terms) -> str:
+    """Empty for keys, shares and receipts, which are in the log only."""
+    under = "noise" if terms.noised else "a mask"
+    if terms.noised and terms.masked:
+        under = "noise and a mask"
+    match reply:
+        case protocol.Description(profile=None):
+            return ""
+        case protocol.Description() if terms.standing:
+            return f"the layout of the data, and its scales under {under}"
+        case protocol.Description(profile=profile) if profile and not profile.contributes:
+            return "the layout of the data. It has no labels or no epsilon left, so it adds nothing"
+        case protocol.Description():
+            return "the layout of the data"
+        case protocol.Summand():
+            return f"a part of a sum, under {under}"
+        case protocol.Signatures():
+            return f"sums under {under}" if reply.contributions else "no sums"
+    return ""
+
+
+def _in_words(reply: protocol.Reply) -> str:
+    match reply:
+        case protocol.Description(profile=None):
+            return "that the data has not changed"
+        case protocol.Description():
+            return "names, counts and scales"
+        case protocol.Summand():
+            return "a part of a sum"
+        case protocol.Initial():
+            return "initial weights, which have seen no data"
+        case protocol.Signatures():
+            return f"{_kind_of(reply)} of {', '.join(reply.contributions) or 'no modality'}"
+        case protocol.Uploads() if reply.updates:
+            return f"updates of {', '.join(reply.updates)}"
+        case protocol.Closed():
+            return "counts of right and wrong answers"
+    return "scores"
+
+
+def _kind_of(reply: protocol.Signatures) -> str:
+    contributions = reply.contributions.values()
+    if any(contribution.scatter for contribution in contributions):
+        return "sums"
+    if any(contribution.signature for contribution in contributions):
+        return "signatures"
+    return "means"

@@ -1,8 +1,6 @@
-"""Counting right answers. No other code is given a test sample, and nothing here steers a run."""
+"""Counting a site's right answers on its test samples. Nothing here steers a run."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 
@@ -14,9 +12,7 @@ from fedsift.maths import intervals, metrics
 from fedsift.models.alone import Alone
 from fedsift.models.inputs import Inputs
 from fedsift.models.model import Model
-from fedsift.protocol import FinalScores
-
-T = TypeVar("T")
+from fedsift.values import FinalScores
 
 
 class Scorer:
@@ -29,48 +25,49 @@ class Scorer:
         self._targets = self._test.targets(like.schema.classes)
 
     def correct(self, model: Model) -> int:
-        return int(self._hits(self._answers(model, final=False)[0]).sum())
-
-    def shared_hits(self, count: Callable[[Samples], T], withheld: set[str]) -> T:
-        """What `count` makes of the test samples, without the modalities that are withheld."""
-        columns = {name: c for name, c in self._test.columns.items() if name not in withheld}
-        return count(replace(self._test, columns=columns))
+        decisions, _ = self._answers(model, final=False)
+        return int(self._hits(decisions).sum())
 
     def final_scores(self, model: Model) -> FinalScores:
-        """At a site with no labels to train on, the two baselines get nothing right."""
-        targets, schema = self._targets, self._schema
         decisions, histograms = self._answers(model, final=True)
-        right, training = self._hits(decisions), self._all.take(self._all.train_rows)
-        usual = alone = np.zeros(len(targets), bool)
-        if len(training) and len(targets):
-            usual = self._hits(metrics.majority(training.targets(schema.classes)))
-            uniform = model.plan.prior == "uniform"
-            yardstick = Alone(
-                [training], schema.classes, schema.multi_label, model.reading, uniform
-            )
-            alone = self._hits(yardstick.decisions(self._test))
+        right = self._hits(decisions)
+        majority, alone = self._baselines(model)
         units = units_of(self._test.groups or [""] * len(right))
-        effects = (
-            intervals.design_effect(each, units) for each in (1.0 * right, 1.0 * right - alone)
-        )
+        of_accuracy = intervals.design_effect(right.astype(float), units)
+        of_gain = intervals.design_effect(right.astype(float) - alone, units)
         return FinalScores(
-            gained=int((right & ~alone).sum()),
-            design_effect=round(max(effects), 2),
             correct=int(right.sum()),
             alone_correct=int(alone.sum()),
-            majority_correct=int(usual.sum()),
-            rare=int((~usual).sum()),
-            rare_correct=int(right[~usual].sum()),
-            confusion=schema.labelling.confusion(targets, decisions),
+            majority_correct=int(majority.sum()),
+            rare=int((~majority).sum()),
+            rare_correct=int(right[~majority].sum()),
+            confusion=self._schema.labelling.confusion(self._targets, decisions),
             histograms=histograms,
+            gained=int((right & ~alone).sum()),
+            design_effect=round(max(of_accuracy, of_gain), 2),
         )
+
+    def _baselines(self, model: Model) -> tuple[Array, Array]:
+        """The hits of the majority class, and of training alone. Without labels there are none."""
+        schema, training = self._schema, self._all.take(self._all.train_rows)
+        if not (len(training) and len(self._test)):
+            none = np.zeros(len(self._test), bool)
+            return none, none
+        majority = metrics.majority(training.targets(schema.classes))
+        uniform = model.origin.terms.training.prior == "uniform"
+        alone = Alone([training], schema.classes, schema.multi_label, model.reading, uniform)
+        return self._hits(majority), self._hits(alone.decisions(self._test))
 
     def _answers(self, model: Model, final: bool) -> tuple[Array, Array]:
         """The decisions, and the histograms of the probabilities."""
         targets = self._targets
-        decisions, histograms = np.zeros_like(targets), metrics.histograms(targets[:0], targets[:0])
-        for rows in chunks.batches(*targets.shape) if len(targets) else ():
-            probabilities = (model.answers if final else model.probabilities)(self._inputs, rows)
+        decisions = np.zeros_like(targets)
+        histograms = metrics.histograms(targets[:0], targets[:0])
+        if not len(targets):
+            return decisions, histograms
+        predict = model.answers if final else model.probabilities
+        for rows in chunks.batches(*targets.shape):
+            probabilities = predict(self._inputs, rows)
             decisions[rows] = model.fusion.decide(probabilities)
             histograms += metrics.histograms(targets[rows], probabilities)
         return decisions, histograms

@@ -13,20 +13,23 @@ from fedsift.protocol import Reply, Request
 
 
 class SentLog:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, start: int = 0) -> None:
         self._path = path
-        self.start = 0
+        self.start = start
         """The byte from which entries count."""
 
     def end(self) -> int:
         return self._path.stat().st_size if self._path.exists() else 0
 
     def spent(self) -> tuple[int, int]:
+        """The bytes sent, and those received."""
         entries = self._entries()
-        return sum(e["bytes_up"] for e in entries), sum(e["bytes_down"] for e in entries)
+        sent = sum(entry["bytes_up"] for entry in entries)
+        received = sum(entry["bytes_down"] for entry in entries)
+        return sent, received
 
     def sent_in(self, round: int | None) -> int:
-        """A round that a restarted coordinator plays again starts from nothing."""
+        """The bytes sent in a round. One that a restarted coordinator plays again starts anew."""
         latest = takewhile(lambda entry: entry["round"] == round, reversed(self._entries()))
         return sum(entry["bytes_up"] for entry in latest)
 
@@ -49,7 +52,7 @@ class SentLog:
             file.write(json.dumps(entry) + "\n")
 
     def keep(self, reply: Reply, packed: bytes) -> None:
-        """As JSON, under the hash that the log gives."""
+        """Write a reply's contents as JSON, under the hash that the log gives."""
         content = {"reply": type(reply).__name__, "contents": reply}
         name = f"{hashlib.sha256(packed).hexdigest()}.json"
         files.write(self._path.with_suffix("") / name, json.dumps(content, default=_plain) + "\n")

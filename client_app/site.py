@@ -1,241 +1,282 @@
-"""A site's answer to each request, by the plan's recipe."""
+"""The one Site. The run's terms fix what it answers, and no request can change that.
 
-from dataclasses import replace
+It can restart between any two messages: all that it must remember is in its store.
+"""
+
 from functools import cached_property
-from typing import Any
+from typing import Self
 
-import numpy as np
-
-from client_app import consent, results
-from client_app.holdings import Holdings
-from client_app.party import Party, same
+from client_app import results, visits
+from client_app.briefing import agreed_schema, received_totals
+from client_app.encoders import SiteEncoders
+from client_app.home import Home
+from client_app.local_data import LocalData
+from client_app.profile import profile_of
 from client_app.release import Release
 from client_app.scoring import Scorer
-from client_app.store import Generation, Terms
+from client_app.sent_log import SentLog
+from client_app.summands import Summands
+from client_app.terms import check_renewal, check_request, check_terms, require_same
 from fedsift import protocol
 from fedsift.common.records import Array, Weights
 from fedsift.common.seeds import generator
-from fedsift.common.words import some
-from fedsift.config.policy import budget_of
-from fedsift.data import checks
-from fedsift.data.samples import Samples
-from fedsift.models import embedders
+from fedsift.errors import UserError
 from fedsift.models.encoders import build
-from fedsift.models.inputs import Inputs
 from fedsift.models.model import Model
-from fedsift.schema import frame
-from strategies.recipe import Recipe, recipe_of
-from strategies.site import summaries
-from strategies.site.learner import Learner
+from fedsift.protocol import Reply, Request
+from fedsift.storage.models import save_model
+from fedsift.storage.site import Agreement, Enrolment, Generation
+from fedsift.storage.store import Store
+from fedsift.values import JOINT, FinalScores, Schema, Terms
+from strategies.method import Enrolled, method_of
+from strategies.recipe import recipe_of
+from strategies.site.learner import Fit, Learner
 
 
-class Site(Party):
-    previewed = False
-    """Its replies are only shown, so it does not say that it sent them."""
-    _closed: tuple[Model, protocol.FinalScores] | None = None
+class Site:
+    def __init__(self, home: Home, store: Store, terms: Terms) -> None:
+        check_terms(terms, home)
+        self._home, self._store, self._terms = home, store, terms
+        self._log = SentLog(store.folder / "sent.jsonl", start=visits.latest(store).logged)
+        self._method, self._recipe = method_of(terms), recipe_of(terms)
+        self.data = LocalData(home, terms)
+        self.summands = Summands(home, store, self.data, self._method, self._trials, self._scores)
+        self._release = Release(home.policy, terms, self.data, self._log)
+        labelled, unlabelled = self.data.samples.fingerprints
+        self._agreement = Agreement(terms=terms, labelled=labelled, unlabelled=unlabelled)
+        self._closed: tuple[Model, FinalScores] | None = None
 
-    def answer(self, request: protocol.Request, received: int) -> bytes:
-        """The reply as it may leave the site. `received` is the request's size."""
-        study = self._check(request)
-        reply: protocol.Reply = getattr(self, type(request).__name__.lower())(request)
-        plan = self._setup.plan if isinstance(request, protocol.Step) else None
-        packed = self._release.send(request, received, reply, plan, bool(study.privacy))
-        if not (self._home.peers or self.previewed):
-            results.say_sent(reply, len(packed), study.privacy)
-        if self._closed:
-            (model, scores), self._closed = self._closed, None
-            about = self._about(model) | (
-                {"privacy": self._spent(study.privacy)} if study.privacy else {}
-            )
-            results.save(self._home, model, self._samples, scores, about)
+    @classmethod
+    def agreeing_to(cls, terms: Terms, home: Home, run: str) -> Self:
+        """The site at the start of a connection or a visit. It keeps the terms in its store."""
+        store = Store(home.store, run)
+        earlier = store.find(Agreement)
+        if earlier:
+            check_renewal(earlier.terms, terms)
+        site = cls(home, store, terms)
+        if terms.standing:
+            site._begin_visit()
+        else:
+            site.data.inspect()
+            if earlier:
+                site._check_unchanged(earlier)
+        store.save(site._agreement)
+        if not earlier:
+            store.prune()
+        return site
+
+    @classmethod
+    def from_store(cls, home: Home, run: str) -> Self:
+        """The site in the middle of a run. Raises NoStoreError if it has agreed to no terms."""
+        store = Store(home.store, run)
+        agreement = store.load(Agreement)
+        site = cls(home, store, agreement.terms)
+        site._check_unchanged(agreement)
+        return site
+
+    def is_current(self, home: Home) -> bool:
+        """Whether its owner's policy and its store still are what it was made from."""
+        return home.policy == self._home.policy and self._store.find(Agreement) == self._agreement
+
+    def answer(self, request: Request, received: int) -> bytes:
+        """The reply as it leaves the site. `received` is the request's size."""
+        check_terms(self._terms, self._home)  # the owner may have taken an approval back
+        check_request(request, self._terms)
+        self._closed = None
+        reply, packed = self._release.send(request, received, self._reply_to(request))
+        if self._home.tells_owner:
+            results.say_sent(reply, len(packed), self._terms)
+        if self._closed:  # only now does the log have the last reply
+            common = self._store.load(Enrolment).schema_
+            results.save(self._home, self._store, self.data, self._log, common, *self._closed)
         return packed
 
-    def _about(self, model: Model) -> dict[str, Any]:
-        """For the site's own report."""
-        up, down = self._store.log.spent()
-        common, own = self._setup.schema_.moments, model.schema_.moments
-        odd = (m for m in own if m in common and not np.array_equal(own[m].mean, common[m].mean))
-        notes = [
-            f"{name!r} has values far from all others in {some(channels)}; they count as missing"
-            for name, channels in self._release.wild().items()
-        ] + [
-            f"{name!r} is scaled by this site's own mean and spread; check its units"
-            for name in odd
-            if not self._store.load(Terms).privacy
-        ]
-        return {
-            "bytes_up": up,
-            "bytes_down": down,
-            "notes": [*notes, *filter(None, [self.unlisted])],
-        }
+    def _reply_to(self, request: Request) -> Reply:
+        match request:
+            case protocol.Describe():
+                return self._describe(request)
+            case protocol.Compute():
+                return self._compute(request)
+            case protocol.SecureStep():
+                return self.summands.answer(request)
+            case protocol.Draft():
+                return self._draft(request)
+            case protocol.Sign():
+                return self._sign(request)
+            case protocol.Enrol():
+                return self._enrol(request)
+            case protocol.Offer():
+                return self._offer(request)
+            case protocol.Collect():
+                return self._collect(request)
+        assert isinstance(request, protocol.Close)
+        return self._close(request)
 
-    def _spent(self, privacy: protocol.Privacy) -> dict[str, Any]:
-        unit = "sample" if self._samples.groups is None else "group"
-        return privacy.model_dump(exclude={"classes"}) | {"unit": unit}
+    # ---- Before the model ----
 
-    # ---- Joining ----
-
-    def describe(self, request: protocol.Describe) -> protocol.Description:
-        self._inspect(whole := self._read(request), self._permitted(request.reading))
-        samples = self._listed(whole, request.privacy)
-        if fresh := not self._store.has(Terms):
-            self._store.save(Terms.of(consent.study_of(request), samples.fingerprints))
-            self._store.prune()
-        self._samples = self._unchanged(samples)
-        if not fresh:  # a resumed run may have more rounds
-            self._store.save(self._store.load(Terms).but(study=consent.study_of(request)))
-        return self._description(request)
-
-    def _inspect(self, samples: Samples, reading: protocol.Reading) -> None:
-        checks.refuse(self._home.inspect(samples, reading))
-        self._home.policy.check_private(samples.columns)
-
-    def _shapes(self) -> dict[str, protocol.Shape]:
-        whole = self._samples.columns
-        return {
-            name: embedders.describe(c if c.kind == "table" else whole[name], self._reading)
-            for name, c in self._release.nameable().items()
-        }
-
-    def _description(self, request: protocol.Describe) -> protocol.Description:
-        samples, reading, described = self._samples, self._reading, self._release.described
-        wide, rest = (described.summarised, described.unsummarised) if request.sums else ({}, {})
+    def _describe(self, request: protocol.Describe) -> protocol.Description:
+        visit = visits.latest(self._store)  # blank, unless the federation is a standing one
+        is_known = visit.edition and visit.edition == request.edition
+        profile = None
+        if not is_known:
+            profile = profile_of(
+                self._home, self.data, self._method, self.summands, request.founding
+            )
         return protocol.Description(
-            version=protocol.VERSION,
-            name=self._home.name,
-            peers=self._home.peers,
-            n_train=len(samples.train_rows),
-            n_unlabelled=len(samples.unlabelled_rows),
-            n_test=len(samples.test_rows),
-            classes=samples.classes,
-            n_classes=len(self._release.training.samples.classes),
-            multi_label=samples.multi_label,
-            modalities=self._shapes(),
-            moments=summaries.channel_moments(described.samples, described.summarised | rest),
-            wide=summaries.wide_moments(described.samples, wide, reading),
-            wild=self._release.wild(),
-            private=sorted(self._release.private),
-            budget=budget_of(self._home.policy),
-            spent=self._store.log.spent(),
+            profile=profile,
+            spent=self._log.spent(),
+            edition=visit.edition,
+            enrolled=visit.enrolled,
+            closed=visit.closed,
         )
 
-    def draft(self, request: protocol.Draft) -> protocol.Initial:
-        self.agree(request)
-        plan, schema = request.plan, request.schema_
+    def _compute(self, request: protocol.Compute) -> protocol.Summand:
+        schema = self._schema(request)
+        totals = self.summands.totals(schema, received_totals(request, self._store, self._terms))
+        if request.stage != len(totals) or totals.next is None:
+            raise UserError("The coordinator asks for a sum out of turn.")
+        return protocol.Summand(vector=self.summands.summand(totals, request.inbox))
+
+    def _draft(self, request: protocol.Draft) -> protocol.Initial:
+        schema, training = self._schema(request), self._terms.training
         weights: dict[str, list[Weights]] = {part: [] for part in request.parts}
-        for name in [protocol.JOINT] if plan.joint else request.parts:
-            for candidate in range(plan.candidates):
-                rng = generator(self._reading.seed, "initial", name, candidate)
-                for part, arrays in build(plan, schema, name).initial(rng).items():
+        for name in [JOINT] if training.joint else request.parts:
+            for candidate in range(training.candidates):
+                rng = generator(self.data.reading.seed, "initial", name, candidate)
+                for part, arrays in build(training, schema, name).initial(rng).items():
                     weights[part].append(self._recipe.shared_layers(arrays))
         sizes = {
-            p: len(protocol.Initial(weights={p: w}, sizes={}).pack()) for p, w in weights.items()
+            part: len(protocol.Initial(weights={part: weights[part]}, sizes={}).pack())
+            for part in weights
         }
-        fits = sum(sizes.values()) <= request.most
+        fits = sum(sizes.values()) <= request.room
         return protocol.Initial(weights=weights if fits else {}, sizes=sizes)
 
-    def sign(self, request: protocol.Sign) -> protocol.Signatures:
-        self.agree(request)
-        return self._signatures(request, self._release.described.summarised)
+    def _sign(self, request: protocol.Sign) -> protocol.Signatures:
+        schema, data = self._schema(request), self.data
+        if self._terms.noised:
+            asked = schema.but(
+                modalities={name: schema.modalities[name] for name in request.modalities}
+            )
+            contributions = self._method.noised_contributions(asked, self.summands.noised_alone)
+        else:
+            inputs = data.inputs_to_summarise(data.described, request.modalities, schema)
+            contributions = self._method.contribute(inputs, request.room)
+        return protocol.Signatures(contributions=contributions)
 
-    def _signatures(self, request: protocol.Sign, rows: dict[str, Array]) -> protocol.Signatures:
-        described = self._release.described
-        curved = request.plan.signature == "sums"
-        samples = described.stirred(self._schema) if curved else described.samples
-        inputs = Inputs(samples, self._schema, self._reading, {})
-        if described is self._release.unlabelled:
-            return summaries.whereabouts(inputs, rows, request.plan)
-        return self._recipe.sign(inputs, rows, request.room)
+    # ---- The model ----
 
-    def enrol(self, request: protocol.Enrol) -> protocol.Scores:
-        if earlier := self._store.find(protocol.Enrol):
-            same(earlier, earlier.but(scales=request.scales), "scales")
-        self._store.save(request.but(deliveries=[], parcels=[]))
-        vars(self).pop("_learner", None)  # an enrolment that was undone may have had another group
-        holdings = Holdings(self._recipe, self._learner, Generation(), request)
-        model = holdings.personal().finished()
-        model.save(self._store.model(final=False))
-        self._store.after(request, holdings.generation())
-        return protocol.Scores(correct=self._scorer.correct(model), trials=self._learner.rehearse())
+    def _enrol(self, request: protocol.Enrol) -> protocol.Scores:
+        enrolment = Enrolment(
+            schema_=self._schema(request),
+            received=received_totals(request, self._store, self._terms),
+            counted=request.counted,
+            scales=request.scales,
+            priors=request.priors,
+        )
+        if earlier := self._store.find(Enrolment):
+            require_same(earlier, earlier.but(scales=request.scales), "scales")
+        self._note_visit(enrolled="")
+        self._store.save(enrolment)
+        for outdated in ("_learner", "_scorer"):
+            vars(self).pop(outdated, None)
 
-    # ---- Rounds ----
+        encoders = self._encoders(request, Generation())
+        model = encoders.personal().finished()
+        save_model(model, self._store.model_folder(final=False))
+        self._store.save_generation(request.base + 1, encoders.generation(), request.committed)
+        self._note_visit(enrolled=request.stamp)
+        if self._terms.privacy:
+            return protocol.Scores()
+        return protocol.Scores(correct=self._scorer.correct(model), trials=self._trials())
 
-    def offer(self, request: protocol.Offer) -> protocol.Bids:
-        plan, holdings = self._setup.plan, self._holdings(request)
-        fit = holdings.personal()
-        correct, trials = self._scorer.correct(fit.model()), self._learner.validate(fit)
+    def _offer(self, request: protocol.Offer) -> protocol.Bids:
+        plan = self._terms.plan
+        collect_follows = plan.upload == "on-collect"
+        encoders = self._encoders(request, self._store.generation(request.base))
+        fit = encoders.personal()
+        correct, trials = self._scorer.correct(fit.model()), self._learner.round_trials(fit)
         if plan.train == "before-bid":
-            for encoder in holdings.used:
-                holdings.train(encoder)
-            fit = holdings.trained() if plan.upload == "on-collect" else fit
-        bids, uploads = holdings.bids(fit), holdings.uploads(request.upload)
-        self._store.after(request, holdings.generation(plan.upload == "on-collect"))
+            for encoder in encoders.used:
+                encoders.train(encoder)
+            if collect_follows:
+                fit = encoders.trained()
+        bids, uploads = encoders.bids(fit), encoders.uploads(request.upload)
+        generation = encoders.generation(collect_follows)
+        self._store.save_generation(request.base + 1, generation, request.committed)
         return protocol.Bids(correct=correct, trials=trials, bids=bids, **dict(uploads))
 
-    def collect(self, request: protocol.Collect) -> protocol.Uploads:
-        holdings = self._holdings(request)
-        for encoder in holdings.used:
-            if self._setup.plan.train == "on-collect" and set(encoder.parts) & set(request.upload):
-                holdings.train(encoder)
-        uploads = holdings.uploads(request.upload)
-        self._store.after(request, holdings.generation())
+    def _collect(self, request: protocol.Collect) -> protocol.Uploads:
+        encoders = self._encoders(request, self._store.generation(request.base))
+        if self._terms.plan.train == "on-collect":
+            for encoder in encoders.used:
+                if set(encoder.parts) & set(request.upload):
+                    encoders.train(encoder)
+        uploads = encoders.uploads(request.upload)
+        self._store.save_generation(request.base + 1, encoders.generation(), request.committed)
         return uploads
 
-    def close(self, request: protocol.Close) -> protocol.FinalScores:
-        model = self._holdings(request).personal().finished()
-        model.save(self._store.model(final=True))
+    def _close(self, request: protocol.Close) -> protocol.Closed:
+        model = self._encoders(request, self._store.generation(request.base)).personal().finished()
+        save_model(model, self._store.model_folder(final=True))
         self._store.prune()
-        self._closed = model, self._scorer.final_scores(model)
-        return self._closed[1]
+        scores = self._scorer.final_scores(model)
+        self._closed = model, scores
+        if self._terms.standing:
+            self._note_visit(closed=request.stamp, model=visits.model_hash(self._store))
+        return protocol.Closed(scores=scores, rho=self.summands.spent())
 
-    def _holdings(self, step: protocol.Step) -> Holdings:
-        generation = self._store.before(step)
-        return Holdings(self._recipe, self._learner, generation, step)
+    def _encoders(self, step: protocol.Step, generation: Generation) -> SiteEncoders:
+        self._learner.hyperparameters = step.hyperparameters
+        return SiteEncoders(self._recipe, self._learner, generation, step)
 
-    # ---- What follows from the terms ----
+    def _trials(self) -> Array | None:
+        """They are of the site's whole model, so a site that withholds a modality has none."""
+        return self._learner.enrolment_trials() if self.data.shares_everything else None
 
-    @cached_property
-    def _release(self) -> Release:
-        fewest = self._reading.min_class_size
-        return Release(self._home.policy, self._samples, fewest, self._store.log)
-
-    @cached_property
-    def _schema(self) -> protocol.Schema:
-        return self._at_site(self._setup.schema_)
-
-    def _at_site(self, schema: protocol.Schema) -> protocol.Schema:
-        """The run's, with the site's own scales where it has other units or the frame has none."""
-        samples = self._release.described.samples
-        columns = {m: c.aligned(schema.modalities[m]) for m, c in samples.columns.items()}
-        rows = {m: c.present.nonzero()[0] for m, c in columns.items()}
-        rows |= self._release.described.summarised
-        own = summaries.channel_moments(replace(samples, columns=columns), rows)
-        partial = len(self._release.training.samples.classes) < len(schema.classes)
-        own = {name: each.but(partial=partial) for name, each in own.items()}
-        unscaled = set(own) if self._setup.plan.signature == "sums" else self._release.private
-        shapes = {m: schema.modalities[m].but(unit=c.unit) for m, c in samples.columns.items()}
-        return schema.but(
-            modalities=schema.modalities | shapes,
-            moments=frame.at_site(schema.moments, own, unscaled),
-        )
-
-    @cached_property
-    def _recipe(self) -> Recipe:
-        return recipe_of(self._setup.plan)
+    def _scores(self, hyperparameters: dict[str, float]) -> FinalScores:
+        self._learner.hyperparameters = hyperparameters
+        return self._scorer.final_scores(Fit(self._learner, {}).model())
 
     @cached_property
     def _learner(self) -> Learner:
-        enrolment, readable = (
-            self._store.load(protocol.Enrol),
-            self._release.readable(self._setup.plan),
+        enrolment = self._store.load(Enrolment)
+        totals = self.summands.totals(enrolment.schema_, enrolment.received)
+        enrolled = Enrolled(
+            site=self._home.name,
+            schema=enrolment.schema_,
+            priors=enrolment.priors,
+            totals=totals,
+            others=self.summands.others(totals, enrolment.counted),
+            inputs=lambda schema: self.data.inputs_to_fit(schema, enrolment.scales),
+            shapes=self.data.shapes,
         )
-        training, unlabelled = (
-            replace(each.samples, columns={name: each.samples.columns[name] for name in readable})
-            for each in (self._release.training, self._release.unlabelled)
-        )
-        inputs = Inputs(training, self._schema, self._reading, enrolment.scales)
-        return self._recipe.learner(self._home.name, inputs, inputs.of(unlabelled), enrolment)
+        return self._method.learner(enrolled)
 
     @cached_property
     def _scorer(self) -> Scorer:
-        return Scorer(self._samples, self._learner.inputs)
+        return Scorer(self.data.samples, self._learner.inputs)
+
+    # ---- What stays fixed ----
+
+    def _schema(self, request: protocol.Setup) -> Schema:
+        return agreed_schema(request, self._store, self._terms, self._home, self.data)
+
+    def _check_unchanged(self, agreed: Agreement) -> None:
+        now = self._agreement
+        if agreed.labelled != now.labelled or agreed.unlabelled not in (None, now.unlabelled):
+            raise UserError(
+                f"The data of site '{self._home.name}' has changed since the run began."
+                " Put it back, or start a new run."
+            )
+
+    def _begin_visit(self) -> None:
+        state = visits.state_of(self.data, self._home.policy)
+        if state != visits.latest(self._store).state:
+            self.data.inspect()
+        self._log.start = self._log.end()
+        visits.begin(self._store, state, self.summands.affords_edition(), self._log.start)
+
+    def _note_visit(self, **changes: object) -> None:
+        if self._terms.standing:
+            visits.note(self._store, **changes)

@@ -12,15 +12,16 @@ from fedsift.report.tracker import check_tracker
 from strategies import Strategy
 
 _EXPORTED = [getattr(strategies, name) for name in strategies.__all__]
-BUILT_IN = {each.name: each for each in Strategy.__subclasses__() if each in _EXPORTED}
+BUILT_IN = {kind.name: kind for kind in Strategy.__subclasses__() if kind in _EXPORTED}
+"""The strategies that `strategies/__init__.py` exports, by name."""
 
 
 def find(name: str) -> type[Strategy]:
     if is_reference(name):
-        found = resolve(name)
-        if not (isinstance(found, type) and issubclass(found, Strategy)):
+        kind = resolve(name)
+        if not (isinstance(kind, type) and issubclass(kind, Strategy)):
             raise UserError(f"'{name}' is no strategy. Derive it from strategies.Strategy.")
-        return found
+        return kind
     if name not in BUILT_IN:
         raise UserError(
             f"Setting 'strategy' cannot be '{name}'. Did you mean '{nearest(name, BUILT_IN)}'?"
@@ -40,16 +41,17 @@ def configure(config: Mapping[str, Any], also: Iterable[str] = ()) -> Strategy:
         except UserError as error:
             faults.append(str(error))
 
-    chosen, known = str(config.get("strategy", Settings().strategy)), dict(BUILT_IN)
+    chosen = str(config.get("strategy", Settings().strategy))
+    known = dict(BUILT_IN)
     for name in (*also, chosen):
         with collecting():
-            known |= {each.name: each for each in find(name).lineage()}
+            known |= {kind.name: kind for kind in find(name).lineage()}
     with collecting():
         Settings.of(config)
-    for name, each in known.items():
+    for name, kind in known.items():
         with collecting():
-            each.Options.under(name, config)
-    keys = [f"{name}.{key}" for name, each in known.items() for key in each.Options.keys()]
+            kind.Options.under(name, config)
+    keys = [f"{name}.{key}" for name, kind in known.items() for key in kind.Options.keys()]
     faults += [
         f"Unknown setting '{key}'. Did you mean '{nearest(key, keys)}'?"
         for key in config
@@ -59,5 +61,5 @@ def configure(config: Mapping[str, Any], also: Iterable[str] = ()) -> Strategy:
         raise UserError("\n".join(dict.fromkeys(faults)))
     strategy = find(chosen)(config)
     check_tracker(strategy.settings.tracker)
-    strategy.final_plan()
+    strategy.run_terms()
     return strategy

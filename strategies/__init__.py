@@ -2,6 +2,7 @@
 
 from fedsift.config.settings import Options as BaseOptions
 from fedsift.config.settings import setting
+from fedsift.privacy.vectors import Field
 from fedsift.values import Plan
 from strategies.base import Strategy
 from strategies.baselines.cfl import CFL
@@ -21,17 +22,18 @@ from strategies.baselines.mmfed import MMFed
 from strategies.baselines.pacfl import PACFL
 from strategies.baselines.scaffold import Scaffold
 from strategies.fmcl import FMCL
-from strategies.loop.hooks import Bid, Cohort, Round, Update
-from strategies.loop.state import Part
+from strategies.hooks import Bid, Cohort, Round, Update
 from strategies.maths.grouping import Grouping
 from strategies.mfedmc import MFedMC
+from strategies.parts import Part
 from strategies.recipe import Recipe as BaseRecipe
 from strategies.sift import Sift
 from strategies.site.task import Task
+from strategies.statistic import SiteData, Statistic, Totals
 
 __all__ = [
     "CFL", "FECFL", "FLFD", "FMCL", "IFCA", "PACFL", "BaseOptions", "BaseRecipe", "Bid", "Cohort",
-    "Ditto", "FedAdam", "FedAvg", "FedBN", "FedMultimodal", "FedProx", "Flash", "Grouping",
-    "Harmony", "Local", "MFedMC", "MMFed", "Part", "Plan", "Round", "Scaffold", "Sift", "Strategy",
-    "Task", "Update", "setting",
+    "Ditto", "FedAdam", "FedAvg", "FedBN", "FedMultimodal", "FedProx", "Field", "Flash", "Grouping",
+    "Harmony", "Local", "MFedMC", "MMFed", "Part", "Plan", "Round", "Scaffold", "Sift", "SiteData",
+    "Statistic", "Strategy", "Task", "Totals", "Update", "setting",
 ]  # fmt: skip

@@ -1,4 +1,4 @@
-"""A strategy: four hooks on the round loop, and a recipe. As it stands here, it is FedAvg."""
+"""A strategy: four hooks at the coordinator, and a recipe. As it stands here, it is FedAvg."""
 
 import logging
 from collections import defaultdict
@@ -11,19 +11,24 @@ from flwr.serverapp import Grid
 from flwr.serverapp import strategy as flower
 
 from fedsift.common import logs
-from fedsift.common.records import Array
+from fedsift.common.records import Weights
 from fedsift.common.references import reference_to
 from fedsift.config import settings
+from fedsift.config.policy import privacy_of
 from fedsift.config.settings import Config, Settings
+from fedsift.data.federation import reading_of
 from fedsift.errors import UserError
-from fedsift.models.model import Model
-from fedsift.values import Plan, Pooled
+from fedsift.values import Plan, Terms, Training
 from strategies import recipe
-from strategies.loop.hooks import Bid, Cohort, Round, Update
-from strategies.loop.run import run
-from strategies.loop.state import Part, State
+from strategies.federation import cohort
+from strategies.hooks import Bid, Cohort, Round, Update
 from strategies.maths.averaging import weighted_mean
 from strategies.maths.grouping import Grouping, one_group
+from strategies.method import Method
+from strategies.parts import Part
+from strategies.statistic import Statistic
+
+log = logging.getLogger("fedsift")
 
 _BITS = {"none": 32, "int8": 8, "int4": 4}
 
@@ -35,7 +40,9 @@ class Strategy(flower.Strategy):
     options: Any
     Recipe: ClassVar[type[recipe.Recipe]] = recipe.Recipe
     """The site's half."""
-    _may_stop = False
+    extra_statistics: ClassVar[tuple[type[Statistic], ...]] = ()
+    """What is summed over the sites, beside the method's own statistics."""
+    _auto_rounds = False
     """`rounds` is 'auto'. To hooks, `settings.rounds` is a number all the same."""
 
     def __init_subclass__(cls) -> None:
@@ -44,15 +51,15 @@ class Strategy(flower.Strategy):
     def __init__(self, config: Mapping[str, Any]) -> None:
         """`config` is a Flower run config: the core settings, and this strategy's options."""
         given = Settings.of(config)
-        self._may_stop = given.rounds == "auto"
+        self._auto_rounds = given.rounds == "auto"
         self.settings = given.model_copy(update={"rounds": given.most_rounds})
-        inherited = {own: config[key] for own, key in self.inherited() if key in config}
+        inherited = {key: config[parents] for key, parents in self.inherited() if parents in config}
         self.options = self.Options.under(self.name, inherited | dict(config))
 
     @classmethod
     def lineage(cls) -> list[type["Strategy"]]:
         """The strategies that this one derives from, the furthest first, and then itself."""
-        return [each for each in cls.__mro__[::-1] if issubclass(each, Strategy)][1:]
+        return [parent for parent in cls.__mro__[::-1] if issubclass(parent, Strategy)][1:]
 
     @classmethod
     def inherited(cls) -> list[tuple[str, str]]:
@@ -60,24 +67,20 @@ class Strategy(flower.Strategy):
 
         The strategy's own key comes first, and one with a default of its own is not inherited.
         """
-        own = cls.Options.keys()
+        fields = cls.Options.keys()
         return [
             (f"{cls.name}.{key}", f"{parent.name}.{key}")
             for parent in cls.lineage()
-            for key, about in parent.Options.keys().items()
-            if parent.name != cls.name and key in own and own[key].default == about.default
+            for key, field in parent.Options.keys().items()
+            if parent.name != cls.name and key in fields and fields[key].default == field.default
         ]
 
     # ---- The four hooks ----
 
     def plan(self) -> Plan:
         """What sites do. Change it with `super().plan().but(...)`."""
-        copied = set(Plan.model_fields) & set(Settings.model_fields) - {"fusion"}
         chooses = type(self).select is not Strategy.select
-        return Plan(
-            upload="on-collect" if chooses else "with-offer",
-            **{name: getattr(self.settings, name) for name in copied},
-        )
+        return Plan(upload="on-collect" if chooses else "with-offer")
 
     def group(self, cohort: Cohort) -> Grouping:
         """Which sites share a modality's encoder. Called if the plan asks for signatures."""
@@ -89,10 +92,22 @@ class Strategy(flower.Strategy):
 
     def average(self, round: Round, part: Part, updates: list[Update]) -> None:
         """Move each group's encoder by the mean of its updates, weighted by their samples."""
-        for group, own in by_group(part, updates).items():
-            part.move(group, weighted_mean((u.difference(), u.samples) for u in own))
+        for group, members in by_group(part, updates).items():
+            part.move(group, mean_difference(members))
 
-    # ---- Running ----
+    # ---- What built-in strategies also override ----
+
+    def encoder_training(self) -> Training:
+        """Which encoders sites have. Change it with `super().encoder_training().but(...)`."""
+        return Training(**self.settings.model_dump(include=set(Training.model_fields)))
+
+    def method_for(self, terms: Terms) -> type[Method]:
+        """What sites tell before any round, and what their models make of it."""
+        return Method
+
+    def needs_rounds(self, terms: Terms) -> bool:
+        """Whether the strategy learns in rounds. Masks, noise and visits allow none."""
+        return True
 
     def check(self, sites: dict[str, list[str]], complete: bool) -> None:
         """Raise UserError if the options do not fit the founding sites and their modalities.
@@ -100,43 +115,36 @@ class Strategy(flower.Strategy):
         Unless `complete`, more sites may come.
         """
 
-    def welcome(self, state: State, sites: dict[str, float]) -> dict[str, dict[str, Pooled]]:
-        """What each site gets of the others' sums at enrolment, given the bytes it has room for."""
-        return {}
-
-    def review(self, state: State, round: int, reports: list[Array]) -> None:
-        """Set `state.advice` and `state.settled` from what sites tried on training samples."""
-
-    def shared_model(self, state: State, plain: Model) -> Model:
-        """The model that belongs to no site. `plain` averages the largest groups' encoders."""
-        return plain
+    # ---- Running ----
 
     def config(self) -> Config:
         """Every setting and option, defaults included."""
+        config = self.settings.model_dump(by_alias=True) | {"strategy": self.name}
+        if self._auto_rounds:
+            config["rounds"] = "auto"
         options = self.options.model_dump(by_alias=True)
-        core = self.settings.model_dump(by_alias=True) | {"strategy": self.name}
-        core |= {"rounds": "auto"} if self._may_stop else {}
-        return core | {f"{self.name}.{key}": value for key, value in options.items()}
+        return config | {f"{self.name}.{key}": value for key, value in options.items()}
 
-    def final_plan(self) -> Plan:
-        """The strategy's plan, with the user's choice of fusion and codec over its own."""
-        plan = self.plan()
-        if self.Recipe is not recipe.Recipe:
-            options = self.options.model_dump(mode="json")
-            plan = plan.but(recipe=reference_to(self.Recipe), options=options)
-        if self.settings.fusion != "auto":
-            plan = plan.but(fusion=self.settings.fusion)
-        if self.settings.codec != "auto":
-            plan = plan.but(bits=_BITS[self.settings.codec])
-        if plan.train == "on-collect" and plan.upload == "with-offer":  # nothing is ready by then
-            plan = plan.but(upload="on-collect")
-        if plan.joint and plan.fusion == "weighted":
-            raise UserError(f"'{self.name}' has one joint encoder to weigh. Use fusion=linear.")
-        recipe.recipe_of(plan)
-        if self.settings.epsilon == "none" and self.settings.delta != settings.DELTA:
-            raise UserError("Setting 'delta' protects nothing by itself. Set epsilon too.")
-        self._check_guards(plan)
-        return plan
+    def run_terms(self, standing: bool = False) -> Terms:
+        """All that sites are asked to agree to. Raises UserError if the settings conflict."""
+        without_rounds = standing or self.settings.guarded
+        terms = Terms(
+            strategy=self.name,
+            rounds=0 if without_rounds else self.settings.most_rounds,
+            standing=standing,
+            privacy=privacy_of(self.settings),
+            reading=reading_of(self.settings),
+            plan=self._final_plan(),
+            training=self.encoder_training(),
+            recipe="" if self.Recipe is recipe.Recipe else reference_to(self.Recipe),
+            statistics=[reference_to(statistic) for statistic in self.extra_statistics],
+        )
+        method = self.method_for(terms)
+        terms.method = "" if method is Method else reference_to(method)
+        if terms.method or terms.recipe:
+            terms.options = self.options.model_dump(mode="json")
+        self._check_terms(terms)
+        return terms
 
     def start(
         self,
@@ -154,37 +162,73 @@ class Strategy(flower.Strategy):
                 "A fedsift strategy takes no arrays, configs or evaluate_fn: sites make the"
                 " initial weights and the scores. Call start(grid)."
             )
-        given = {"rounds": num_rounds, "deadline": timeout}
-        changes = {key: value for key, value in given.items() if value is not None}
-        self.settings = Settings.parse(self.settings.model_dump(by_alias=True) | changes)
-        self._may_stop &= num_rounds is None
+        values = self.settings.model_dump(by_alias=True)
+        if num_rounds is not None:
+            values["rounds"] = num_rounds
+            self._auto_rounds = False
+        if timeout is not None:
+            values["deadline"] = timeout
+        self.settings = Settings.parse(values)
+
         logs.to_stderr()
         out = Path(self.settings.out_folder(grid.run.run_id))
-        summary = self._run(grid, out)
-        logging.getLogger("fedsift").info("The outputs are in %s", out.absolute())
+        summary = cohort.run(self, grid, out)
+        log.info("The outputs are in %s", out.absolute())
         scores = {key: value for key, value in summary.items() if isinstance(value, int | float)}
         return flower.Result(
             evaluate_metrics_clientapp={summary["rounds"]: MetricRecord({**scores})}
         )
 
-    def _run(self, grid: Grid, out: Path) -> dict[str, Any]:
-        return run(self, self.settings, self.config(), grid, out)
+    def summary(self) -> None:
+        log.info("%s", self.config())
 
-    def _check_guards(self, plan: Plan) -> None:
-        if self.settings.guarded:
+    def _final_plan(self) -> Plan:
+        """The strategy's plan, with the user's choice of fusion and codec over its own."""
+        plan = self.plan()
+        if self.settings.fusion != "auto":
+            plan = plan.but(fusion=self.settings.fusion)
+        if self.settings.codec != "auto":
+            plan = plan.but(bits=_BITS[self.settings.codec])
+        if plan.train == "on-collect" and plan.upload == "with-offer":  # nothing is ready by then
+            plan = plan.but(upload="on-collect")
+        return plan
+
+    def _check_terms(self, terms: Terms) -> None:
+        if not issubclass(self.Recipe, recipe.Recipe):
+            raise UserError(f"'{terms.recipe}' is no recipe. Derive it from strategies.BaseRecipe.")
+        if terms.training.joint and terms.plan.fusion == "weighted":
+            raise UserError(f"'{self.name}' has one joint encoder to weigh. Use fusion=linear.")
+        if not terms.noised and self.settings.delta != settings.DELTA:
+            raise UserError("Setting 'delta' protects nothing by itself. Set epsilon too.")
+        if terms.privacy and (terms.recipe or self.needs_rounds(terms)):
             raise UserError(
                 f"'{self.name}', as it is set, sends updates round after round, and those are not"
                 " sums that secure-sum or epsilon can cover. Use sift with its own fusion and"
                 " recipe, encoder=auto and no rounds."
             )
-
-    def summary(self) -> None:
-        logging.getLogger("fedsift").info("%s", self.config())
+        if terms.standing and self.needs_rounds(terms):
+            raise UserError(
+                f"'{self.name}', as it is set, learns in rounds, which need many sites online"
+                " together. A standing federation has no rounds. Use sift with its own fusion,"
+                " rounds=0 and encoder=auto, or leave --standing out."
+            )
+        if terms.standing and any(statistic.phase for statistic in self.extra_statistics):
+            raise UserError("A visitor computes its statistics before its model, in phase 0 only.")
+        if terms.standing and terms.masked:
+            raise UserError(
+                "A secure sum needs its sites online together, and cannot replace or erase one"
+                " site's part. Leave --standing out, or use epsilon alone."
+            )
 
     def _one_model_hook(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("Flower's hooks assume one model. Use plan, group, select and average.")
 
     configure_train = aggregate_train = configure_evaluate = aggregate_evaluate = _one_model_hook
+
+
+def mean_difference(updates: Iterable[Update]) -> Weights:
+    """The mean of the updates, weighted by their samples."""
+    return weighted_mean((update.difference(), update.samples) for update in updates)
 
 
 def by_group(part: Part, updates: Iterable[Update]) -> dict[int, list[Update]]:

@@ -7,7 +7,7 @@ from fedsift.config import settings
 from fedsift.config.settings import Auto, Count, Positive, setting
 from fedsift.values import Plan
 from strategies.base import Strategy
-from strategies.loop.hooks import Cohort
+from strategies.hooks import Cohort
 from strategies.maths.distances import overlap_aware
 from strategies.maths.grouping import Grouping, agglomerate
 
@@ -23,8 +23,8 @@ class Clustering(settings.Options):
 
     def cut(self, distances: Array) -> Grouping:
         k = None if self.k == "auto" else self.k
-        at = None if self.threshold == "auto" else self.threshold
-        return agglomerate(distances, self.linkage, k, at)
+        threshold = None if self.threshold == "auto" else self.threshold
+        return agglomerate(distances, self.linkage, k, threshold)
 
 
 class FMCL(Strategy):

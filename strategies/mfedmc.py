@@ -22,7 +22,7 @@ from fedsift.config.settings import Count, Share, listed, setting
 from fedsift.errors import UserError, nearest
 from fedsift.values import Plan
 from strategies.base import Strategy, by_site
-from strategies.loop.hooks import Bid, Round
+from strategies.hooks import Bid, Round
 from strategies.maths.selection import best, priority, scaled
 
 log = logging.getLogger("fedsift")
@@ -49,27 +49,28 @@ class MFedMC(Strategy):
         return super().plan().but(impact=True, fusion="forest")
 
     def check(self, sites: dict[str, list[str]], complete: bool) -> None:
-        modalities = {name for own in sites.values() for name in own}
+        modalities = {name for held in sites.values() for name in held}
         for site, allowed in self._allowed().items():
             if site not in sites and site and not complete:
                 log.warning("mfedmc.allowed names the site %r, which has not come yet.", site)
             elif site not in sites:
                 raise _misspelt("site", site, sites)
-            for name in sorted(allowed - modalities):
-                raise _misspelt("modality", name, modalities)
+            if unknown := allowed - modalities:
+                raise _misspelt("modality", min(unknown), modalities)
 
     def select(self, round: Round) -> list[Bid]:
         sites = by_site(round.bids)
         offers = [offer for bids in sites.values() if (offer := self._offer(round, bids))]
         if not offers:
             return []
-        loss = scaled([fmean(bid.loss for bid in sites[offer[0].site]) for offer in offers])
+        offering = [sites[offer[0].site] for offer in offers]
+        loss = scaled([fmean(bid.loss for bid in bids) for bids in offering])
         merit = {
             "lowest-loss": 1 - loss,
             "highest-loss": loss,
             "random": round.rng.random(len(offers)),
         }[self.options.sites]
-        waits = np.array([min(bid.waited for bid in sites[offer[0].site]) for offer in offers])
+        waits = np.array([min(bid.waited for bid in bids) for bids in offering])
         weight = self.options.staleness_weight
         scores = (1 - weight) * merit + weight * waits / round.number
         count = max(1, int(np.rint(self.options.delta * len(sites))))
@@ -89,9 +90,10 @@ class MFedMC(Strategy):
             scores = round.rng.random(len(bids))
         ranked = [bids[index] for index in best(scores, len(bids))]
         allowed = self._allowed().get(site)
-        offer = [bid for bid in ranked if allowed is None or bid.modality in allowed]
-        offered |= {bid.modality: round.number for bid in offer[: options.gamma]}
-        return offer[: options.gamma]
+        permitted = [bid for bid in ranked if allowed is None or bid.modality in allowed]
+        offer = permitted[: options.gamma]
+        offered |= {bid.modality: round.number for bid in offer}
+        return offer
 
     def _allowed(self) -> dict[str, set[str]]:
         rules = [rule.rpartition(":") for rule in self.options.allowed.split(";") if rule.strip()]

@@ -1,6 +1,5 @@
 import logging
 import os
-from fnmatch import fnmatch
 from functools import cache
 
 # Results are equal across processes at one thread count, and Ray gives each actor one thread.
@@ -12,7 +11,7 @@ from hypothesis import settings
 
 import fedsift  # noqa: F401 (switches telemetry off before Flower is imported)
 from fedsift.data.federation import forget
-from fedsift.models import bank, embedders, probe
+from fedsift.models import bank, probe
 from fedsift.privacy import noise
 from tests.support.data import write_signals
 
@@ -50,24 +49,8 @@ _narrow_directions = cache(probe._directions.__wrapped__)
 def narrow(monkeypatch):
     """Embeddings a quarter as wide, for tests of the protocol, which spend their time on those."""
     monkeypatch.setattr(bank, "KERNELS", bank.KERNELS // 4)
-    monkeypatch.setattr(bank, "WIDTH", bank.WIDTH // 4)
-    monkeypatch.setattr(bank.Bank, "width", bank.WIDTH)
-    monkeypatch.setattr(bank.Bank, "identity", "narrow")
-    monkeypatch.setattr(embedders, "_bank", bank.Bank)
+    monkeypatch.setattr(bank, "IDENTITY", "narrow")
     monkeypatch.setattr(probe, "_directions", _narrow_directions)
-
-
-def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="Run the slow tests too.")
-
-
-def pytest_collection_modifyitems(config, items):
-    def is_quick(item):
-        slow = item.get_closest_marker("slow")
-        return not slow or any(
-            fnmatch(item.callspec.id, case) for case in slow.kwargs.get("but", ())
-        )
-
-    if not config.getoption("all"):
-        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
-        items[:] = filter(is_quick, items)
+    bank.bank_for.cache_clear()
+    yield
+    bank.bank_for.cache_clear()

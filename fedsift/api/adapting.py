@@ -11,14 +11,14 @@ from fedsift.data.samples import Samples
 from fedsift.errors import UserError
 from fedsift.inference.predictor import read_labelled
 from fedsift.maths import metrics
-from fedsift.models.encoders import encoders
 from fedsift.models.inputs import Inputs
 from fedsift.models.model import Model
 from fedsift.schema import frame
-from strategies.sift.adapting import learner_for
-from strategies.site.learner import Fit, Learner
+from fedsift.storage.models import open_model, save_model
+from fedsift.values import Schema
+from strategies.method import method_of
+from strategies.site.learner import Fit
 from strategies.site.summaries import channel_moments
-from strategies.site.weighted import WeightedLearner
 
 
 def adapt(source: Path, data: Path, out: Path, prior: str | None) -> list[str]:
@@ -26,61 +26,54 @@ def adapt(source: Path, data: Path, out: Path, prior: str | None) -> list[str]:
 
     Every sample is used, but for those that the data marks as test samples.
     """
-    model = Model.open(source)
+    model = open_model(source)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} is not empty. Choose another --out.")
     if prior not in (None, "local", "uniform"):
         raise UserError(f"--prior cannot be '{prior}'. Write local or uniform.")
-    model = model.but(plan=model.plan.but(prior=prior or model.plan.prior))
+    terms = model.origin.terms
+    if prior:
+        terms = terms.but(training=terms.training.but(prior=prior))
+
     samples = read_labelled(data, model)
-    test = np.zeros(len(samples), bool) if samples.test is None else samples.test
-    rest = outliers.without_wild(samples.take(np.flatnonzero(~test), keep_empty=True))
+    is_test = np.zeros(len(samples), bool) if samples.test is None else samples.test
+    rest = outliers.without_wild(samples.take(np.flatnonzero(~is_test), keep_empty=True))
     if not len(rest):
         raise UserError(f"{data} has only test samples. Mark some as train, labelled or not.")
-    lines = [
-        f"Note: {note}"
-        for note in checks.condensed([*samples.problems, *outliers.wild_cells(samples)])
-    ]
-
-    own = channel_moments(rest, {m: np.flatnonzero(c.present) for m, c in rest.columns.items()})
-    partial = len(rest.classes) < len(model.schema_.classes)
-    own = {name: each.but(partial=partial) for name, each in own.items()}
-    for name in sorted(set(own) & set(model.schema_.moments)):
-        channels = model.schema_.modalities[name].channels
-        if cause := frame.oddness(own[name], model.schema_.moments[name], name, channels):
-            lines.append(f"Note: {cause}.")
-    schema = model.schema_.but(moments=frame.at_site(model.schema_.moments, own, ()))
-    inputs = Inputs(
-        rest.take(rest.train_rows, keep_empty=True), schema, model.reading, model.scales
-    )
+    schema, scale_notes = _schema_at_site(model.schema_, rest)
+    training = rest.take(rest.train_rows, keep_empty=True)
+    inputs = Inputs(training, schema, model.reading, model.scales, model.embeddings)
     unlabelled = inputs.of(rest.take(rest.unlabelled_rows, keep_empty=True))
-    labelled, others = len(inputs.samples), len(unlabelled.samples)
 
-    if model.plan.signature == "sums":
-        learner: Learner = learner_for(model, inputs, unlabelled)
-        if others and not (model.advice.get("way") and schema.labelling.exclusive):
-            lines.append(
-                "Note: unlabelled samples did not help this federation; they move no mean."
-            )
-    elif not labelled:
-        raise UserError(
-            f"Only a model from sift's sums can adapt without labels. Label some of {data}."
-        )
-    else:
-        kind = WeightedLearner if model.plan.fusion == "weighted" else Learner
-        learner = kind("", inputs, unlabelled, model.plan, {})
-        lines.append(
-            "Note: this model has no sums, so only its fusion is fitted, on labelled samples."
-        )
-    used = encoders(model.plan, schema, rest.columns, model.round)
-    fitted = Fit(learner, used, model.weights, model.round).finished()
-    remarks = [f"Fitted to {labelled} labelled and {others} unlabelled samples"]
-    if len(scored := samples.take(np.flatnonzero(test & samples.labelled), keep_empty=True)):
-        before, after = (percent(_accuracy(each, scored)) for each in (model, fitted))
-        remarks.append(f"Accuracy on {len(scored)} test samples: {before} before, {after} after.")
-    origin, *scores = remarks
-    fitted.but(pooled=model.pooled).save(out, [f"{origin} by fedsift adapt.", *scores])
-    return [*lines, f"{origin}: {out}", *scores]
+    learner, method_notes = method_of(terms).adapter(model, inputs, unlabelled)
+    fitted = Fit(learner, model.origin.weights, model.origin.round).finished()
+    fitted.origin.pooled = model.origin.pooled
+
+    fitted_to = (
+        f"Fitted to {len(training)} labelled and {len(unlabelled.samples)} unlabelled samples"
+    )
+    scores = []
+    test = samples.take(np.flatnonzero(is_test & samples.labelled), keep_empty=True)
+    if len(test):
+        before, after = percent(_accuracy(model, test)), percent(_accuracy(fitted, test))
+        scores.append(f"Accuracy on {len(test)} test samples: {before} before, {after} after.")
+    save_model(fitted, out, [f"{fitted_to} by fedsift adapt.", *scores])
+
+    data_notes = checks.condensed([*samples.problems, *outliers.wild_cells(samples)])
+    notes = [f"Note: {note}" for note in [*data_notes, *scale_notes, *method_notes]]
+    return [*notes, f"{fitted_to}: {out}", *scores]
+
+
+def _schema_at_site(schema: Schema, samples: Samples) -> tuple[Schema, list[str]]:
+    """The schema with the samples' own scales where they have other units, and a note on each."""
+    partial = len(samples.classes) < len(schema.classes)
+    local = {name: scale.but(partial=partial) for name, scale in channel_moments(samples).items()}
+    notes = []
+    for name in sorted(local.keys() & schema.moments.keys()):
+        channels = schema.modalities[name].channels
+        if cause := frame.oddness(local[name], schema.moments[name], name, channels):
+            notes.append(f"{cause}.")
+    return schema.but(moments=frame.at_site(schema.moments, local, ())), notes
 
 
 def _accuracy(model: Model, samples: Samples) -> float:

@@ -11,63 +11,80 @@ from fedsift.deploy.credentials import Roster, Served
 from fedsift.errors import UserError
 from fedsift.protocol.transport import Roll
 from fedsift.report.status import erasure_lines
+from fedsift.storage import records
+from fedsift.storage.checkpoint import Checkpoint
+from fedsift.storage.standing import Archive
 from server_app.catalogue import configure
-from strategies.loop.state import State
-from strategies.standing.archive import Archive
-from strategies.standing.federation import Federation
-from strategies.standing.outputs import Outputs, receipt_path
+from strategies.federation.members import StandingFederation
+from strategies.federation.standing_outcome import Publisher, receipt_path
 
 _LONGEST_WAIT = 120.0
 """For a running coordinator's receipt."""
 
 
 def carry_out(credentials: Path, names: Sequence[str]) -> Iterator[str]:
+    """Erase these sites wherever no coordinator is running, and yield lines for the user."""
     roll = Roster.read(credentials / "roster.json").roll()
-    folders = [Path(each) for each in Served.of(credentials).folders]
+    folders = [Path(folder) for folder in Served.of(credentials).folders]
     standing = [out for out in folders if (out / "charter").exists()]
     for out in standing:
         if not files.is_locked(out):
             with suppress(UserError):  # a study's own strategy is found only by its `serve`
                 _erase_in(out, roll)
-    for name, requested in {name: at for name, at in roll.erasures if name in names}.items():
-        receipts = {out: found for out in standing if (found := _receipt(out, name, requested))}
-        for out, receipt in receipts.items():
-            yield from erasure_lines(receipt)
-            yield f"The receipt, {receipt_path(out, name)}, is kept current."
-        if not standing or len(receipts) < len(standing):
-            yield (
-                f"Site {name} is revoked. `serve --standing` erases it as soon as it sees this"
-                " roster, and writes a receipt to its erasures folder."
-            )
-        for out in (out for out in folders if _took_part(out, name)):
-            yield (
-                f"Not erased: {out} is an ordinary run, whose scales and trained weights cannot be"
-                f" parted from {name}. Delete it and run again, which replaces the sites' models."
-            )
+
+    for name, requested in dict(roll.erasures).items():
+        if name not in names:
+            continue
+        yield from _receipts(standing, name, requested)
+        for out in folders:
+            if _took_part(out, name):
+                yield (
+                    f"Not erased: {out} is an ordinary run, whose scales and trained weights cannot"
+                    f" be parted from {name}. Delete it and run again, which replaces the sites'"
+                    " models."
+                )
     yield "Backups, and copies of models that were taken elsewhere, are yours to delete."
 
 
 def _erase_in(out: Path, roll: Roll) -> None:
     with files.locked(out, "is in use."):
-        charter = Archive(out).charter()
-        assert charter
-        federation = Federation(configure(charter.config), out)
+        state = Archive(out).state()
+        assert state is not None
+        federation = StandingFederation(configure(state.config), out)
         for name, requested in federation.to_erase(roll):
             federation.erase(name, requested)
-        Outputs(federation, roll).write()
+        Publisher(federation, roll).write()
 
 
-def _receipt(out: Path, name: str, requested: str) -> dict[str, Any] | None:
-    end, path = time.monotonic() + _LONGEST_WAIT, receipt_path(out, name)
-    while not (path.exists() and (found := files.read_json(path))["requested"] == requested):
-        if time.monotonic() > end or not files.is_locked(out):
+def _receipts(standing: list[Path], name: str, requested: str) -> Iterator[str]:
+    done = 0
+    for out in standing:
+        if receipt := _await_receipt(out, name, requested):
+            done += 1
+            yield from erasure_lines(receipt)
+            yield f"The receipt, {receipt_path(out, name)}, is kept current."
+    if not standing or done < len(standing):
+        yield (
+            f"Site {name} is revoked. `serve --standing` erases it as soon as it sees this"
+            " roster, and writes a receipt to its erasures folder."
+        )
+
+
+def _await_receipt(out: Path, name: str, requested: str) -> dict[str, Any] | None:
+    path = receipt_path(out, name)
+    deadline = time.monotonic() + _LONGEST_WAIT
+    while True:
+        receipt = files.read_json(path) if path.exists() else {}
+        if receipt.get("requested") == requested:
+            return receipt
+        if time.monotonic() > deadline or not files.is_locked(out):
             return None
         time.sleep(0.2)
-    return found
 
 
 def _took_part(out: Path, name: str) -> bool:
+    """Whether the site is in an ordinary run. If the checkpoint cannot be read, it may be."""
     try:
-        return name in files.load(out / "checkpoint", State).members
+        return name in records.load(out / "checkpoint", Checkpoint).members
     except (OSError, UserError):
         return (out / "checkpoint").exists()

@@ -17,7 +17,7 @@ from fedsift.errors import UserError
 from fedsift.inference.deciding import Decider, Shares
 from fedsift.inference.predictor import answer, read_labelled
 from fedsift.maths import intervals, metrics
-from fedsift.models.model import Model
+from fedsift.storage.models import open_model
 
 Scores = dict[str, Any]
 BINS = 10
@@ -25,7 +25,7 @@ BINS = 10
 
 def evaluate(folder: Path, data: Path, sensitivity: float, threshold: Shares) -> Scores:
     """Score the model in `folder` on `data`, and find thresholds that reach `sensitivity`."""
-    model = Model.open(folder)
+    model = open_model(folder)
     decider, classes = Decider(model, threshold), model.schema_.classes
     samples = _samples_to_score(read_labelled(data, model))
     predictions = answer(model, samples, decider)

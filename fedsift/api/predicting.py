@@ -16,7 +16,7 @@ from fedsift.data.samples import Samples
 from fedsift.errors import UserError
 from fedsift.inference.deciding import Decider, Shares
 from fedsift.inference.predictor import Predictions, answer, reading_of
-from fedsift.models.model import Model
+from fedsift.storage.models import open_model
 
 _MIN_DRIFT_SAMPLES = 5
 """Fewer samples than this are not said to have drifted."""
@@ -35,9 +35,9 @@ def predict(folder: Path, data: str, flag: bool, threshold: Shares, prevalence: 
 
     Samples that cannot be read raise a UserError, but only once the rest are answered.
     """
-    model = Model.open(folder)
+    model = open_model(folder)
     decider, reading = Decider(model, threshold, prevalence), reading_of(model)
-    if flag and not model.familiar:
+    if flag and not model.detectors:
         raise UserError(f"--flag cannot be used: {_TOO_OLD}")
     live = data == "-"
     batches: Iterable[Samples]
@@ -62,7 +62,7 @@ def predict(folder: Path, data: str, flag: bool, threshold: Shares, prevalence: 
     except KeyboardInterrupt:
         if not live:
             raise
-    monitor.close(bool(model.familiar))
+    monitor.close(bool(model.detectors))
 
 
 def _rows(predictions: Predictions, flag: bool) -> Iterable[list[object]]:

@@ -17,8 +17,9 @@ from fedsift.errors import UserError
 from fedsift.maths import metrics
 from fedsift.models.alone import Alone
 from fedsift.report import comparison, write_report
+from fedsift.storage import records
+from fedsift.storage.checkpoint import Checkpoint
 from fedsift.values import RULES
-from strategies.loop.state import State
 
 log = logging.getLogger("fedsift")
 _NOTES_SHOWN = 5
@@ -33,11 +34,12 @@ def run(folder: Path | None, given: Config) -> RunResult:
 def compare(
     folder: Path | None, given: Config, entries: Mapping[str, Config], seeds: int, link_speed: float
 ) -> ComparisonResult:
-    """`entries` holds each row's title and own settings, its strategy among them."""
+    """Run each entry under each seed. `entries` has each row's title and its own settings."""
     if seeds < 1 or link_speed <= 0 or not entries:
         raise UserError("A comparison needs a strategy, a seed and a link speed above zero.")
-    base, names = open_study(folder, given), [str(own["strategy"]) for own in entries.values()]
-    studies = {entry: checked(base, given | own, names) for entry, own in entries.items()}
+    base = open_study(folder, given)
+    names = [str(config["strategy"]) for config in entries.values()]
+    studies = {entry: checked(base, given | config, names) for entry, config in entries.items()}
     first = next(iter(studies.values())).config
     out = out_folder(first, "compare")
     if first["out"] != "auto" and "out" not in given:  # the study's own folder is for its run
@@ -51,11 +53,11 @@ def compare(
     pooled: dict[str, float | None] = {}
     for number in range(int(first["seed"]), int(first["seed"]) + seeds):
         pooled[str(number)] = pooled_accuracy(Settings.of(first | {"seed": number}))
-        for entry, each in studies.items():
+        for entry, study in studies.items():
             log.info("\n%s, seed %d", entry, number)
             place = f"{files.folder_name(entry)}/seed-{number}"
-            each.config["seed"] = number
-            simulate(each, out / place)
+            study.config["seed"] = number
+            simulate(study, out / place)
             runs[entry].append(place)
             about = {
                 "format": files.FORMAT,
@@ -70,7 +72,7 @@ def compare(
 
 
 def pooled_accuracy(settings: Settings) -> float | None:
-    """Of the learner behind `alone`, with every site's training samples in one place."""
+    """The accuracy of the learner behind `alone`, with all training samples in one place."""
     sites, problems = open_federation(settings).check()
     checks.refuse(problems)
     training = [site.take(site.train_rows) for site in sites.values() if len(site.train_rows)]
@@ -78,8 +80,9 @@ def pooled_accuracy(settings: Settings) -> float | None:
     if not training or not tests:
         return None
     classes = sorted({label for site in sites.values() for label in site.classes})
-    several, uniform = any(site.multi_label for site in sites.values()), settings.prior == "uniform"
-    learner = Alone(training, classes, several, reading_of(settings), uniform)
+    multi_label = any(site.multi_label for site in sites.values())
+    uniform = settings.prior == "uniform"
+    learner = Alone(training, classes, multi_label, reading_of(settings), uniform)
     right = sum(
         metrics.hits(test.targets(classes), learner.decisions(test)).sum() for test in tests
     )
@@ -88,8 +91,8 @@ def pooled_accuracy(settings: Settings) -> float | None:
 
 def entry_of(text: str) -> Config:
     """The settings in `NAME[,KEY=VALUE...]`."""
-    name, *own = text.split(",")
-    return {"strategy": name} | overrides(own)
+    name, *pairs = text.split(",")
+    return {"strategy": name} | overrides(pairs)
 
 
 def simulate(study: Study, out: Path) -> RunResult:
@@ -97,7 +100,7 @@ def simulate(study: Study, out: Path) -> RunResult:
     config = study.config | {"out": str(out)}
     settings, rules = Settings.of(config), RULES
     if settings.resume and (out / "checkpoint").exists():
-        rules = files.load(out / "checkpoint", State).rules
+        rules = records.load(out / "checkpoint", Checkpoint).terms.reading.rules
     _, problems = open_federation(settings, rules).check()
     checks.refuse(problems)
     notes = checks.condensed(sorted(problems, key=lambda note: not note.doubt))

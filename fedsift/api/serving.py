@@ -7,29 +7,28 @@ from typing import NoReturn
 from fedsift.api.studies import out_folder
 from fedsift.common.references import resolve
 from fedsift.common.words import some
-from fedsift.config.settings import Settings
 from fedsift.config.study import Study
 from fedsift.deploy.coordinator import listening
 from fedsift.deploy.credentials import Roster, Served
 from fedsift.errors import UserError
 from server_app.catalogue import configure
-from strategies.sift.summed.run import CLASSES_NEEDED
-from strategies.standing import desk
-from strategies.standing.federation import check_fits
+from strategies.federation import visits
+from strategies.federation.founding import check_classes_listed
+from strategies.federation.members import standing_terms
 
 log = logging.getLogger("fedsift")
 
 
 def run(credentials: Path, study: Study, listen: str | None) -> Path:
-    """Returns the output folder."""
-    roster, out = Roster.read(credentials / "roster.json"), out_folder(study.config, "run")
+    """Coordinate one run, and return its output folder."""
+    roster = Roster.read(credentials / "roster.json")
+    out = out_folder(study.config, "run")
     if not roster.sites:
         raise UserError(f"{credentials} has no sites. Add some with `fedsift provision --site`.")
-    settings = Settings.of(study.config)
-    if settings.epsilon != "none" and not settings.classes:
-        raise UserError(CLASSES_NEEDED)
+    terms = configure(study.config).run_terms()
+    check_classes_listed(terms)
     signed = roster.endorsed(credentials.parent / "authority.key").endorsements
-    if settings.secure_sum and (unsigned := sorted(roster.sites.keys() - signed.keys())):
+    if terms.masked and (unsigned := sorted(roster.sites.keys() - signed.keys())):
         log.warning(
             "The authority has not signed the keys of %s, so only sites that list them in `peers`"
             " will sum with them. Run `fedsift provision DIR` where authority.key is.",
@@ -45,9 +44,10 @@ def run(credentials: Path, study: Study, listen: str | None) -> Path:
 
 
 def stand(credentials: Path, study: Study, listen: str | None) -> NoReturn:
-    """It goes on from whatever its folder holds."""
-    check_fits(strategy := configure(study.config))
+    """Serve visits until stopped, going on from whatever the output folder holds."""
+    strategy = configure(study.config)
+    standing_terms(strategy)  # to refuse it before listening
     out = out_folder(study.config | {"resume": True}, "standing")
     with listening(credentials, study, listen) as (grid, _):
         Served.add(credentials, out)
-        desk.serve(strategy, grid, out)
+        visits.serve(strategy, grid, out)

@@ -6,15 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fedsift.common.references import reference_to
+from fedsift.common.references import is_reference, reference_to
 from fedsift.config.settings import DEMO, Config, Settings
 from fedsift.config.study import Study, read_study
 from fedsift.data.federation import open_federation
-from fedsift.protocol import Describe
+from fedsift.models.designs import architecture
+from fedsift.values import Kind, Terms
 from server_app.catalogue import configure
-from strategies.loop.run import describe_of
-from strategies.recipe import is_installed
-from strategies.sift import Sift
+from strategies.recipe import own_code
 
 
 def open_study(folder: Path | None, given: Config) -> Study:
@@ -28,30 +27,28 @@ def checked(study: Study, given: Config, also: Sequence[str] = ()) -> Study:
     """The study with every setting of its strategy filled in and of the right type."""
     others = [*also, *([str(study.config["strategy"])] if "strategy" in study.config else [])]
     strategy = configure(study.config | given, others)
-    recipe = strategy.final_plan().recipe
     config = strategy.config() | {"strategy": strategy.settings.strategy}
-    return replace(study, config=config, recipe="" if is_installed(recipe) else recipe)
+    return replace(study, config=config, site_classes=own_code(strategy.run_terms()))
 
 
-def proposal(folder: Path) -> Describe:
-    """What `serve` would ask of a site first."""
-    strategy = configure(open_study(folder, {}).config)
-    return describe_of(strategy, strategy.settings, None)
+def proposal(folder: Path, standing: bool) -> Terms:
+    """The terms that `serve` would ask a site to agree to."""
+    return configure(open_study(folder, {}).config).run_terms(standing)
 
 
 def is_light(study: Study) -> bool:
-    """Whether the light install can run it: sift's own heads, on signals and tables."""
+    """Whether the light install can run it: a built-in strategy's heads, on signals and tables."""
     strategy = configure(study.config)
-    if (
-        type(strategy) is not Sift
-        or strategy.settings.encoder != "auto"
-        or strategy.settings.tracker
-        or strategy.settings.epsilon != "none"
-    ):
+    terms = strategy.run_terms()
+    kinds: tuple[Kind, ...] = "signal", "table"
+    only_heads = all(architecture(terms.training, kind) == "head" for kind in kinds)
+    is_built_in = not is_reference(strategy.settings.strategy)
+    needs_extras = terms.noised or strategy.settings.tracker or terms.plan.fusion == "forest"
+    if not (is_built_in and only_heads) or terms.recipe or needs_extras:
         return False
     federation = open_federation(strategy.settings)
     sites = (federation.readers[name]() for name in federation.names)
-    return all(c.kind in ("signal", "table") for site in sites for c in site.columns.values())
+    return all(column.kind in kinds for site in sites for column in site.columns.values())
 
 
 def out_folder(config: Config, stem: str) -> Path:

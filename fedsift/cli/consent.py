@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from fedsift import protocol
 from fedsift.common import files
 from fedsift.config.study import overrides
 from fedsift.errors import UserError
+from fedsift.values import Terms
 
 Store = Annotated[Path, typer.Argument(metavar="STORE", help="A site's store, or its bundle.")]
 
@@ -24,26 +24,32 @@ def preview(
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="As for `join`.")
     ] = None,
     full: Annotated[bool, typer.Option("--full", help="Every number, not the first few.")] = False,
+    standing: Annotated[
+        bool, typer.Option("--standing", help="The STUDY will be served with --standing.")
+    ] = False,
 ) -> None:
     """Show what a study asks for, and the values that would leave. It sends nothing."""
     from client_app import consent
     from client_app.home import deployed_home
     from client_app.preview import Preview
     from fedsift.api.studies import proposal
+    from fedsift.storage import records
+    from fedsift.storage.site import study_id
 
-    node, store = {**overrides(sets or []), "data": str(data)}, _store_in(source)
+    node = {**overrides(sets or []), "data": str(data)}
+    store = _store_in(source)
     if (source / "pyproject.toml").exists():
-        study, place = proposal(source), "STORE"
+        terms, place = proposal(source, standing), "STORE"
     elif held := consent.held(store):
-        study, place = files.load(held[0], protocol.Describe), shlex.quote(str(store))
+        terms, place = records.load(held[0], Terms), shlex.quote(str(store))
         if (store / "connection.json").exists():
             node["name"] = files.read_json(store / "connection.json")["name"]
     else:
         raise UserError(f"{source} is no study, and holds none. Run `join --set hold=true` first.")
     with tempfile.TemporaryDirectory() as scratch:
-        for line in Preview(deployed_home(node), study, Path(scratch), full).lines():
+        for line in Preview(deployed_home(node), terms, Path(scratch), full).lines():
             print(line)
-    print(f"To agree: fedsift approve {place} {consent.id_of(study)}")
+    print(f"To agree: fedsift approve {place} {study_id(terms)}")
 
 
 def approve(

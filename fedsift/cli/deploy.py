@@ -49,7 +49,8 @@ def provision(
         raise UserError("With --compose, sites dial the host 'coordinator'. Leave --host out.")
     revoke, erase = revoke or [], erase or []
     keys = {}
-    for name, _, file in (pair.partition("=") for pair in public_key or ()):
+    for pair in public_key or []:
+        name, _, file = pair.partition("=")
         if not file:
             raise UserError(f"--public-key {name} names no file. Write NAME=site.pub.")
         keys[name] = credentials.read_public_key(Path(file))
@@ -57,19 +58,22 @@ def provision(
     dialled = "coordinator" if compose else host
     roster = credentials.provision(folder, dialled, port, added, revoke, erase, keys)
     print(f"The coordinator, at {roster.address}, needs {folder / 'coordinator'}")
-    for name in roster.sites if added or not (revoke or erase) else ():
-        print(printable(f"Site {name} needs {credentials.bundle_folder(folder, name)}"))
-        print(f"  Its key's fingerprint is {fingerprint(roster.sites[name])}")
-    for name in (name for name in revoke if name not in erase):
-        print(printable(f"Site {name} is revoked. What it has sent stays; --erase takes that out."))
+    if added or not (revoke or erase):
+        for name, key in roster.sites.items():
+            print(printable(f"Site {name} needs {credentials.bundle_folder(folder, name)}"))
+            print(f"  Its key's fingerprint is {fingerprint(key)}")
+    for name in revoke:
+        if name not in erase:
+            stays = "What it has sent stays; --erase takes that out."
+            print(printable(f"Site {name} is revoked. {stays}"))
     if erase:
         from fedsift.api.erasure import carry_out
 
         print("\n".join(map(printable, carry_out(folder / "coordinator", erase))))
     if study:
-        light = is_light(study)
-        print(f"Build the image in the checkout with: docker compose build{' full' * (not light)}")
-        path = write_compose(folder, roster, data, study, "fedsift-light" if light else "fedsift")
+        image, build = ("fedsift-light", "build") if is_light(study) else ("fedsift", "build full")
+        print(f"Build the image in the checkout with: docker compose {build}")
+        path = write_compose(folder, roster, data, study, image)
         print(f"Start it with: docker compose -f {path} up")
 
 
@@ -130,17 +134,20 @@ def join(
         raise UserError("Give --once or --every, not both.")
     interval = _seconds(every) if every else None
     _exit_on_sigterm(1 if once else 0)
-    with site.caller(
-        bundle, data, store, overrides(sets or []), app, once or bool(every)
-    ) as caller:
-        caller.visit() if once else caller.repeat(interval)
+    owners, visits = overrides(sets or []), once or bool(every)
+    with site.caller(bundle, data, store, owners, app, visits) as caller:
+        if once:
+            caller.visit()
+        else:
+            caller.repeat(interval)
 
 
 def _seconds(text: str) -> float:
     match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(s|m|min|h|d)", text.strip().lower())
     if not match or not float(match[1]):
         raise UserError(f"--every cannot be '{text}'. Give a time such as 90s, 30m, 6h or 1d.")
-    return min(float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86_400}[match[2][0]], 1e9)
+    unit = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}[match[2]]
+    return min(float(match[1]) * unit, 1e9)
 
 
 def _exit_on_sigterm(code: int) -> None:

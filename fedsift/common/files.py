@@ -6,23 +6,18 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fedsift.common.records import Record
 from fedsift.errors import UserError
 
 FORMAT = 1
-"""Of summaries, histories, receipts and bundles."""
-RECORD_FORMAT = 3
-"""Of checkpoints, stores and models. Earlier ones lack some fields, whose defaults stand in."""
-_MAGIC = b"fedsift format "
-R = TypeVar("R", bound=Record)
+"""Of summaries, histories, receipts and bundles. `fedsift.storage` has the other files'."""
 
 
 class DamagedError(UserError):
@@ -43,19 +38,6 @@ def write(path: Path, data: bytes | str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def save(path: Path, record: Record) -> None:
-    write(path, b"%s%d\n" % (_MAGIC, RECORD_FORMAT) + record.pack())
-
-
-def load(path: Path, kind: type[R]) -> R:
-    header, _, body = path.read_bytes().partition(b"\n")
-    try:
-        check_format(path, int(header.removeprefix(_MAGIC)), RECORD_FORMAT)
-        return kind.unpack(body, stored=True)
-    except ValueError:
-        raise DamagedError(f"{path} is damaged. Restore it from a backup.") from None
-
-
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write(path, json.dumps({"format": FORMAT, **content}, indent=1) + "\n")
 
@@ -67,6 +49,18 @@ def read_json(path: Path) -> dict[str, Any]:
         raise DamagedError(f"{path} is damaged. Restore it from a backup.") from None
     check_format(path, content.get("format"))
     return content
+
+
+def check_format(
+    path: Path, number: object, latest: int = FORMAT, unreleased: Collection[int] = ()
+) -> None:
+    """Raise UserError unless this version reads files of that format number."""
+    if number in unreleased:
+        raise UserError(f"{path} has format {number}, which no release wrote. Make it anew.")
+    if number not in range(1, latest + 1):
+        raise UserError(
+            f"{path} has format {number}, and this version reads up to {latest}. Upgrade fedsift."
+        )
 
 
 def now() -> str:
@@ -91,13 +85,6 @@ def is_locked(folder: Path) -> bool:
             return False
     except OSError as error:
         return isinstance(error, Timeout)
-
-
-def check_format(path: Path, found: object, latest: int = FORMAT) -> None:
-    if found not in range(1, latest + 1):
-        raise UserError(
-            f"{path} has format {found}, and this version reads up to {latest}. Upgrade fedsift."
-        )
 
 
 def folder_name(name: str) -> str:

@@ -16,7 +16,7 @@ Weights = dict[str, Array]
 _DTYPES = {"<f2", "<f4", "<f8", "|i1", "|u1", "<i4", "<i8", "|b1"}
 
 
-def _array(value: Any) -> Array:
+def _finite_array(value: Any) -> Array:
     if isinstance(value, list):
         try:
             dtype, shape, data = value
@@ -32,7 +32,7 @@ def _array(value: Any) -> Array:
     return value
 
 
-Finite = Annotated[Array, PlainValidator(_array)]
+Finite = Annotated[Array, PlainValidator(_finite_array)]
 
 
 def misfit(arrays: Any, like: Weights) -> str | None:
@@ -52,7 +52,7 @@ def misfit(arrays: Any, like: Weights) -> str | None:
 
 
 def sendable(arrays: Weights) -> Weights:
-    """Copies that a record can hold. Raises ValueError, saying why, if there are none."""
+    """Copies of the arrays that a record can hold. Raises ValueError, saying why, if it cannot."""
     copies = {name: np.array(array) for name, array in arrays.items()}
     for name, array in copies.items():
         if not isinstance(name, str) or not 0 < len(name) <= limits.NAME_LENGTH:
@@ -89,7 +89,7 @@ def storable(value: Any) -> Any:
 
 
 Memory = Annotated[dict[Any, Any], PlainValidator(storable)]
-"""A method's own state. It is kept on disk, and is in no message."""
+"""A strategy's own state. It is kept on disk, and is in no message."""
 
 
 class Record(BaseModel):
@@ -103,12 +103,9 @@ class Record(BaseModel):
         return packed
 
     @classmethod
-    def unpack(cls, data: bytes, stored: bool = False) -> Self:
-        """The inverse of `pack`. Raises ValueError for anything else.
-
-        Only a `stored` record may have keys that are numbers.
-        """
-        return cls.model_validate(msgpack.unpackb(data, strict_map_key=not stored))
+    def unpack(cls, data: bytes) -> Self:
+        """The inverse of `pack`. Raises ValueError for anything else."""
+        return cls.model_validate(msgpack.unpackb(data))
 
     def but(self, **changes: Any) -> Self:
         """A copy with some fields changed, checked again."""
@@ -119,7 +116,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return [value.dtype.str, value.shape, value.tobytes()]
     fields = type(value).model_fields
-    return {k: v for k, v in value if not _is_blank(v, fields[k].default)}
+    return {name: item for name, item in value if not _is_blank(item, fields[name].default)}
 
 
 def _is_blank(value: Any, default: Any) -> bool:

@@ -2,9 +2,11 @@
 
 import importlib
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 from fedsift.errors import UserError
+
+T = TypeVar("T")
 
 _registry: dict[str, type] = {}
 """Classes that `reference_to` has named. Those of a notebook or a function cannot be imported."""
@@ -34,3 +36,14 @@ def resolve(reference: str) -> Any:
             f"Cannot load '{reference}': {error}. Write it as module:name, with the module"
             " installed, in the study's folder or in the current folder."
         ) from None
+
+
+def resolve_class(reference: str, base: type[T]) -> type[T]:
+    """The class that `module:name` points to. Raises UserError unless it derives from `base`."""
+    kind = resolve(reference)
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise UserError(
+            f"'{reference}' is no {base.__name__.lower()}. Derive it from"
+            f" {base.__module__}.{base.__name__}."
+        )
+    return kind

@@ -20,15 +20,17 @@ from fedsift.config.settings import (
     setting,
 )
 from fedsift.errors import UserError, nearest
-from fedsift.values import Budget, Privacy, Reading
+from fedsift.values import Budget, Privacy, Reading, Terms
 
 _REVEALING = ("label_column", "categories", "folders")
 """With these a coordinator could have patients' names sent to it, as classes or categories."""
 _ADDED = ("ignore", "group_column", "split_column", "text", "missing")
+"""Of these the owner's are added to the study's. The others replace the study's."""
+_HARMLESS = ("multi_label", "frames")
 
 
-class OwnerRefusesError(UserError):
-    """`reason` is a fixed sentence, which the coordinator is told."""
+class RefusalError(UserError):
+    """A refusal whose `reason` is a fixed sentence, which the coordinator may be told."""
 
     def __init__(self, reason: str, more: str) -> None:
         super().__init__(f"This site tells the coordinator that {reason}. {more}")
@@ -36,7 +38,7 @@ class OwnerRefusesError(UserError):
 
 
 def _fingerprints(text: str) -> str:
-    if not all(re.fullmatch(r"[0-9a-f]{32}", each) for each in listed(text.lower())):
+    if not all(re.fullmatch(r"[0-9a-f]{32}", item) for item in listed(text.lower())):
         raise ValueError("each is a fingerprint of 32 digits, as `fedsift keygen` prints it")
     return text
 
@@ -61,14 +63,14 @@ class Policy(Layout, Limits):
     hold: bool = setting(False, "Answer no new study until `fedsift approve` has named it.")
     log_contents: bool = setting(False, "Keep what each reply held, beside the log.")
 
-    def check_privacy(self, offered: Privacy | None) -> None:
-        if self.secure_sum and not (offered and offered.secure_sum):
-            raise OwnerRefusesError("its owner requires secure-sum", "The study has none.")
-        if self.epsilon != "none" and not (offered and offered.epsilon):
-            raise OwnerRefusesError("its owner requires epsilon", "The study sets none.")
+    def check_privacy(self, terms: Terms) -> None:
+        if self.secure_sum and not terms.masked:
+            raise RefusalError("its owner requires secure-sum", "The study has none.")
+        if self.epsilon != "none" and not terms.noised:
+            raise RefusalError("its owner requires epsilon", "The study sets none.")
 
     def check_private(self, modalities: Collection[str]) -> None:
-        """A misspelt name here would share the very modality that it was meant to keep."""
+        """Refuse a misspelt name, which would share the very modality that it was meant to keep."""
         for name in listed(self.private):
             if name not in modalities:
                 hint = nearest(name, modalities)
@@ -82,21 +84,32 @@ class Policy(Layout, Limits):
 
     def applied_to(self, reading: Reading) -> Reading:
         """The study's way of reading, with the owner's added to it or in its place."""
-        own, asked = self.layout(), dict(reading)
-        # Under epsilon any could dissolve the groups, and `text` could empty a private table.
-        guarded = [*own] if reading.stable else [*_REVEALING, *["text"] * bool(self.private)]
-        for name in (name for name in guarded if name not in ("multi_label", "frames")):
-            agreed = set(asked[name]) <= set(own[name]) if name in _ADDED else own[name]
-            if asked[name] and not agreed and not self.allow_code:
-                key, value = name.replace("_", "-"), asked[name]
-                pair = f"{key}={value if isinstance(value, str) else ','.join(value)}"
+        if not self.allow_code:
+            self._check_layout(reading)
+        merged = {}
+        for name, owners in self.layout().items():
+            asked = getattr(reading, name)
+            merged[name] = [*owners, *asked] if name in _ADDED else owners or asked
+        min_class_size = max(reading.min_class_size, self.min_class_size)
+        return reading.but(**merged, min_class_size=min_class_size)
+
+    def _check_layout(self, reading: Reading) -> None:
+        """Refuse a way of reading that could reveal more, unless the owner has set it too."""
+        layout = self.layout()
+        if reading.stable:  # under epsilon, any setting could dissolve the groups
+            guarded = [name for name in layout if name not in _HARMLESS]
+        elif self.private:  # `text` could move a column out of a private table
+            guarded = [*_REVEALING, "text"]
+        else:
+            guarded = [*_REVEALING]
+
+        for name in guarded:
+            asked = getattr(reading, name)
+            agreed = set(asked) <= set(layout[name]) if name in _ADDED else bool(layout[name])
+            if asked and not agreed:
+                value = asked if isinstance(asked, str) else ",".join(asked)
+                pair = f"{name.replace('_', '-')}={value}"
                 raise UserError(f"The study asks to read the data with {pair}. To agree, set that.")
-        merged = {
-            name: [*value, *asked[name]] if name in _ADDED else value or asked[name]
-            for name, value in own.items()
-        }
-        fewest = max(reading.min_class_size, self.min_class_size)
-        return reading.but(**merged, min_class_size=fewest)
 
 
 def privacy_of(study: Settings) -> Privacy | None:
@@ -106,12 +119,13 @@ def privacy_of(study: Settings) -> Privacy | None:
         epsilon=None if study.epsilon == "none" else study.epsilon,
         delta=study.delta,
         secure_sum=study.secure_sum,
-        classes=sorted({unicodedata.normalize("NFC", each) for each in listed(study.classes)}),
+        classes=sorted({unicodedata.normalize("NFC", label) for label in listed(study.classes)}),
     )
 
 
-def budget_of(given: Limits) -> Budget:
-    values = {name: getattr(given, name) for name in Limits.model_fields}
-    return Budget(
-        **{k.replace("budget_", ""): None if v == "none" else v for k, v in values.items()}
-    )
+def budget_of(settings: Limits) -> Budget:
+    limits_by_name = {}
+    for name in Limits.model_fields:
+        limit = getattr(settings, name)
+        limits_by_name[name.replace("budget_", "")] = None if limit == "none" else limit
+    return Budget(**limits_by_name)

@@ -25,8 +25,8 @@ class Study:
     config: Config = field(default_factory=dict)
     server_app: str = SERVER_APP
     client_app: str = CLIENT_APP
-    recipe: str = ""
-    """Once the study is checked: its strategy's recipe, unless that came with fedsift."""
+    site_classes: list[str] = field(default_factory=list)
+    """Once the study is checked: its own recipe, method and statistics."""
 
     def site_code(self) -> list[str]:
         """References to the study's own code that sites must run."""
@@ -35,7 +35,7 @@ class Study:
             for key, value in self.config.items()
             if key.endswith(("embedder", "encoder"))
         ]
-        return [name for name in [*models, self.recipe] if is_reference(name)]
+        return [name for name in [*models, *self.site_classes] if is_reference(name)]
 
     def make_importable(self) -> None:
         """Let references name the study's own files. Installed packages still come first."""

@@ -56,9 +56,13 @@ class EmbeddedGrid(Grid):
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        messages = [self._waiting.pop(each) for each in message_ids if each in self._waiting]
-        replies = (self.nodes[m.metadata.dst_node_id](_serialised(m)) for m in messages)
-        return [_serialised(reply) for reply in replies if reply]
+        replies = []
+        for message_id in list(message_ids):
+            if message := self._waiting.pop(message_id, None):
+                node = self.nodes[message.metadata.dst_node_id]
+                if reply := node(_serialised(message)):
+                    replies.append(_serialised(reply))
+        return replies
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
@@ -68,15 +72,14 @@ class EmbeddedGrid(Grid):
 
 def simulated_nodes(config: Config, app: str, owners: Sequence[Config] = ()) -> dict[int, Node]:
     """A node for each site in the data. `owners` adds to the first nodes' configs."""
-    client, sites = resolve(app), len(open_federation(Settings.of(config)).names)
+    client = resolve(app)
+    sites = len(open_federation(Settings.of(config)).names)
 
     def node(index: int) -> Node:
-        own = {
-            "partition-id": index,
-            "num-partitions": sites,
-            **dict(enumerate(owners)).get(index, {}),
-        }
-        context = Context(0, _COORDINATOR + 1 + index, own, RecordDict(), config)
+        node_config: Config = {"partition-id": index, "num-partitions": sites}
+        if index < len(owners):
+            node_config |= owners[index]
+        context = Context(0, _COORDINATOR + 1 + index, node_config, RecordDict(), config)
         return lambda message: client(message, context)
 
     return {_COORDINATOR + 1 + index: node(index) for index in range(sites)}

@@ -5,7 +5,7 @@ import secrets
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -28,8 +28,10 @@ from fedsift.deploy.process import free_port
 from fedsift.deploy.runtime import Unreachable, WarmRunner
 from fedsift.errors import RunError, UserError
 from fedsift.privacy.noise import require_sampler
+from fedsift.protocol import Request
 from fedsift.protocol.transport import unwrap
 from fedsift.schema.agreement import conflicts
+from fedsift.values import Terms
 
 log = logging.getLogger("fedsift")
 PATIENCE = 60.0
@@ -40,6 +42,8 @@ USUAL_INTERVAL = 600.0
 """Between visits, for a site that was not told that the federation is a standing one."""
 _LINGER = 5.0
 """Flower drops a reply whose node leaves before the coordinator has taken it."""
+_LINGER_FOR_SUM = 20.0
+"""Under a secure sum or noise, the sum of the scores follows the close."""
 
 
 @dataclass
@@ -54,28 +58,28 @@ class Caller:
     _said: str = ""
 
     def visit(self, patient: bool = False) -> None:
-        """Returns at the end of a visit. Unless `patient`, also after a run; and it may give up."""
-        broken, give_up = 0, time.monotonic() + PATIENCE
+        """Answer until a visit ends. Unless `patient`, leave after a run too, or give up."""
+        broken_off = 0
+        give_up = time.monotonic() + PATIENCE
         while True:
+            port = self.runner.port
             try:
-                with connect(
-                    self.folder, self.bundle, self._id(), self.home, self.runner.port
-                ) as c:
-                    return self._answer(c, None if patient else give_up)
+                with connect(self.folder, self.bundle, self._id(), self.home, port) as connection:
+                    return self._answer(connection, None if patient else give_up)
             except LostError as lost:
-                if c.connected:
-                    broken, give_up = broken + 1, time.monotonic() + PATIENCE
-                cause = lost.cause[0].upper() + lost.cause[1:]
-                if not patient and (
-                    lost.lasting or broken >= ATTEMPTS or time.monotonic() > give_up
-                ):
-                    self.note(f"{cause}.")
-                    raise (UserError if lost.lasting else RunError)(f"{cause}.") from None
-                self._say(f"{cause}. Trying again.")
+                if connection.connected:
+                    broken_off += 1
+                    give_up = time.monotonic() + PATIENCE
+                cause = _sentence(lost.cause)
+                hopeless = lost.lasting or broken_off >= ATTEMPTS or time.monotonic() > give_up
+                if hopeless and not patient:
+                    self.note(cause)
+                    raise (UserError if lost.lasting else RunError)(cause) from None
+                self._say(f"{cause} Trying again.")
                 time.sleep(60 if lost.lasting else 1)
 
     def repeat(self, every: float | None) -> NoReturn:
-        """With no interval, stay connected from one run to the next."""
+        """Visit at an interval. With none, stay connected from one run to the next."""
         while True:
             pause = every or USUAL_INTERVAL
             try:
@@ -88,17 +92,20 @@ class Caller:
             time.sleep(pause)
 
     def note(self, state: str) -> None:
-        """For `fedsift status`."""
+        """Write the connection's state for `fedsift status`."""
         about = {"name": self.bundle.name, "coordinator": self.bundle.coordinator}
         files.write_json(
             self.store / "connection.json", {**about, "state": state, "time": files.now()}
         )
 
     def _answer(self, connection: Connection, give_up: float | None) -> None:
-        greeted, leave_at, latest = False, None, time.monotonic()
+        """Answer messages on one connection. With no time to `give_up`, stay after a run."""
+        terms: Terms | None = None
+        leave_at: float | None = None
+        last_heard = time.monotonic()
         while leave_at is None or time.monotonic() < leave_at:
             try:
-                waiting = connection.has_message()
+                has_message = connection.has_message()
             except LostError:
                 if leave_at:
                     break
@@ -107,44 +114,56 @@ class Caller:
                 if give_up and time.monotonic() > give_up:
                     connection.connected = False
                     raise LostError(connection.trouble)
-                self._say(f"{connection.trouble[0].upper()}{connection.trouble[1:]}. Trying again.")
+                self._say(f"{_sentence(connection.trouble)} Trying again.")
             elif connection.connected:
                 give_up = give_up and time.monotonic() + PATIENCE
                 self._say(f"Connected to {self.bundle.coordinator} as {self.bundle.name!r}.")
+
             if connection.busy:
-                latest = time.monotonic()
-            if greeted and not connection.trouble and time.monotonic() > latest + PATIENCE:
+                last_heard = time.monotonic()
+            is_visit = terms is not None and terms.standing
+            if is_visit and not connection.trouble and time.monotonic() > last_heard + PATIENCE:
                 raise LostError("the visit broke off")
-            if not waiting:
+            if not has_message:
                 if leave_at and connection.busy and not connection.trouble:
                     leave_at = max(leave_at, time.monotonic() + _LINGER)
                 continue
-            try:
-                message = self.runner.answer()
-            except (Unreachable, RuntimeError):
-                raise LostError("a message was lost") from None
-            kind, latest = message.metadata.message_type, time.monotonic()
-            connection.heard, connection.busy = latest, True
-            greeted |= kind == protocol.Greet.message_type
-            if give_up and kind in (protocol.Close.message_type, protocol.Conclude.message_type):
-                leave_at = latest + _LINGER * (1 if kind == protocol.Close.message_type else 4)
-            elif leave_at:  # the sum of the scores follows the model
-                leave_at = latest + 4 * _LINGER
-            if kind == protocol.Notice.message_type:
-                notice = protocol.Notice.unpack(unwrap(message.content))
-                if greeted == notice.ends_visit and self._heed(
-                    notice, leaving=greeted or bool(give_up)
-                ):
+
+            request = self._answer_one()
+            last_heard = connection.heard = time.monotonic()
+            connection.busy = True
+            if isinstance(request, protocol.Describe):
+                terms = request.terms
+            if isinstance(request, protocol.Notice) and request.ends_visit == is_visit:
+                leaving = is_visit or bool(give_up)
+                self._heed(request, leaving)
+                if leaving:
                     return
+            closes_run = isinstance(request, protocol.Close) and not is_visit
+            if leave_at or (give_up and closes_run):
+                scores_follow = terms is not None and terms.privacy is not None
+                leave_at = last_heard + (_LINGER_FOR_SUM if scores_follow else _LINGER)
         self.note("The run has closed.")
 
-    def _heed(self, notice: protocol.Notice, leaving: bool) -> bool:
+    def _answer_one(self) -> Request | None:
+        """Answer the message that waits. Returns its request, if that bears on when to leave."""
+        try:
+            message = self.runner.answer()
+        except (Unreachable, RuntimeError):
+            raise LostError("a message was lost") from None
+        for kind in (protocol.Describe, protocol.Close, protocol.Notice):
+            if message.metadata.message_type == kind.message_type:
+                with suppress(ValueError):  # the site has refused it
+                    return kind.unpack(unwrap(message.content))
+        return None
+
+    def _heed(self, notice: protocol.Notice, leaving: bool) -> None:
+        """Tell the owner. Raises if the site leaves unserved."""
         text = printable(notice.text)
         self.note(text)
         if leaving and notice.outcome != "served":
             raise (UserError if notice.outcome == "refused" else RunError)(text)
         log.info("%s", text if leaving else f"{text} Once that is mended, start this again.")
-        return leaving
 
     def _say(self, text: str) -> None:
         if text != self._said:
@@ -182,15 +201,20 @@ def caller(
         yield Caller(folder, bundle, store, Path(home), runner)
 
 
+def _sentence(cause: str) -> str:
+    return f"{cause[0].upper()}{cause[1:]}."
+
+
 def _check(name: str, data: Path, policy: Policy) -> None:
-    """The study's window is not known yet, so recordings are cut into a few short ones."""
+    """Check the data. With no study's window yet, recordings are cut into a few short ones."""
     reading = policy.applied_to(reading_of(Settings(window=2, stride=1000)))
     samples = prepare(read_site(data, reading), name, reading.seed)
     for modality, column in samples.columns.items():
         if column.kind not in ("signal", "table"):
             require("torch", f"The {column.kind} in '{modality}'")
     spelling = [Problem(str(data), cause) for cause in conflicts({}, {name: samples.classes})]
-    checks.refuse(problems := [*checks.inspect(samples), *spelling])
+    problems = [*checks.inspect(samples), *spelling]
+    checks.refuse(problems)
     for doubt in checks.condensed(problem for problem in problems if problem.doubt):
         log.warning("Doubt: %s", printable(doubt))
     policy.check_private(samples.columns)

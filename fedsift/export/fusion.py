@@ -1,4 +1,4 @@
-"""Each kind of fusion as a graph, from every encoder's and expert's logits to probabilities."""
+"""Each kind of fusion as a graph, from every branch's logits to probabilities."""
 
 from collections.abc import Iterable
 from functools import reduce
@@ -6,64 +6,61 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedsift.export.experts import votes
+from fedsift.common.records import Array
+from fedsift.export import layers
 from fedsift.export.graph import FLOAT, Value
-from fedsift.maths.labelling import Labelling
-from fedsift.models.fusion import ENCODER, HEAD_START, OWN, Forest, Linear
-from fedsift.models.model import Fusion
-from fedsift.models.sift import Blend
+from fedsift.models.fusion import ENCODER, Blend, Forest, Fusion, Linear
 
 
 class Evidence(NamedTuple):
-    """Of one encoder."""
+    """What one branch says."""
 
     logits: list[Value]
-    """Its own, and then its experts', if it has any."""
+    """The encoder's, and then each other expert's."""
     present: Value
 
 
-def probabilities(fusion: Fusion, evidence: list[Evidence]) -> Value:
-    labels, count = fusion.labels, _total(each.present for each in evidence).op("Max", 1.0)
-    shares = [each.present / count for each in evidence]
-
-    def term(at: int, expert: int) -> Value:
-        return evidence[at].logits[expert] * shares[at]
-
-    every = range(len(evidence))
+def probabilities(fusion: Fusion, branches: list[Evidence]) -> Value:
+    count = total(branch.present for branch in branches).op("Max", 1.0)
+    # For each branch and expert, its logits times its share in the mean over the branches.
+    terms = [[logits * (present / count) for logits in experts] for experts, present in branches]
     if isinstance(fusion, Forest):
-        return _forest(fusion, evidence, _total(term(at, ENCODER) for at in every))
-    if isinstance(fusion, Linear):
-        weights = labels.centred(fusion.weights.swapaxes(1, 2)).swapaxes(1, 2)
-        return _link(_total(term(at, ENCODER) @ weights[at] for at in every) + fusion.bias, labels)
-
-    encoders, starts, own = (
-        _total(term(at, expert) * float(fusion.weights[at, expert]) for at in every)
-        for expert in (ENCODER, HEAD_START, OWN)
-    )
-    shared, seen = encoders + starts + fusion.prior, fusion.seen
-    moved = shared + (
-        own if isinstance(fusion, Blend) else (own - encoders - starts) * fusion.own_share
-    )
-    if labels.exclusive and 0 < seen.sum() < len(seen):  # the seen classes keep their joint share
-        before, after = (
-            e.columns(np.flatnonzero(seen)).reduced("LogSumExp") for e in (shared, moved)
-        )
-        moved += before - after
-    logits = shared.graph.op("Where", seen, moved, shared)
-    return _link(logits / fusion.temperature if isinstance(fusion, Blend) else logits, labels)
+        return _forest(fusion, branches, total(experts[ENCODER] for experts in terms))
+    fused = _linear(fusion, terms) if isinstance(fusion, Linear) else _blend(fusion, terms)
+    return fused.op("Sigmoid" if fusion.multi_label else "Softmax")
 
 
-def _forest(fusion: Forest, evidence: list[Evidence], together: Value) -> Value:
-    each = [(one.present > 0.0).op("Where", one.logits[ENCODER], together) for one in evidence]
-    cast = [
-        (e.op("ArgMax", axis=1) if fusion.labels.exclusive else e > 0.0).to(FLOAT) for e in each
-    ]
-    return votes(fusion, together.graph.joined(cast))
-
-
-def _link(logits: Value, labels: Labelling) -> Value:
-    return logits.op("Softmax" if labels.exclusive else "Sigmoid")
-
-
-def _total(values: Iterable[Value]) -> Value:
+def total(values: Iterable[Value]) -> Value:
     return reduce(Value.__add__, values)
+
+
+def _linear(fusion: Linear, terms: list[list[Value]]) -> Value:
+    weights = fusion.labels.centred(fusion.weights.swapaxes(1, 2)).swapaxes(1, 2)
+    products = (experts[ENCODER] @ matrix for experts, matrix in zip(terms, weights, strict=True))
+    return total(products) + fusion.bias
+
+
+def _blend(fusion: Blend, terms: list[list[Value]]) -> Value:
+    def weighted(weights: Array) -> Value:
+        return total(
+            terms[branch][expert] * float(weight)
+            for (branch, expert), weight in np.ndenumerate(weights)
+        )
+
+    shared = weighted(fusion.weights) + fusion.prior
+    moved = shared + weighted(fusion.local_weights)
+    if fusion.keeps_share:
+        seen = np.flatnonzero(fusion.seen)
+        before = shared.columns(seen).reduced("LogSumExp")
+        after = moved.columns(seen).reduced("LogSumExp")
+        moved += before - after
+    return shared.graph.op("Where", fusion.seen, moved, shared) / fusion.temperature
+
+
+def _forest(fusion: Forest, branches: list[Evidence], together: Value) -> Value:
+    votes = []
+    for branch in branches:
+        logits = (branch.present > 0.0).op("Where", branch.logits[ENCODER], together)
+        vote = logits > 0.0 if fusion.multi_label else logits.op("ArgMax", axis=1)
+        votes.append(vote.to(FLOAT))
+    return layers.apply([fusion.trees], together.graph.joined(votes))

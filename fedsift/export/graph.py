@@ -68,8 +68,8 @@ class Graph:
         self._outputs.append(helper.make_tensor_value_info(name, kind, shape))
 
     def op(self, kind: str, *inputs: Any, domain: str = "", **attributes: Any) -> Value:
-        """An input is a Value, a constant, or None to leave it out."""
-        names = ["" if each is None else self.constant(each).name for each in inputs]
+        """Add an operation. An input is a Value, a constant, or None to leave it out."""
+        names = ["" if value is None else self.constant(value).name for value in inputs]
         node = helper.make_node(kind, names, [], domain=domain, **attributes)
         key = hashlib.sha256(node.SerializeToString()).digest()
         node.output.append(f"/{kind}_{len(self._nodes)}")
@@ -79,14 +79,15 @@ class Graph:
         if isinstance(value, Value):
             return value
         array = np.asarray(value)
-        array = array.astype("f4") if array.dtype.kind == "f" else array
-        about = f"{array.dtype} {array.shape}".encode()
-        name = f"/{hashlib.sha256(about + array.tobytes()).hexdigest()[:12]}"
+        if array.dtype.kind == "f":
+            array = array.astype("f4")
+        header = f"{array.dtype} {array.shape}".encode()
+        name = f"/{hashlib.sha256(header + array.tobytes()).hexdigest()[:12]}"
         self._constants.setdefault(name, numpy_helper.from_array(array, name))
         return Value(self, name)
 
     def compact(self, matrix: Array) -> Value:
-        """In 16 bits, with a scale for each row and column. A runtime unpacks it once."""
+        """A matrix in 16 bits, with a scale for each row and column. A runtime unpacks it once."""
         rows = np.abs(matrix).max(axis=1, keepdims=True) + 1e-30
         columns = np.abs(matrix / rows).max(axis=0) / 32767 + 1e-30
         levels = np.rint(matrix / rows / columns).astype("i2")
@@ -95,14 +96,14 @@ class Graph:
     def joined(self, values: list[Value]) -> Value:
         return self.op("Concat", *values, axis=1)
 
-    def model(self, about: dict[str, str]) -> onnx.ModelProto:
+    def model(self, metadata: dict[str, str]) -> onnx.ModelProto:
         nodes, constants = [*self._nodes.values()], [*self._constants.values()]
         opsets = {"": OPSET} | {node.domain: ML_OPSET for node in nodes if node.domain}
         model = helper.make_model(
             helper.make_graph(nodes, "fedsift", self._inputs, self._outputs, constants),
-            opset_imports=[helper.make_opsetid(*each) for each in opsets.items()],
+            opset_imports=[helper.make_opsetid(*opset) for opset in opsets.items()],
             ir_version=IR_VERSION,
             producer_name="fedsift",
         )
-        helper.set_model_props(model, about)
+        helper.set_model_props(model, metadata)
         return model

@@ -1,5 +1,7 @@
-"""Torch modules as parts of a graph. Each is traced for one sample, and scanned over the batch,
-so that a module need not be written for a batch of any size."""
+"""Torch modules as parts of a graph.
+
+Each is traced for one sample and scanned over the batch, so it need not take a batch of any size.
+"""
 
 import contextlib
 import io
@@ -17,6 +19,7 @@ from fedsift.common.optional import require
 from fedsift.errors import UserError
 from fedsift.export.graph import OPSET, Value
 from fedsift.models.embedders import check_identity
+from fedsift.models.experts import TrainedNetwork
 from fedsift.models.model import Model
 from fedsift.models.network import Network
 from fedsift.models.pretrained import Pretrained
@@ -33,24 +36,28 @@ class _Call(nn.Module):
 
 
 def image_embedder(model: Model, shape: Shape, pixels: Callable[[int], Value]) -> Value:
-    """In 32 bits, whatever the run's precision was. `pixels` gives the images at a side."""
+    """The embeddings in 32 bits, whatever the run's precision. `pixels` gives images at a side."""
     name = model.reading.embedders["image"]
     embedder = Pretrained("image", name, reduce=False, rules=model.reading.rules)
     check_identity(embedder, shape, model.reading)
     loaded = embedder.loaded
     side = loaded.preprocessing["side"]
-    mean, std = (np.reshape(loaded.preprocessing[k], (-1, 1, 1)) * 1.0 for k in ("mean", "std"))
-    images = (pixels(side) / 255.0 - mean) / std
+    mean = np.array(loaded.preprocessing["mean"], "f8").reshape(-1, 1, 1)
+    deviation = np.array(loaded.preprocessing["std"], "f8").reshape(-1, 1, 1)
+    images = (pixels(side) / 255.0 - mean) / deviation
     module = _Call(loaded.module.cpu(), loaded.forward)
     return _scanned(module, {images: (3, side, side)}, f"The embedder '{name}'")
 
 
-def encoder(network: Network, model: Model, batches: list[Value], present: Value) -> Value:
-    module = deepcopy(network.load(model.weights)).cpu()
-    call = _Call(module, lambda *each: network.apply(module, [*each[:-1]], each[-1]))
-    shapes = [*(shape for _, shape in network.blueprints), (len(batches),)]
+def encoder(trained: TrainedNetwork, batches: list[Value], present: Value) -> Value:
+    """A network's logits, from a batch of each modality that it reads."""
+    module = deepcopy(Network(trained.design).load(trained.weights)).cpu()
+    call = _Call(module, lambda *given: Network.apply(module, [*given[:-1]], given[-1]))
+    blueprints = list(trained.design.blueprints.values())
+    shapes = [*(blueprint.input_shape for blueprint in blueprints), (len(batches),)]
     inputs = dict(zip([*batches, present], shapes, strict=True))
-    return _scanned(call, inputs, f"The encoder of '{network.name}', {network.blueprints[0][0]},")
+    what = f"The encoder of '{trained.design.name}', {blueprints[0].architecture},"
+    return _scanned(call, inputs, what)
 
 
 def _scanned(module: nn.Module, inputs: Mapping[Value, tuple[int, ...]], what: str) -> Value:
@@ -63,10 +70,10 @@ def _scanned(module: nn.Module, inputs: Mapping[Value, tuple[int, ...]], what: s
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise UserError(f"{what} cannot be exported: {cause}") from None
     assert program
-    first, *rest = (each.op("Unsqueeze", [1]) for each in inputs)
+    first, *rest = (value.op("Unsqueeze", [1]) for value in inputs)
     body = onnx.compose.add_prefix_graph(program.model_proto.graph, f"{first.name}/")
-    for each in (body, *body.node, *body.input, *body.output, *body.value_info, *body.initializer):
-        each.ClearField("metadata_props")  # they name this machine's files
+    for item in (body, *body.node, *body.input, *body.output, *body.value_info, *body.initializer):
+        item.ClearField("metadata_props")  # they name this machine's files
     return first.op("Scan", *rest, body=body, num_scan_inputs=len(inputs)).op("Squeeze", [1])
 
 

@@ -20,9 +20,11 @@ class Decider:
         self._thresholds = _by_class(threshold, model.schema_.classes, "threshold")
         self._shift = _shift(model, prevalence) if prevalence else None
 
-    def probabilities(self, own: Array) -> Array:
+    def probabilities(self, of_model: Array) -> Array:
         """By Bayes' rule, each class's odds grow by its prevalence over the model's own."""
-        return own if self._shift is None else self._labels.shifted(own.astype("f8"), self._shift)
+        if self._shift is None:
+            return of_model
+        return self._labels.shifted(of_model.astype("f8"), self._shift)
 
     def decide(self, probabilities: Array) -> Array:
         """A class with a threshold is given if it reaches that, and otherwise not.
@@ -40,26 +42,26 @@ class Decider:
 
 
 def _shift(model: Model, prevalence: Shares) -> Array:
-    labels, wanted = (
-        model.schema_.labelling,
-        _by_class(prevalence, model.schema_.classes, "prevalence"),
-    )
+    """What is added to each logit. Classes that are not named keep their shares of the rest."""
+    labels = model.schema_.labelling
+    wanted = _by_class(prevalence, model.schema_.classes, "prevalence")
     if (prior := model.prior) is None:
         raise UserError(
             "This model does not know how common its classes were, so no prevalence can be set."
             " Use a site's model, or fit this one with `fedsift adapt`."
         )
-    own, rest = labels.probabilities(prior.astype("f8")).clip(_LEAST, 1 - _LEAST), np.isnan(wanted)
-    left = 1 - wanted[~rest].sum() if labels.exclusive else own[rest].sum()
+    assumed = labels.probabilities(prior.astype("f8")).clip(_LEAST, 1 - _LEAST)
+    rest = np.isnan(wanted)
+    left = 1 - wanted[~rest].sum() if labels.exclusive else assumed[rest].sum()
     if labels.exclusive and (left < -0.02 or (left > 0.02 and not rest.any())):
         raise UserError(f"The prevalences add up to {1 - left:.3g}. All classes together have 1.")
-    wanted[rest] = own[rest] * left / max(own[rest].sum(), _LEAST)
-    return labels.logits(wanted.clip(1e-12, 1 - 1e-12)) - labels.logits(own)
+    wanted[rest] = assumed[rest] * left / max(assumed[rest].sum(), _LEAST)
+    return labels.logits(wanted.clip(1e-12, 1 - 1e-12)) - labels.logits(assumed)
 
 
 def _by_class(given: Shares, classes: list[str], what: str) -> Array:
-    """NaN for a class that is not named."""
-    found = np.full(len(classes), np.nan)
+    """The given values in the order of `classes`, with NaN for a class that is not named."""
+    values = np.full(len(classes), np.nan)
     if not isinstance(given, Mapping | None):
         raise UserError(f"Give the {what} by class, as in {{{classes[-1]!r}: 0.1}}.")
     for name, value in (given or {}).items():
@@ -68,5 +70,5 @@ def _by_class(given: Shares, classes: list[str], what: str) -> Array:
             raise UserError(f"The {what} names '{name}', which is no class. Did you mean '{hint}'?")
         if not (isinstance(value, Real) and 0 <= float(value) <= 1):
             raise UserError(f"The {what} of '{name}' is {value}. Give a number from 0 to 1.")
-        found[classes.index(str(name))] = value
-    return found
+        values[classes.index(str(name))] = value
+    return values

@@ -19,6 +19,7 @@ from fedsift.errors import UserError
 from fedsift.inference.deciding import Decider
 from fedsift.models.model import Model
 from fedsift.schema import agreement, tables
+from fedsift.storage.models import open_model
 from fedsift.values import Reading, Shape
 
 
@@ -41,7 +42,7 @@ class Predictions:
 
 class Predictor:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._model = Model.open(Path(path))
+        self._model = open_model(Path(path))
         self.classes = self._model.schema_.classes
         self.modalities = self._model.modalities
 
@@ -68,7 +69,7 @@ class Predictor:
 
 
 def reading_of(model: Model) -> Reading:
-    """A model that was trained on arrays still needs recordings cut to their length."""
+    """How a model reads new data. Recordings are cut to the length of its signals."""
     lengths = {shape.length for shape in model.shapes.values() if shape.kind == "signal"}
     reading = model.reading
     if len(lengths) != 1 or any(shape.ragged for shape in model.shapes.values()):
@@ -88,14 +89,15 @@ def answer(model: Model, samples: Samples, decider: Decider, skip: bool = False)
     inputs = model.inputs(samples)
     try:
         probabilities = decider.probabilities(model.answers(inputs, np.arange(len(samples))))
-        flags = {name: each.flags(inputs, name) for name, each in model.familiar.items()}
+        flags = {name: model.detectors[name].flags(inputs, name) for name in model.detectors}
     except (UserError, OSError):
         if not (broken := checks.undecodable(samples)):  # to say which file it was
             raise
-        checks.refuse(broken * (not skip))
+        if not skip:
+            checks.refuse(broken)
         rest = _without(samples, broken, skipped)
-        found = answer(model, rest, decider) if len(rest) else _nothing(model, [])
-        return replace(found, skipped=[*map(str, skipped)])
+        predictions = answer(model, rest, decider) if len(rest) else _nothing(model, [])
+        return replace(predictions, skipped=[*map(str, skipped)])
     classes = model.schema_.classes
     return Predictions(
         samples=[*samples.ids],
@@ -113,29 +115,40 @@ def answer(model: Model, samples: Samples, decider: Decider, skip: bool = False)
 def _without(samples: Samples, problems: list[Problem], skipped: list[Problem]) -> Samples:
     """The samples that no fault of their own spoils. Those faults are added to `skipped`."""
     spoiled: set[int] = set()
-    for problem in (each for each in problems if each.fatal and each.rows is not None):
-        skipped += [problem] * (not problem.rows or not spoiled.issuperset(problem.rows))
-        spoiled.update(problem.rows or ())
+    for problem in problems:
+        if problem.fatal and problem.rows is not None:
+            if not (problem.rows and spoiled.issuperset(problem.rows)):
+                skipped.append(problem)
+            spoiled.update(problem.rows)
     if spoiled:
         samples = samples.take(np.setdiff1d(np.arange(len(samples)), [*spoiled]), keep_empty=True)
-    return replace(samples, problems=[each for each in samples.problems if each.rows is None])
+    remaining = [problem for problem in samples.problems if problem.rows is None]
+    return replace(samples, problems=remaining)
 
 
 def _nothing(model: Model, skipped: list[Problem]) -> Predictions:
     none = np.zeros((0, len(model.schema_.classes)), "f4")
-    flags = {name: np.zeros(0, bool) for name in model.familiar}
+    flags = {name: np.zeros(0, bool) for name in model.detectors}
     return Predictions(
-        [], [], none, [], next(iter(flags.values()), None), flags, [*map(str, skipped)]
+        samples=[],
+        labels=[],
+        probabilities=none,
+        notes=[],
+        unfamiliar=np.zeros(0, bool) if flags else None,
+        unfamiliar_in=flags,
+        skipped=[*map(str, skipped)],
     )
 
 
 def read_labelled(data: Path, model: Model) -> Samples:
-    """For fitting or scoring, which need every file and every class to be sound."""
+    """Read data to fit or to score on, for which every file and every class must be sound."""
     classes, multi_label = model.schema_.classes, model.schema_.multi_label
     reading = reading_of(model).but(multi_label=multi_label)
     samples = conformed(read_site(data, reading, model.shapes), model)
-    for label in sorted(set(samples.classes) - set(classes)):
-        hint = "".join(f" Did you mean '{each}'?" for each in get_close_matches(label, classes, 1))
+    if unknown := set(samples.classes) - set(classes):
+        label = min(unknown)
+        near = get_close_matches(label, classes, 1)
+        hint = f" Did you mean '{near[0]}'?" if near else ""
         raise UserError(
             f"{data} has the class '{label}', and the model has only {some(classes)}. Spell it as"
             f" one of those, or remove its samples.{hint}"
@@ -176,8 +189,10 @@ def _in_order(table: Column, shape: Shape) -> tuple[Column, str]:
         fits = len(table.channels) == len(names)
         note = f"the table's columns have no names, and are taken to be {', '.join(names)}."
         return replace(table, channels=names if fits else table.channels), note
-    own, wanted = (tables.by_column(each).keys() for each in (table.channels, names))
-    if not own & wanted:
+    given = tables.by_column(table.channels).keys()
+    wanted = tables.by_column(names).keys()
+    if not given & wanted:
         raise UserError(f"The table has none of the model's columns: {', '.join(wanted)}.")
-    odd = ", ".join(sorted(own ^ wanted))
-    return table.aligned(shape), odd and f"empty or unknown columns are not used: {odd}."
+    unused = ", ".join(sorted(given ^ wanted))
+    note = f"empty or unknown columns are not used: {unused}." if unused else ""
+    return table.aligned(shape), note

@@ -16,20 +16,21 @@ from scipy.linalg import eigh
 from fedsift.common import chunks
 from fedsift.common.records import Array
 from fedsift.data.checks.outliers import without_wild
-from fedsift.data.samples import Samples
+from fedsift.data.samples import Column, Samples
 from fedsift.data.splits import FOLDS, folds
 from fedsift.maths import metrics
 from fedsift.maths.labelling import SELDOM, Labelling
 from fedsift.models import embedders
 from fedsift.models.discriminant import Discriminant
 from fedsift.models.inputs import Inputs
-from fedsift.models.trees import BESIDE_TREES, Trees
+from fedsift.models.trees import BESIDE_TREES, LEAST_VOTE, Trees
 from fedsift.schema import frame
 from fedsift.schema.agreement import united
 from fedsift.values import Reading, Schema, Shape
 
 SHRINKAGES = (0.1, 1.0, 10.0)
 """Added to the variance of each standardised dimension."""
+TREES = 50
 WIDEST = 2048
 """Of all modalities together. Past it, each is projected."""
 MARGIN = 1.5
@@ -37,14 +38,14 @@ MARGIN = 1.5
 since neighbouring windows are right or wrong together."""
 
 
-class _Read(NamedTuple):
+class _Features(NamedTuple):
     embeddings: Array
     """All modalities side by side, with NaN for a missing one."""
     columns: Array
     """All tables side by side."""
 
-    def take(self, rows: Array) -> "_Read":
-        return _Read(self.embeddings[rows], self.columns[rows])
+    def take(self, rows: Array) -> "_Features":
+        return _Features(self.embeddings[rows], self.columns[rows])
 
 
 class Alone:
@@ -56,77 +57,99 @@ class Alone:
         reading: Reading,
         uniform: bool,
     ) -> None:
-        """`sites` are training samples. From more than one site, this is the pooled yardstick."""
-        sites, self._reading = [without_wild(site) for site in sites], reading
-        self._schema = schema = _own_schema(sites, classes, multi_label, reading)
-        read = _Read(*map(np.concatenate, zip(*map(self._read, sites), strict=True)))
+        """Fit to these training samples. From more than one site, this is the pooled yardstick."""
+        sites = [without_wild(site) for site in sites]
+        self._reading = reading
+        self._uniform = uniform
+        self._schema = _schema_of(sites, classes, multi_label, reading)
+
+        by_site = [self._features(site) for site in sites]
+        features = _Features(*map(np.concatenate, zip(*by_site, strict=True)))
         targets = np.concatenate([site.targets(classes) for site in sites])
-        fold, hits = np.concatenate([folds(site.targets(classes)) for site in sites]), []
-        for held in (fold == each for each in range(FOLDS)):
-            if 0 < held.sum() < len(held):
-                rows = chunks.some(np.flatnonzero(held), 4 * len(classes))
-                fitted = _Candidates(schema, read.take(~held), targets[~held], uniform)
-                hits.append(
-                    [metrics.hits(targets[rows], d) for d in fitted.decisions(read.take(rows))]
-                )
-        right = np.concatenate(hits, axis=1).astype(int) if hits else np.zeros((1, 0))
-        margin = MARGIN * (1 + any(shape.kind == "signal" for shape in schema.modalities.values()))
-        changes = right - right[0]
-        self._best = int(
-            np.argmax(changes.sum(axis=1) - margin * np.abs(changes).sum(axis=1) ** 0.5)
-        )
-        self._fitted = _Candidates(schema, read, targets, uniform)
+        fold_of = np.concatenate([folds(site.targets(classes)) for site in sites])
+        self._best = self._best_candidate(features, targets, fold_of)
+        self._candidates = _Candidates(self._schema, features, targets, uniform)
 
     def decisions(self, samples: Samples) -> Array:
-        read, batches = (
-            self._read(samples),
-            chunks.batches(len(samples), 4 * len(self._schema.classes)),
+        features = self._features(samples)
+        batches = chunks.batches(len(samples), 4 * len(self._schema.classes))
+        return np.concatenate(
+            [self._candidates.decisions(features.take(rows))[self._best] for rows in batches]
         )
-        return np.concatenate([self._fitted.decisions(read.take(b))[self._best] for b in batches])
 
-    def _read(self, samples: Samples) -> _Read:
-        inputs, shapes = Inputs(samples, self._schema, self._reading, {}), self._schema.modalities
-        each = [np.where(inputs.present(m)[:, None], inputs.embeddings(m), np.nan) for m in shapes]
-        tables = [inputs.columns(m) for m in shapes if shapes[m].kind == "table"]
-        return _Read(np.hstack(each), np.hstack([np.empty((len(samples), 0), "f4"), *tables]))
+    def _best_candidate(self, features: _Features, targets: Array, fold_of: Array) -> int:
+        hits = []
+        for fold in range(FOLDS):
+            held_out = fold_of == fold
+            if not 0 < held_out.sum() < len(held_out):
+                continue
+            rows = chunks.some(np.flatnonzero(held_out), 4 * targets.shape[1])
+            training = features.take(~held_out)
+            fitted = _Candidates(self._schema, training, targets[~held_out], self._uniform)
+            candidates = fitted.decisions(features.take(rows))
+            hits.append([metrics.hits(targets[rows], decisions) for decisions in candidates])
+        if not hits:
+            return 0
+
+        right = np.concatenate(hits, axis=1).astype(int)
+        changes = right - right[0]
+        has_signals = any(shape.kind == "signal" for shape in self._schema.modalities.values())
+        margin = 2 * MARGIN if has_signals else MARGIN
+        return int(np.argmax(changes.sum(axis=1) - margin * np.abs(changes).sum(axis=1) ** 0.5))
+
+    def _features(self, samples: Samples) -> _Features:
+        inputs = Inputs(samples, self._schema, self._reading)
+        embeddings = []
+        columns = [np.empty((len(samples), 0), "f4")]
+        for name, shape in self._schema.modalities.items():
+            present = inputs.present(name)[:, None]
+            embeddings.append(np.where(present, inputs.embeddings(name), np.nan))
+            if shape.kind == "table":
+                columns.append(inputs.columns(name))
+        return _Features(np.hstack(embeddings), np.hstack(columns))
 
 
 class _Candidates:
-    def __init__(self, schema: Schema, read: _Read, targets: Array, uniform: bool) -> None:
-        self._labels, self._seen = schema.labelling, targets.sum(axis=0) > 0
-        self._never_none = bool(np.mean(~targets.any(axis=1)) < SELDOM)
-        self._prior = self._labels.log_prior(targets) * (not uniform)
-        self._ends = np.cumsum([shape.size for shape in schema.modalities.values()])[:-1]
-        self._each = [
-            Discriminant.fit(points[has], targets[has], self._labels)
-            for points, has in self._modalities(read)
-        ]
-        self._trees = Trees.extra(read.columns, targets, 50) if read.columns.size else None
-        known = frame.moments(read.embeddings)
-        self._scale = known.but(variance=frame.floored(known.variance))
-        features = frame.standardise(read.embeddings, self._scale)
-        self._joint = _joint(features, targets, self._labels, self._prior)
+    """The usual learner and its challengers, all fitted to the same samples."""
 
-    def decisions(self, read: _Read) -> list[Array]:
-        """Of each candidate, the usual one first."""
-        labels = self._labels
-        total, count = (
-            np.zeros((len(read.columns), len(self._seen))),
-            np.zeros((len(read.columns), 1)),
-        )
-        for fitted, (points, has) in zip(self._each, self._modalities(read), strict=True):
-            total += (
-                has[:, None] * fitted.scores(np.nan_to_num(points), labels)[:, : len(self._seen)]
-            )
-            count += has[:, None]
-        separate = total / np.maximum(count, 1) + self._prior
-        trees = self._trees.logits(read.columns, labels) if self._trees else separate
-        features = frame.standardise(read.embeddings, self._scale)
-        joint = [features @ weights.T + bias for weights, bias in self._joint]
-        return [
-            self._decide(each)
-            for each in (trees + BESIDE_TREES * separate, trees, separate, *joint)
+    def __init__(self, schema: Schema, features: _Features, targets: Array, uniform: bool) -> None:
+        labels = self._labels = schema.labelling
+        self._seen = targets.sum(axis=0) > 0
+        self._never_none = bool(np.mean(~targets.any(axis=1)) < SELDOM)
+        log_prior = labels.log_prior(targets)
+        self._prior = np.zeros_like(log_prior) if uniform else log_prior
+        self._ends = np.cumsum([shape.size for shape in schema.modalities.values()])[:-1]
+
+        self._discriminants = [
+            Discriminant.fit(embeddings[present], targets[present], labels)
+            for embeddings, present in self._by_modality(features)
         ]
+        self._trees = None
+        if features.columns.size:
+            self._trees = Trees.extra(features.columns, targets, TREES)
+        scale = frame.moments(features.embeddings)
+        self._scale = scale.but(variance=frame.floored(scale.variance))
+        standardised = frame.standardise(features.embeddings, self._scale)
+        self._joint = _joint_discriminants(standardised, targets, labels, self._prior)
+
+    def decisions(self, features: _Features) -> list[Array]:
+        """The decisions of each candidate, the usual one first."""
+        total = np.zeros((len(features.columns), len(self._seen)))
+        count = np.zeros((len(features.columns), 1))
+        for discriminant, (embeddings, present) in zip(
+            self._discriminants, self._by_modality(features), strict=True
+        ):
+            total += present[:, None] * discriminant.apply(np.nan_to_num(embeddings))
+            count += present[:, None]
+        separate = total / np.maximum(count, 1) + self._prior
+
+        trees = separate
+        if self._trees:
+            trees = self._labels.logits(self._trees.apply(features.columns), LEAST_VOTE)
+        standardised = frame.standardise(features.embeddings, self._scale)
+        joint = [standardised @ weights.T + bias for weights, bias in self._joint]
+        candidates = [trees + BESIDE_TREES * separate, trees, separate, *joint]
+        return [self._decide(logits) for logits in candidates]
 
     def _decide(self, logits: Array) -> Array:
         logits = np.where(self._seen, logits, -np.inf)
@@ -134,50 +157,59 @@ class _Candidates:
         decisions[np.arange(len(logits)), logits.argmax(axis=1)] |= self._never_none
         return decisions
 
-    def _modalities(self, read: _Read) -> list[tuple[Array, Array]]:
-        return [(each, ~np.isnan(each[:, 0])) for each in np.split(read.embeddings, self._ends, 1)]
+    def _by_modality(self, features: _Features) -> list[tuple[Array, Array]]:
+        """Each modality's embeddings, and which samples have it."""
+        blocks = np.split(features.embeddings, self._ends, axis=1)
+        return [(block, ~np.isnan(block[:, 0])) for block in blocks]
 
 
-def _joint(
+def _joint_discriminants(
     features: Array, targets: Array, labels: Labelling, prior: Array
 ) -> list[tuple[Array, Array]]:
     """Weights and biases for each shrinkage. With several labels they are ridge regressions.
 
     With covariance = A'A for orthogonal rows A, (A'A + s I)^-1 = (I - A' (AA' + s I)^-1 A) / s.
     """
-    counts, found = targets.sum(axis=0), []
+    counts = targets.sum(axis=0)
     means = (sparse.csr_array(targets).T @ features / np.maximum(counts, 1)[:, None]).astype("f4")
     if labels.exclusive:
         features -= means[targets.argmax(axis=1)]
     if len(features) < features.shape[1]:
-        axes = eigh(features @ features.T, driver="evd")[1].T @ features / len(features) ** 0.5
+        _, vectors = eigh(features @ features.T, driver="evd")
+        axes = vectors.T @ features / len(features) ** 0.5
     else:
         values, vectors = eigh(features.T @ features / len(features), driver="evd")
         axes = (vectors * np.sqrt(values.clip(0))).T
+
+    fitted = []
     for shrinkage in SHRINKAGES:
         weights = (means - means @ axes.T / ((axes**2).sum(axis=1) + shrinkage) @ axes) / shrinkage
         if labels.exclusive:
-            found.append((weights, prior - (weights * means).sum(axis=1) / 2))
+            fitted.append((weights, prior - (weights * means).sum(axis=1) / 2))
         else:
             shares = counts / len(features)
-            found.append((weights * shares[:, None], shares - 0.5))
-    return found
+            fitted.append((weights * shares[:, None], shares - 0.5))
+    return fitted
 
 
-def _own_schema(
+def _schema_of(
     sites: Sequence[Samples], classes: list[str], multi_label: bool, reading: Reading
 ) -> Schema:
+    """A schema with these samples' own scales."""
+    by_modality: dict[str, list[Column]] = {}
+    for site in sites:
+        for name, column in site.columns.items():
+            if column.present.any():
+                by_modality.setdefault(name, []).append(column)
+
     shapes: dict[str, Shape] = {}
     moments = {}
-    for name in sorted({m for site in sites for m, c in site.columns.items() if c.present.any()}):
-        columns = [site.columns[name] for site in sites if name in site.columns]
-        columns = [column for column in columns if column.present.any()]
-        shapes |= united([{name: embedders.describe(c, reading)} for c in columns])
-        columns = [column.aligned(shapes[name]) for column in columns]
-        if columns[0].channels:
-            each = [frame.moments(c.readings(np.flatnonzero(c.present))) for c in columns]
-            moments[name] = frame.pool(each).but(limit=frame.LIMIT)
-    for name, shape in shapes.items():
-        usual = frame.TABLE_WIDTH if shape.kind == "table" else shape.width
-        shapes[name] = shape.but(frame_width=min(usual, WIDEST // len(shapes)))
+    for name, columns in sorted(by_modality.items()):
+        shape = united([{name: embedders.describe(column, reading)} for column in columns])[name]
+        width = frame.TABLE_WIDTH if shape.kind == "table" else shape.width
+        shapes[name] = shape.but(frame_width=min(width, WIDEST // len(by_modality)))
+        if shape.channels:
+            aligned = [column.aligned(shape) for column in columns]
+            readings = (column.readings(np.flatnonzero(column.present)) for column in aligned)
+            moments[name] = frame.pool([*map(frame.moments, readings)]).but(limit=frame.LIMIT)
     return Schema(classes=classes, multi_label=multi_label, modalities=shapes, moments=moments)

@@ -1,4 +1,4 @@
-"""Embedding a modality: each sample once, then from a cache on disk."""
+"""Running a modality's frozen embedder: on each sample once, then from a cache on disk."""
 
 import hashlib
 from collections.abc import Sequence
@@ -11,17 +11,25 @@ from fedsift.common.optional import require
 from fedsift.common.records import Array
 from fedsift.data.samples import Column
 from fedsift.errors import UserError
-from fedsift.models.bank import Bank
+from fedsift.models.bank import ConvolutionBank, bank_for
 from fedsift.models.cache import Cache
 from fedsift.schema.frame import standardise
 from fedsift.values import Kind, Moments, Reading, Shape
 
+FEWEST_CACHED = 4
+"""Fewer signals than this at a time come from a stream, which must not fill the disk."""
+
 
 class Embedder(Protocol):
-    identity: str
-    """Equal at two sites exactly when weights and preprocessing are."""
-    width: int
-    batch: int
+    @property
+    def identity(self) -> str:
+        """Equal at two sites exactly when weights and preprocessing are."""
+
+    @property
+    def width(self) -> int: ...
+
+    @property
+    def batch(self) -> int: ...
 
     def embed(self, values: Sequence[Any]) -> Array: ...
 
@@ -36,7 +44,12 @@ def describe(column: Column, reading: Reading) -> Shape:
 
 
 def embed(
-    column: Column, shape: Shape, moments: Moments | None, reading: Reading, made_up: bool = False
+    column: Column,
+    shape: Shape,
+    moments: Moments | None,
+    reading: Reading,
+    bank: ConvolutionBank | None = None,
+    made_up: bool = False,
 ) -> Array:
     """(n, width), with zeros for samples that lack the modality. Made-up signals are not cached."""
     embeddings = np.zeros((len(column.values), shape.width), "f4")
@@ -45,51 +58,58 @@ def embed(
         return embeddings
     if shape.kind == "table":
         return standardise(column.values, moments)
-    if shape.kind == "signal" and (made_up or len(rows) < 4):  # nor may a stream fill the disk
-        check_identity(embedder := _embedder(shape, reading), shape, reading)
-        embeddings[rows] = embedder.embed([standardise(column.values[r], moments) for r in rows])
+
+    def compute(embedder: Embedder, batch: list[int]) -> None:
+        values = [column.values[row] for row in batch]
+        if shape.kind == "signal":
+            values = [standardise(value, moments) for value in values]
+        embeddings[batch] = embedder.embed(values)
+        if not np.isfinite(embeddings[batch]).all():
+            raise UserError("The embedder gave NaN or infinity. Try precision=float32.")
+
+    if shape.kind == "signal" and (made_up or len(rows) < FEWEST_CACHED):
+        compute(_checked(shape, reading, bank), rows)
         return embeddings
 
     method = f"{shape.embedder} {reading.precision}".encode() + (moments.pack() if moments else b"")
     keys = {row: hashlib.sha256(method + column.digests[row]).digest()[:20] for row in rows}
-    with Cache() as kept:
+    with Cache() as cached:
         missing = []
         for row, key in keys.items():
-            if (vector := kept.get(key, shape.width)) is None:
+            vector = cached.get(key, shape.width)
+            if vector is None:
                 missing.append(row)
             else:
                 embeddings[row] = vector
-        if not missing:
-            return embeddings
-        embedder = _embedder(shape, reading)
-        check_identity(embedder, shape, reading)
-        for start in range(0, len(missing), embedder.batch):
-            batch = missing[start : start + embedder.batch]
-            values = [column.values[row] for row in batch]
-            if shape.kind == "signal":
-                values = [standardise(value, moments) for value in values]
-            embeddings[batch] = embedder.embed(values)
-            if not np.isfinite(embeddings[batch]).all():
-                raise UserError("The embedder gave NaN or infinity. Try precision=float32.")
-            kept.put({keys[row]: embeddings[row] for row in batch})
-        kept.trim(in_use=embeddings.nbytes)
+        if missing:
+            embedder = _checked(shape, reading, bank)
+            for start in range(0, len(missing), embedder.batch):
+                batch = missing[start : start + embedder.batch]
+                compute(embedder, batch)
+                cached.put({keys[row]: embeddings[row] for row in batch})
+            cached.trim(in_use=embeddings.nbytes)
     return embeddings
 
 
 def check_identity(embedder: Embedder, shape: Shape, reading: Reading) -> None:
     if embedder.identity != shape.embedder:
         name = reading.embedders.get(shape.kind, "for signals")
-        also = ", and that run's version of transformers" * reading.legacy
-        raise UserError(f"The embedder {name} is not the one that the run used. Restore it{also}.")
+        raise UserError(
+            f"The embedder {name} is not the one that the run used. Restore it. A model of format"
+            " 1 needs that run's version of transformers too."
+        )
+
+
+def _checked(shape: Shape, reading: Reading, bank: ConvolutionBank | None) -> Embedder:
+    embedder = bank or _embedder(shape, reading)
+    check_identity(embedder, shape, reading)
+    return embedder
 
 
 def _embedder(shape: Shape, reading: Reading) -> Embedder:
     if shape.kind == "signal":
-        return _bank(len(shape.channels))
+        return bank_for(len(shape.channels))
     return _pretrained(shape.kind, reading.embedders[shape.kind], reading.precision, reading.rules)
-
-
-_bank = cache(Bank)
 
 
 @cache

@@ -1,17 +1,18 @@
-"""Samples as the arrays that encoders read, each made when first needed."""
+"""Samples as the arrays that models read, each made when first needed."""
 
 import tempfile
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from fedsift.common.records import Array
 from fedsift.data.formats.images import read_pixels
 from fedsift.data.samples import Column, Samples, resample
+from fedsift.models import layers
 from fedsift.models.embedders import embed
-from fedsift.models.probe import narrowed
-from fedsift.schema import tables
-from fedsift.schema.frame import coordinates, standardise
+from fedsift.models.embedding import Embedding, embedding_of
+from fedsift.schema.frame import standardise
 from fedsift.values import Moments, Reading, Schema
 
 
@@ -22,73 +23,84 @@ class Inputs:
     samples: Samples
     schema: Schema
     reading: Reading
-    scales: dict[str, Moments]
+    scales: dict[str, Moments] = field(default_factory=dict)
+    """Of each modality's embeddings, over the federation."""
+    saved: dict[str, Embedding] = field(default_factory=dict)
+    """A saved model's embeddings. In a run, they follow from the schema."""
     made_up: bool = False
-    _made: dict[tuple[str, str | int], Array] = field(default_factory=dict, init=False)
+    _arrays: dict[tuple[str, str | int], Array] = field(default_factory=dict, init=False)
     _columns: dict[str, Column] = field(default_factory=dict, init=False)
 
     def of(self, samples: Samples, made_up: bool = False) -> "Inputs":
         """Other samples, read in the same way."""
-        return Inputs(samples, self.schema, self.reading, self.scales, made_up)
+        return replace(self, samples=samples, made_up=made_up)
+
+    @property
+    def targets(self) -> Array:
+        return self.samples.targets(self.schema.classes)
+
+    def embedding(self, modality: str) -> Embedding:
+        return self.saved.get(modality) or embedding_of(self.schema, modality)
+
+    def column(self, modality: str) -> Column:
+        """The values as they were read, with the schema's channels."""
+        if modality not in self._columns:
+            shape = self.schema.modalities[modality]
+            absent = Column(shape.kind, np.full(len(self.samples), None))
+            self._columns[modality] = self.samples.columns.get(modality, absent).aligned(shape)
+        return self._columns[modality]
 
     def present(self, modality: str) -> Array:
         return self.column(modality).present
 
-    def categories(self, modality: str) -> Array:
-        """Which channels stand for a category."""
-        return np.array(
-            [bool(tables.category_of(c)) for c in self.schema.modalities[modality].channels]
-        )
-
     def columns(self, modality: str) -> Array:
         """A table's columns, standardised."""
-        shape, moments = self.schema.modalities[modality], self.schema.moments.get(modality)
-        if (modality, "columns") not in self._made:
-            made = embed(self.column(modality), shape, moments, self.reading)
-            self._made[modality, "columns"] = made
-        return self._made[modality, "columns"]
+        return self._once(modality, "columns", lambda: self._embedded(modality))
 
     def embeddings(self, modality: str) -> Array:
-        """In the frame's space, if the run has one."""
-        shape, moments = self.schema.modalities[modality], self.schema.moments.get(modality)
-        if (modality, "embeddings") not in self._made:
-            made = embed(self.column(modality), shape, moments, self.reading, self.made_up)
-            if shape.frame_width:
-                made = standardise(made, self.schema.wide.get(modality))
-                made = (narrowed if shape.probed else coordinates)(made, shape)
-                made = made * self.present(modality)[:, None]
-            self._made[modality, "embeddings"] = made
-        return self._made[modality, "embeddings"]
+        """The embeddings, in the frame's space if the run has one."""
+
+        def compute() -> Array:
+            values = layers.apply(self.embedding(modality).layers, self._embedded(modality))
+            values[~self.present(modality)] = 0
+            return values
+
+        return self._once(modality, "embeddings", compute)
 
     def features(self, modality: str) -> Array:
-        """Embeddings, standardised over the federation."""
-        if (modality, "features") not in self._made:
-            features = standardise(self.embeddings(modality), self.scales.get(modality))
-            self._made[modality, "features"] = features * self.present(modality)[:, None]
-        return self._made[modality, "features"]
+        """The embeddings, standardised over the federation."""
+
+        def compute() -> Array:
+            values = standardise(self.embeddings(modality), self.scales.get(modality))
+            return values * self.present(modality)[:, None]
+
+        return self._once(modality, "features", compute)
 
     def raw(self, modality: str, rows: Array, side: int) -> Array:
         """(n, channels, time) for a signal, (n, 3, side, side) for an image, else features."""
         kind = self.schema.modalities[modality].kind
-        if kind not in ("signal", "image"):
-            return self.features(modality)[rows]
-        if (modality, side) not in self._made:
-            made = self._signals(modality) if kind == "signal" else self._pixels(modality, side)
-            self._made[modality, side] = made
-        batch = np.asarray(self._made[modality, side][rows])
         if kind == "signal":
-            return batch
-        return (batch.astype("f4") / 64 - 2) * self.present(modality)[rows, None, None, None]
+            return self._once(modality, "signals", lambda: self._signals(modality))[rows]
+        if kind == "image":
+            pixels = self._once(modality, side, lambda: self._pixels(modality, side))[rows]
+            scaled = np.asarray(pixels, "f4") / 64 - 2
+            return scaled * self.present(modality)[rows, None, None, None]
+        return self.features(modality)[rows]
 
-    def column(self, modality: str) -> Column:
-        if modality not in self._columns:
-            shape, column = self.schema.modalities[modality], self.samples.columns.get(modality)
-            column = column or Column(shape.kind, np.full(len(self.samples), None))
-            self._columns[modality] = column.aligned(shape)
-        return self._columns[modality]
+    def _once(self, modality: str, kind: str | int, compute: Callable[[], Array]) -> Array:
+        if (modality, kind) not in self._arrays:
+            self._arrays[modality, kind] = compute()
+        return self._arrays[modality, kind]
+
+    def _embedded(self, modality: str) -> Array:
+        shape = self.schema.modalities[modality]
+        moments = self.schema.moments.get(modality)
+        bank = self.embedding(modality).bank
+        return embed(self.column(modality), shape, moments, self.reading, bank, self.made_up)
 
     def _signals(self, modality: str) -> Array:
-        shape, column = self.schema.modalities[modality], self.column(modality)
+        shape = self.schema.modalities[modality]
+        column = self.column(modality)
         signals = np.zeros((len(self.samples), len(shape.channels), shape.length), "f4")
         for row in np.flatnonzero(column.present):
             signal = standardise(column.values[row], self.schema.moments.get(modality))
@@ -96,10 +108,18 @@ class Inputs:
         return signals
 
     def _pixels(self, modality: str, side: int) -> Array:
-        """Decoded once into a nameless file, so that memory does not grow with the images."""
+        """Decode the images into a nameless file, so that memory does not grow with them."""
         column = self.column(modality)
         with tempfile.TemporaryFile() as file:
             pixels = np.memmap(file, "u1", "w+", shape=(len(self.samples), 3, side, side))
         for row in np.flatnonzero(column.present):
             pixels[row] = read_pixels(column.values[row], side).transpose(2, 0, 1)
         return pixels
+
+
+def no_inputs(
+    schema: Schema, reading: Reading, modalities: list[str], scales: dict[str, Moments]
+) -> Inputs:
+    """The inputs of a site that has these modalities, and no samples."""
+    columns = {name: Column(schema.modalities[name].kind, np.full(0, None)) for name in modalities}
+    return Inputs(Samples("", [], [], columns), schema, reading, scales)

@@ -1,16 +1,15 @@
 """Ensembles of decision trees: fitted by scikit-learn, and then kept as plain arrays."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from fedsift.common import chunks
 from fedsift.common.records import Array, Finite, Record
-from fedsift.maths.labelling import Labelling
 
 TREES = 100
 LEAST_VOTE = 0.03
-"""Added to the trees' votes, so that they cannot rule a class out."""
+"""Added to the trees' votes before they become logits, so that they cannot rule a class out."""
 BESIDE_TREES = 0.3
 """The weight of a discriminant's logits beside the trees'."""
 
@@ -18,6 +17,7 @@ BESIDE_TREES = 0.3
 class Trees(Record):
     """Fitted to one-hot targets by squared error. That is Gini, and it covers several labels."""
 
+    kind: Literal["trees"] = "trees"
     roots: Finite
     children: Finite
     """(nodes, 2). A leaf is its own child."""
@@ -28,39 +28,39 @@ class Trees(Record):
 
     @classmethod
     def extra(cls, columns: Array, targets: Array, count: int = TREES) -> Self | None:
-        """Extremely randomised trees, or None if they cannot have two samples of each class."""
+        """Fit extremely randomised trees. None if they cannot have two samples of each class."""
         rows = chunks.some(np.arange(len(targets)), TREES * targets.shape[1])
-        if not len(rows) >= 2 * targets.any(axis=0).sum() > 0:
+        classes = targets.any(axis=0).sum()
+        if not classes or len(rows) < 2 * classes:
             return None
-        arrays = cls.arrays(_extra_trees(columns[rows], targets[rows], count))
-        kinds = {"children": "i4", "features": "i4", "thresholds": "f4", "values": "f2"}
-        return cls(**arrays | {name: arrays[name].astype(kind) for name, kind in kinds.items()})
-
-    @staticmethod
-    def arrays(trees: list[Any]) -> dict[str, Array]:
-        """The fields for scikit-learn's fitted trees."""
-        roots = np.cumsum([0] + [tree.node_count for tree in trees[:-1]])
-        children = []
-        for root, tree in zip(roots, trees, strict=True):
-            below = np.c_[tree.children_left, tree.children_right]
-            children.append(root + np.where(below < 0, np.arange(len(below))[:, None], below))
-        return {
-            "roots": roots,
-            "children": np.concatenate(children),
-            "features": np.concatenate([tree.feature for tree in trees]).clip(0),
-            "thresholds": np.concatenate([tree.threshold for tree in trees]),
-            "values": np.concatenate([tree.value[:, :, 0] for tree in trees]),
-        }
-
-    def votes(self, inputs: Array) -> Array:
-        """(samples, classes): the mean over the trees of the leaf that each sample reaches."""
-        cells = len(self.roots) * self.values.shape[1]
-        return np.concatenate(
-            [self._votes(inputs[rows]) for rows in chunks.batches(len(inputs), cells)]
+        trees = cls.of(_extra_trees(columns[rows], targets[rows], count))
+        return trees.but(
+            children=trees.children.astype("i4"),
+            features=trees.features.astype("i4"),
+            thresholds=trees.thresholds.astype("f4"),
+            values=trees.values.astype("f2"),
         )
 
-    def logits(self, inputs: Array, labels: Labelling) -> Array:
-        return labels.logits(self.votes(inputs), LEAST_VOTE)
+    @classmethod
+    def of(cls, fitted: list[Any]) -> Self:
+        """Copy scikit-learn's fitted trees."""
+        roots = np.cumsum([0] + [tree.node_count for tree in fitted[:-1]])
+        children = []
+        for root, tree in zip(roots, fitted, strict=True):
+            below = np.c_[tree.children_left, tree.children_right]
+            children.append(root + np.where(below < 0, np.arange(len(below))[:, None], below))
+        return cls(
+            roots=roots,
+            children=np.concatenate(children),
+            features=np.concatenate([tree.feature for tree in fitted]).clip(0),
+            thresholds=np.concatenate([tree.threshold for tree in fitted]),
+            values=np.concatenate([tree.value[:, :, 0] for tree in fitted]),
+        )
+
+    def apply(self, values: Array) -> Array:
+        """(samples, classes): the mean over the trees of the leaf that each sample reaches."""
+        batches = chunks.batches(len(values), len(self.roots) * self.values.shape[1])
+        return np.concatenate([self._votes(values[rows]) for rows in batches])
 
     def _votes(self, inputs: Array) -> Array:
         nodes = np.tile(self.roots, (len(inputs), 1))
@@ -77,8 +77,11 @@ def _extra_trees(columns: Array, targets: Array, count: int) -> list[Any]:
     from sklearn import config_context
     from sklearn.tree import ExtraTreeRegressor
 
-    columns, targets, random = columns.astype("f4"), targets.astype("f8"), np.random.RandomState(0)
-    grower, trees = ExtraTreeRegressor(max_features="sqrt", random_state=random), []
+    columns = columns.astype("f4")
+    targets = targets.astype("f8")
+    random = np.random.RandomState(0)
+    grower = ExtraTreeRegressor(max_features="sqrt", random_state=random)
+    trees = []
     with config_context(skip_parameter_validation=True):
         for seed in random.randint(2**31 - 1, size=count):
             random.seed(seed)

@@ -23,7 +23,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from fedsift.common.records import Array, Record
-from fedsift.protocol import Advert
+from fedsift.values import Advert
 
 K = TypeVar("K")
 SEED = 16

@@ -14,25 +14,42 @@ Arrays = dict[Key, Array]
 
 
 class Field(NamedTuple):
+    """One array of a sum, in fixed point."""
+
     shape: tuple[int, ...]
-    bits: int
+    bits: int = 48
     """Only the total must fit into these, with its sign. What is added on the way may wrap."""
-    step: float | Array = 1.0
+    step: float | Array = 2.0**-16
     """What one level is worth."""
+    bound: float | None = None
+    """The greatest length by which one unit of privacy can move the array. Noise needs this."""
+    about: str = ""
+    """What it holds, for the owner who previews a study."""
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size(self) -> int:
+        """Its bytes on the wire."""
+        return (self.length * self.bits + 7) // 8
 
 
 class Format:
-    """Vectors are uint64, of which only each field's own bits count."""
+    """The fields of one sum. Vectors are uint64, of which only each field's own bits count."""
 
     def __init__(self, fields: Mapping[Key, Field]) -> None:
-        self.fields, self._spans, self.length = dict(fields), {}, 0
+        self.fields = dict(fields)
+        self.size = sum(field.size for field in fields.values())
+        self.length = 0
+        self._spans = {}
         for key, field in fields.items():
-            self._spans[key] = slice(self.length, self.length + math.prod(field.shape))
-            self.length = self._spans[key].stop
-        self.size = sum(map(_bytes, fields.values()))
+            self._spans[key] = slice(self.length, self.length + field.length)
+            self.length += field.length
 
     def encode(self, arrays: Arrays) -> Array:
-        """A field that is not given is zero."""
+        """The vector of these arrays. A field that is not given is zero."""
         levels = np.zeros(self.length, "i8")
         for key, values in arrays.items():
             exact = np.reshape(values, self.fields[key].shape) / self.fields[key].step
@@ -40,30 +57,30 @@ class Format:
         return levels.view("u8")
 
     def decode(self, vector: Array) -> Arrays:
-        found = {}
-        for key, (shape, bits, step) in self.fields.items():
-            signed = (vector[self._spans[key]] << np.uint64(64 - bits)).view("i8") >> (64 - bits)
-            found[key] = signed.reshape(shape).astype("f8") * step
-        return found
+        arrays = {}
+        for key, field in self.fields.items():
+            unused = 64 - field.bits
+            signed = (vector[self._spans[key]] << np.uint64(unused)).view("i8") >> unused
+            arrays[key] = signed.reshape(field.shape).astype("f8") * field.step
+        return arrays
 
     def pack(self, vector: Array) -> bytes:
         pieces = []
         for key, field in self.fields.items():
             octets = vector[self._spans[key]].astype(">u8").view("u1").reshape(-1, 8)
-            pieces.append(np.packbits(np.unpackbits(octets, axis=1)[:, -field.bits :]).tobytes())
+            bits = np.unpackbits(octets, axis=1)[:, -field.bits :]
+            pieces.append(np.packbits(bits).tobytes())
         return b"".join(pieces)
 
     def unpack(self, blob: bytes) -> Array:
         if len(blob) != self.size:
             raise ValueError("a sum has the wrong length")
-        vector, start = np.zeros(self.length, "u8"), 0
+        vector = np.zeros(self.length, "u8")
+        start = 0
         for key, field in self.fields.items():
-            count, octets = math.prod(field.shape), np.frombuffer(blob, "u1", _bytes(field), start)
-            bits = np.unpackbits(octets, count=count * field.bits).reshape(count, field.bits)
-            whole = np.packbits(np.pad(bits, ((0, 0), (64 - field.bits, 0))), axis=1)
-            vector[self._spans[key]], start = whole.view(">u8").ravel(), start + len(octets)
+            octets = np.frombuffer(blob, "u1", field.size, start)
+            bits = np.unpackbits(octets, count=field.length * field.bits).reshape(-1, field.bits)
+            words = np.packbits(np.pad(bits, ((0, 0), (64 - field.bits, 0))), axis=1)
+            vector[self._spans[key]] = words.view(">u8").ravel()
+            start += field.size
         return vector
-
-
-def _bytes(field: Field) -> int:
-    return -(-math.prod(field.shape) * field.bits // 8)

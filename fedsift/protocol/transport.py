@@ -1,5 +1,6 @@
 """A record inside a Flower message, and what a deployed grid knows beyond Flower's own."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -10,20 +11,23 @@ from fedsift.values import Credential
 PIECE = 2**16
 """Flower drops an upload if no whole record comes for 180 s, and heartbeats queue behind one."""
 MOST_PIECES = 512
-"""Each costs a request."""
+"""Each piece costs a request."""
 
 
 def wrap(blob: bytes) -> RecordDict:
-    size = max(PIECE, -(-len(blob) // MOST_PIECES))
-    pieces = enumerate(blob[start : start + size] for start in range(0, len(blob) or 1, size))
-    return RecordDict({_name(at): ConfigRecord({"record": piece}) for at, piece in pieces})
+    """A message's content: the blob, in pieces that a slow link can carry."""
+    size = max(PIECE, math.ceil(len(blob) / MOST_PIECES))
+    content = RecordDict()
+    for index, start in enumerate(range(0, max(len(blob), 1), size)):
+        content[_name(index)] = ConfigRecord({"record": blob[start : start + size]})
+    return content
 
 
 def unwrap(content: RecordDict) -> bytes:
     """The blob in a message. Raises ValueError if it holds anything else."""
     pieces = []
-    for at in range(len(content) or 1):
-        record = content.config_records.get(_name(at))
+    for index in range(max(len(content), 1)):
+        record = content.config_records.get(_name(index))
         piece = record.get("record") if record and len(record) == 1 else None
         if not isinstance(piece, bytes):
             raise ValueError("the message is not a fedsift record")

@@ -3,87 +3,97 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from fedsift import limits
 from fedsift.errors import UserError
-from fedsift.protocol import Description
 from fedsift.schema import frame, tables
-from fedsift.values import Moments, Plan, Schema, Shape, same_rate
+from fedsift.values import Moments, Profile, Schema, Shape, same_rate
 
-THUMBNAIL = 32
-"""The side to which images shrink for signatures that are not made by the embedder."""
+Shapes = Mapping[str, Shape]
 
 
-def build(descriptions: Sequence[Description], plan: Plan) -> Schema:
-    """Sites without labels have no part in the frame, unless only they have the modality."""
-    names = list(shapes := united([site.modalities for site in descriptions]))
-    if empty := [name for name, shape in shapes.items() if shape.flexible and not shape.channels]:
-        raise UserError(
-            f"No site may name a category of '{empty[0]}': each is private, or has fewer samples"
-            " than min-class-size. Add samples, or name its columns in 'ignore'."
-        )
-    if plan.signature == "sums":
-        shapes = {m: shape.but(frame_width=frame.width(shape)) for m, shape in shapes.items()}
+def build(sites: Sequence[Profile], framed: bool) -> Schema:
+    """The schema of these sites. If `framed`, embeddings are mapped into the frame's space."""
+    shapes = united([site.modalities for site in sites])
+    for name, shape in shapes.items():
+        if shape.flexible and not shape.channels:
+            raise UserError(
+                f"No site may name a category of '{name}': each is private, or has fewer samples"
+                " than min-class-size. Add samples, or name its columns in 'ignore'."
+            )
+    if framed:
+        shapes = {name: frame.framed(shape) for name, shape in shapes.items()}
 
-    def counting(held: list[tuple[Description, Moments | None]]) -> list[Moments]:
-        labelled = [each for site, each in held if each and site.n_train]
-        return labelled or [each for _, each in held if each]
-
-    classes = sorted({label for site in descriptions for label in site.classes})
-    marked = [(site, moments_of(site, shapes, len(classes))) for site in descriptions]
-    moments = {m: counting([(site, own.get(m)) for site, own in marked]) for m in names}
-    wide = {m: counting([(d, d.wide.get(m)) for d in descriptions]) for m in names}
+    classes = sorted({label for site in sites for label in site.classes})
+    site_moments = [moments_of(site, shapes, len(classes)) for site in sites]
+    site_wide = [site.wide for site in sites]
+    moments, wide = {}, {}
+    for name in shapes:
+        if counted := _counting(sites, site_moments, name):
+            moments[name] = frame.build(counted)
+        if counted := _counting(sites, site_wide, name):
+            wide[name] = frame.pool(counted)
+    multi_label = any(site.multi_label for site in sites)
     return Schema(
-        classes=classes,
-        multi_label=any(site.multi_label for site in descriptions),
-        modalities=shapes,
-        moments={name: frame.build(found) for name, found in moments.items() if found},
-        wide={name: frame.pool(found) for name, found in wide.items() if found},
+        classes=classes, multi_label=multi_label, modalities=shapes, moments=moments, wide=wide
     )
 
 
-def united(sites: Sequence[Mapping[str, Shape]]) -> dict[str, Shape]:
+def _counting(
+    sites: Sequence[Profile], moments: Sequence[Mapping[str, Moments]], modality: str
+) -> list[Moments]:
+    """The moments that count for the frame: the labelled sites', unless only others have any."""
+    labelled, unlabelled = [], []
+    for site, by_modality in zip(sites, moments, strict=True):
+        if modality in by_modality and site.n_train:
+            labelled.append(by_modality[modality])
+        elif modality in by_modality:
+            unlabelled.append(by_modality[modality])
+    return labelled or unlabelled
+
+
+def united(sites: Sequence[Shapes]) -> dict[str, Shape]:
     """Each modality's shape in the federation. A table has every site's columns and categories."""
-    found = {}
+    result = {}
     for name in sorted({name for site in sites for name in site}):
         shapes = [site[name] for site in sites if name in site]
-        units = {shape.unit for shape in shapes}
-        shape = max(shapes, key=lambda shape: shape.rate > 0)
-        found[name] = shape = shape if len(units) == 1 else shape.but(unit="")
-        if shape.flexible:
-            channels = sorted({c for each in shapes for c in each.channels})[: limits.CHANNELS]
-            same = set(channels) == set(shape.channels)
-            found[name] = shape if same else shape.but(channels=channels, width=len(channels))
-    return found
+        common = max(shapes, key=lambda shape: shape.rate > 0)
+        if len({shape.unit for shape in shapes}) > 1:
+            common = common.but(unit="")
+        if common.flexible:
+            channels = sorted({channel for shape in shapes for channel in shape.channels})
+            channels = channels[: limits.CHANNELS]
+            if set(channels) != set(common.channels):
+                common = common.but(channels=channels, width=len(channels))
+        result[name] = common
+    return result
 
 
-def moments_of(site: Description, shapes: Mapping[str, Shape], classes: int) -> dict[str, Moments]:
-    """Over the federation's channels, and marked as partial unless the site has every class."""
-    return {
-        name: (
-            tables.aligned_moments(each, site.modalities[name].channels, shapes[name].channels)
-            if shapes[name].flexible
-            else each
-        ).but(partial=site.n_classes < classes)
-        for name, each in site.moments.items()
-    }
+def moments_of(site: Profile, shapes: Shapes, classes: int) -> dict[str, Moments]:
+    """A site's moments over the federation's channels, as partial unless it has every class."""
+    aligned = {}
+    for name, moments in site.moments.items():
+        if shapes[name].flexible:
+            channels = site.modalities[name].channels
+            moments = tables.aligned_moments(moments, channels, shapes[name].channels)
+        aligned[name] = moments.but(partial=site.n_classes < classes)
+    return aligned
 
 
-def conflicts(
-    shapes: Mapping[str, Mapping[str, Shape]], classes: Mapping[str, Iterable[str]]
-) -> list[str]:
+def conflicts(shapes: Mapping[str, Shapes], classes: Mapping[str, Iterable[str]]) -> list[str]:
     """Every way in which sites, given by name, disagree with each other."""
-    found = []
-    first: dict[str, tuple[str, Shape]] = {}
+    causes = []
+    first_seen: dict[str, tuple[str, Shape]] = {}
     for site, modalities in shapes.items():
         for name, shape in modalities.items():
-            other, expected = first.setdefault(name, (site, shape))
+            other, expected = first_seen.setdefault(name, (site, shape))
             if cause := mismatch(shape, expected):
-                found.append(f"'{name}' differs between sites '{site}' and '{other}': {cause}.")
+                causes.append(f"'{name}' differs between sites '{site}' and '{other}': {cause}.")
             elif shape.rate and not expected.rate:
-                first[name] = site, shape
-    found += _column_conflicts(shapes)
+                first_seen[name] = site, shape
+    causes += _column_conflicts(shapes)
+
     spellings: dict[str, dict[str, str]] = defaultdict(dict)
     for site, labels in classes.items():
         for label in labels:
@@ -91,47 +101,61 @@ def conflicts(
     for variants in spellings.values():
         if len(variants) > 1:
             listed = " and ".join(f"'{label}' (site '{site}')" for label, site in variants.items())
-            found.append(
+            causes.append(
                 f"The labels {listed} differ only in case, spaces or a period. Use one spelling."
             )
+
     for what, count, limit in (
         ("classes", len(spellings), limits.CLASSES),
-        ("modalities", len(first), limits.MODALITIES),
+        ("modalities", len(first_seen), limits.MODALITIES),
     ):
         if count > limit:
-            found.append(f"The data has {count} {what}; the limit is {limit}. Merge or drop some.")
-    return found
+            causes.append(f"The data has {count} {what}; the limit is {limit}. Merge or drop some.")
+    return causes
 
 
 def _letters(label: str) -> str:
     return re.sub(r"\s+|(?<=[^\W\d])\.$", "", unicodedata.normalize("NFKC", label).casefold())
 
 
-def _column_conflicts(shapes: Mapping[str, Mapping[str, Shape]]) -> Iterable[str]:
+def _column_conflicts(shapes: Mapping[str, Shapes]) -> Iterator[str]:
     """Columns that one site reads as another kind of thing than another site does."""
     readings: dict[str, dict[str, str]] = defaultdict(dict)
     channels = set()
     for site, modalities in shapes.items():
         for name, shape in modalities.items():
+            channels |= {(name, channel) for channel in shape.channels}
             if shape.kind == "text":
                 readings[name].setdefault("text", site)
-            channels |= {(name, channel) for channel in shape.channels}
-            for column, positions in tables.by_column(shape.channels * shape.flexible).items():
-                worded = {bool(tables.category_of(shape.channels[at])) for at in positions}
-                kind = "either" if len(worded) > 1 else "categories" if worded.pop() else "numbers"
-                readings[column].setdefault(kind, site)
-    for column, kinds in readings.items():
-        if len(kinds) > 1 and ("text" in kinds or "either" not in kinds):
+            elif shape.flexible:
+                for column, kind in _column_kinds(shape.channels).items():
+                    readings[column].setdefault(kind, site)
+
+    for column, sites in readings.items():
+        if len(sites) > 1 and ("text" in sites or "either" not in sites):
             both = " and ".join(
-                f"{k.replace('either', 'categories')} at '{s}'" for k, s in kinds.items()
+                f"{kind.replace('either', 'categories')} at '{site}'"
+                for kind, site in sites.items()
             )
-            remedy = f"Set text={column} or" if "text" in kinds else "Write it one way, or set"
+            remedy = f"Set text={column} or" if "text" in sites else "Write it one way, or set"
             yield f"Column '{column}' is read as {both}. {remedy} categories={column}."
     if len(channels) > limits.CHANNELS:
         yield f"The sites have {len(channels)} channels in all; the limit is {limits.CHANNELS}."
 
 
-def misfit(site: Description, schema: Schema) -> str | None:
+def _column_kinds(channels: list[str]) -> dict[str, str]:
+    """For each column of a table: whether it holds numbers, categories, or either."""
+    kinds = {}
+    for column, positions in tables.by_column(channels).items():
+        is_category = [bool(tables.category_of(channels[position])) for position in positions]
+        if all(is_category):
+            kinds[column] = "categories"
+        else:
+            kinds[column] = "either" if any(is_category) else "numbers"
+    return kinds
+
+
+def misfit(site: Profile, schema: Schema) -> str | None:
     """Why a late joiner cannot take part, if it cannot."""
     if unknown := sorted(set(site.classes) - set(schema.classes)):
         return f"the run has no class {', '.join(map(repr, unknown))}"
@@ -146,6 +170,7 @@ def misfit(site: Description, schema: Schema) -> str | None:
 
 
 def mismatch(shape: Shape, expected: Shape) -> str | None:
+    """Why two shapes of one modality do not go together, if they do not."""
     if shape.kind != expected.kind:
         return f"{shape.kind} against {expected.kind}. Give different kinds different names"
     if shape.flexible and expected.flexible:
@@ -156,8 +181,8 @@ def mismatch(shape: Shape, expected: Shape) -> str | None:
     if shape.kind == "table" and shape.named != expected.named:
         return "only one names its columns, so their order is unknown. Use samples.csv for both"
     if shape.named and expected.named and shape.channels != expected.channels:
-        odd = sorted(set(shape.channels) ^ set(expected.channels))
-        return f"only one has the columns {', '.join(odd)}. Give the same ones everywhere"
+        unshared = sorted(set(shape.channels) ^ set(expected.channels))
+        return f"only one has the columns {', '.join(unshared)}. Give the same ones everywhere"
     if shape.rate and expected.rate and not same_rate(shape.rate, expected.rate):
         rates = f"{shape.rate:g} Hz against {expected.rate:g} Hz"
         return f"{rates}. Set rate={min(shape.rate, expected.rate):g} to resample them"
@@ -166,11 +191,3 @@ def mismatch(shape: Shape, expected: Shape) -> str | None:
     if (shape.embedder, shape.width) != (expected.embedder, expected.width):
         return "their embedders or preprocessing are not the same. Install one model everywhere"
     return None
-
-
-def signature_width(shape: Shape, plan: Plan) -> int:
-    if plan.signature_of == "raw" and shape.kind == "signal":
-        return shape.length * len(shape.channels)
-    if plan.signature_of != "embedder" and shape.kind == "image":
-        return 3 * THUMBNAIL**2 if plan.signature_of == "raw" else 512
-    return shape.size

@@ -1,11 +1,10 @@
-"""The frame: the scales and the space in which every site works, so that their sums can be added.
+"""The frame's scales, in which every site works so that their sums can be added.
 
-No one site can bend it. Each channel's mean and variance are pooled over the sites near the median
-site. A site that lies far off is taken to use other units, and scales that channel by itself.
+No one site can bend them. Each channel's mean and variance are pooled over the sites near the
+median site. A site that lies far off is taken to use other units, and scales that channel itself.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import lru_cache
 
 import numpy as np
 
@@ -19,20 +18,33 @@ ODD = 6.0
 SHIFTED = 20.0
 """Or if its mean lies this many deviations from the usual one, as kelvins do from Celsius."""
 LENIENT = 16.0
-"""On both, where sites may differ that much because they hold different classes."""
+"""A factor on both, where sites may differ that much because they hold different classes."""
+FEWEST_VALUES = 10
+"""Fewer values than this may all be small by chance."""
+
 TABLE_WIDTH = 256
 WIDEST = 512
 
 
-# ---- Scales ----
+def width(shape: Shape) -> int:
+    """The number of dimensions that a modality has in the frame's space."""
+    if shape.probed:
+        widths = {"signal": 32, "table": min(2 * len(shape.channels) + 4, 64)}
+        return widths.get(shape.kind, min(shape.width, 128))
+    return TABLE_WIDTH if shape.kind == "table" else min(shape.width, WIDEST)
+
+
+def framed(shape: Shape) -> Shape:
+    """The shape of a modality that is mapped into the frame's space."""
+    return shape.but(frame_width=width(shape))
 
 
 def moments(values: Array) -> Moments:
-    """Of (n, channels), over the values that are not NaN."""
+    """The moments of (n, channels), over the values that are not NaN."""
     counts = (~np.isnan(values)).sum(axis=0)
-    known = np.maximum(counts, 1)
-    mean = np.nansum(values, axis=0, dtype="f8") / known
-    variance = np.nansum((values - mean.astype("f4")) ** 2, axis=0, dtype="f8") / known
+    divisor = np.maximum(counts, 1)
+    mean = np.nansum(values, axis=0, dtype="f8") / divisor
+    variance = np.nansum((values - mean.astype("f4")) ** 2, axis=0, dtype="f8") / divisor
     return Moments(
         count=len(values),
         mean=mean.astype("f4"),
@@ -41,127 +53,144 @@ def moments(values: Array) -> Moments:
     )
 
 
-def pool(moments: Sequence[Moments]) -> Moments:
+def pool(parts: Sequence[Moments]) -> Moments:
     """The moments of the union of disjoint sets of samples. For each channel, with n values:
 
-    mean = sum(n mean) / sum(n),  variance = sum(n (variance + (own mean - mean)^2)) / sum(n)
+    mean = sum(n mean) / sum(n),  variance = sum(n (variance + (part's mean - mean)^2)) / sum(n)
     """
-    means = np.array([each.mean for each in moments], "f8")
-    counts = np.ones_like(means) * [
-        np.broadcast_to(each.count if each.counts is None else each.counts, each.mean.shape)
-        for each in moments
-    ]
-    known = counts.sum(axis=0)
-    mean = (counts * means).sum(axis=0) / np.maximum(known, 1)
-    about = [each.variance + (each.mean - mean) ** 2 for each in moments]
-    variance = ((counts * about).sum(axis=0) / np.maximum(known, 1)).clip(max=1e29)
-    count = min(sum(each.count for each in moments), 2**48)
+    means = np.array([part.mean for part in parts], "f8")
+    counts = np.array([part.channel_counts for part in parts], "f8")
+    total_counts = counts.sum(axis=0)
+    divisor = np.maximum(total_counts, 1)
+    mean = (counts * means).sum(axis=0) / divisor
+    spreads = [part.variance + (part.mean - mean) ** 2 for part in parts]
+    variance = ((counts * spreads).sum(axis=0) / divisor).clip(max=1e29)
+    count = min(sum(part.count for part in parts), 2**48)
     return Moments(
         count=count,
         mean=mean.astype("f4"),
         variance=variance.astype("f4"),
-        counts=None if (known >= count).all() else known.clip(max=count).astype("i8"),
+        counts=None if (total_counts >= count).all() else total_counts.clip(max=count).astype("i8"),
     )
 
 
-def standardise(values: Array, moments: Moments | None) -> Array:
-    """Zero mean and unit variance along the last axis.
+def standardise(values: Array, scale: Moments | None) -> Array:
+    """Bring the last axis to zero mean and unit variance.
 
-    A missing value becomes zero. So does one beyond the moments' limit, and a channel of which
-    they know no value.
+    A missing value becomes zero. So does one beyond the scale's limit, and a channel of which it
+    knows no value.
     """
-    if moments is not None:
-        values = (values - moments.mean) / deviation(moments)
-        if moments.counts is not None:
-            values = np.where(moments.counts > 0, values, 0)
-        if moments.limit:
-            values = np.where(np.abs(values) > moments.limit, 0, values)
+    if scale is not None:
+        values = (values - scale.mean) / deviation(scale)
+        if scale.counts is not None:
+            values = np.where(scale.counts > 0, values, 0)
+        if scale.limit:
+            values = np.where(np.abs(values) > scale.limit, 0, values)
     return np.nan_to_num(values.astype("f4"), copy=False)
 
 
-def deviation(moments: Moments) -> Array:
-    """To divide by: one for a channel that is constant."""
-    found = np.sqrt(moments.variance)
-    return np.where(found <= 1e-6 * np.abs(moments.mean) + 1e-15, 1, found)
+def deviation(scale: Moments) -> Array:
+    """Each channel's standard deviation, to divide by: one for a channel that is constant."""
+    deviations = np.sqrt(scale.variance)
+    return np.where(deviations <= 1e-6 * np.abs(scale.mean) + 1e-15, 1, deviations)
 
 
 def floored(variances: Array) -> Array:
-    """Variances to divide by, even where a dimension is constant."""
+    """Variances that can be divided by, even where a dimension is constant."""
     return variances + 0.01 * variances.mean() + 1e-9
 
 
 def build(sites: Sequence[Moments]) -> Moments:
     """The frame's scales for one modality. Sites with every class are the ones to compare with."""
-    whole = [site for site in sites if not site.partial]
-    comparable = len(whole) >= 3 or 2 * len(whole) > len(sites)
-    usual = _median(whole if len(whole) >= 3 else sites).but(partial=not comparable)
-    sound = [site.but(counts=_counts(site) * ~odd(site, usual)) for site in sites]
+    complete = [site for site in sites if not site.partial]
+    usual = _median(complete if len(complete) >= 3 else sites)
+    usual = usual.but(partial=not are_comparable(len(complete), len(sites)))
+    sound = [site.but(counts=site.channel_counts * ~odd(site, usual)) for site in sites]
     return pool(sound).but(limit=LIMIT, partial=usual.partial)
 
 
-def odd(own: Moments, usual: Moments) -> Array:
-    """The channels in which a site seems to use other units.
+def are_comparable(complete: float, sites: float) -> bool:
+    """Whether enough of the sites have every class for their median to be a yardstick."""
+    return complete >= 3 or 2 * complete > sites
+
+
+def odd(site: Moments, usual: Moments) -> Array:
+    """Which channels a site seems to have in other units.
 
     Sites differ by nature too. One that lacks a class can be far smaller in the channel that marks
     it, and with no sites to compare that have every class, far larger, so then most channels
     must agree. A few large values widen the spread, but unlike a change of units they leave a
     clear mean where it was.
     """
-    spread, usual_spread = (np.sqrt(each.variance, dtype="f8") for each in (own, usual))
-    size, usual_size = np.hypot(own.mean, spread), np.hypot(usual.mean, usual_spread)
-    up, down = (
-        LENIENT if partial else 1 for partial in (usual.partial, usual.partial or own.partial)
-    )
-    larger = (spread > up * ODD * usual_spread) & (size > up * ODD * usual_size)
-    larger &= (np.abs(usual.mean) < usual_spread) | (np.abs(own.mean) > 2 * np.abs(usual.mean))
-    smaller = (down * ODD * spread < usual_spread) & (down * ODD * size < usual_size)
-    smaller &= (spread > 0) & (_counts(own) >= 10)
-    shifted = np.abs(own.mean - usual.mean.astype("f8")) > up * SHIFTED * usual_spread
-    known = (_counts(own) > 0) & (_counts(usual) > 0) & (usual_spread > 0)
-    known &= ~(is_share(own) & is_share(usual))  # a category has no units
-    found = (larger | smaller | shifted) & known
-    return found & (not usual.partial or 2 * found.sum() > known.sum())
+    spread = np.sqrt(site.variance, dtype="f8")
+    usual_spread = np.sqrt(usual.variance, dtype="f8")
+    size = np.hypot(site.mean, spread)
+    usual_size = np.hypot(usual.mean, usual_spread)
+    upwards = LENIENT if usual.partial else 1
+    downwards = LENIENT if usual.partial or site.partial else 1
+
+    larger = (spread > upwards * ODD * usual_spread) & (size > upwards * ODD * usual_size)
+    larger &= (np.abs(usual.mean) < usual_spread) | (np.abs(site.mean) > 2 * np.abs(usual.mean))
+    smaller = (downwards * ODD * spread < usual_spread) & (downwards * ODD * size < usual_size)
+    smaller &= (spread > 0) & (site.channel_counts >= FEWEST_VALUES)
+    shifted = np.abs(site.mean - usual.mean.astype("f8")) > upwards * SHIFTED * usual_spread
+
+    compared = (site.channel_counts > 0) & (usual.channel_counts > 0) & (usual_spread > 0)
+    compared &= ~(is_share(site) & is_share(usual))  # a category has no units
+    channels = (larger | smaller | shifted) & compared
+    if usual.partial and 2 * channels.sum() <= compared.sum():
+        return np.zeros_like(channels)
+    return channels
 
 
-def is_share(moments: Moments) -> Array:
-    """Where the values are all 0 or 1. Only then is the variance mean (1 - mean)."""
-    return np.isclose(moments.variance, moments.mean * (1 - moments.mean), rtol=1e-3, atol=0)
+def is_share(scale: Moments) -> Array:
+    """Which channels hold only 0 and 1. Only then is the variance mean (1 - mean)."""
+    return np.isclose(scale.variance, scale.mean * (1 - scale.mean), rtol=1e-3, atol=0)
 
 
 def at_site(
-    common: Mapping[str, Moments], own: Mapping[str, Moments], unscaled: Collection[str]
+    common: Mapping[str, Moments], local: Mapping[str, Moments], unscaled: Collection[str]
 ) -> dict[str, Moments]:
-    """The scales that one site uses: the frame's, but its own where it has other units.
+    """The scales that one site uses: the frame's, but its `local` ones where it has other units.
 
-    It also uses its own for a modality among `unscaled` of which the frame has none.
+    It also uses those for a modality among `unscaled` of which the frame has none.
     """
-    found = {name: own[name].but(limit=LIMIT) for name in own if name in unscaled}
-    return found | {m: _adopted(each, own[m]) if m in own else each for m, each in common.items()}
+    scales = {name: local[name].but(limit=LIMIT) for name in local if name in unscaled}
+    for name, scale in common.items():
+        scales[name] = _adopted(scale, local[name]) if name in local else scale
+    return scales
 
 
-def _adopted(common: Moments, own: Moments) -> Moments:
-    """If most channels are in other units, all are taken to be."""
-    apart = odd(own, common) if common.limit else np.zeros(1, bool)
-    if not apart.any():
+def _adopted(common: Moments, local: Moments) -> Moments:
+    """The common scales, with the site's own for its odd channels; if most are odd, for all."""
+    if not common.limit:
         return common
-    apart |= (apart.mean() > 0.5) & (_counts(own) > 0)
+    channels = odd(local, common)
+    if not channels.any():
+        return common
+    if channels.mean() > 0.5:
+        channels |= local.channel_counts > 0
     return common.but(
-        mean=np.where(apart, own.mean, common.mean),
-        variance=np.where(apart, own.variance, common.variance),
+        mean=np.where(channels, local.mean, common.mean),
+        variance=np.where(channels, local.variance, common.variance),
     )
 
 
-def oddness(own: Moments, common: Moments, modality: str, channels: list[str]) -> str | None:
-    """In words, what `odd` finds."""
-    found = np.flatnonzero(odd(own, common) & bool(common.limit))
-    if not len(found):
+def oddness(local: Moments, common: Moments, modality: str, channels: list[str]) -> str | None:
+    """What `odd` finds, in words."""
+    positions = np.flatnonzero(odd(local, common))
+    if not common.limit or not len(positions):
         return None
-    first, more = found[0], f" and {len(found) - 5} more" * (len(found) > 5)
-    names = ", ".join(f"'{channels[channel]}'" for channel in found[:5]) + more
-    here, usual = (f"{m.mean[first]:.3g} ± {m.variance[first] ** 0.5:.3g}" for m in (own, common))
+    names = ", ".join(f"'{channels[position]}'" for position in positions[:5])
+    if len(positions) > 5:
+        names += f" and {len(positions) - 5} more"
+
+    def first_of(scale: Moments) -> str:
+        return f"{scale.mean[positions[0]]:.3g} ± {scale.variance[positions[0]] ** 0.5:.3g}"
+
     return (
-        f"'{modality}' seems to be in other units in {names}: {here} where other sites have"
-        f" {usual}. The site scales that by its own mean and spread"
+        f"'{modality}' seems to be in other units in {names}: {first_of(local)} where other sites"
+        f" have {first_of(common)}. The site scales that by its own mean and spread"
     )
 
 
@@ -170,71 +199,17 @@ def _median(sites: Sequence[Moments]) -> Moments:
 
     Of two in the middle, it is the one with more values, and of equals the smaller.
     """
-    means, variances = np.array([s.mean for s in sites]), np.array([s.variance for s in sites])
-    counts = np.array([_counts(site) for site in sites])
+    means = np.array([site.mean for site in sites])
+    variances = np.array([site.variance for site in sites])
+    counts = np.array([site.channel_counts for site in sites])
     usable = (counts > 0) & ((variances > 0) | ~(variances > 0).any(axis=0))
     order = np.where(usable, np.hypot(means, np.sqrt(variances)), np.inf).argsort(0, "stable")
-    channels, number = np.arange(len(sites[0].mean)), np.maximum(usable.sum(axis=0), 1)
-    low, high = order[(number - 1) // 2, channels], order[number // 2, channels]
+
+    channels = np.arange(means.shape[1])
+    candidates = np.maximum(usable.sum(axis=0), 1)
+    low = order[(candidates - 1) // 2, channels]
+    high = order[candidates // 2, channels]
     middle = np.where(counts[high, channels] > counts[low, channels], high, low), channels
     return Moments(
         count=2**48, mean=means[middle], variance=variances[middle], counts=counts[middle]
     )
-
-
-def _counts(moments: Moments) -> Array:
-    return np.full(len(moments.mean), moments.count) if moments.counts is None else moments.counts
-
-
-# ---- The space ----
-
-
-def width(shape: Shape) -> int:
-    if shape.probed:
-        widths = {"signal": 32, "table": min(2 * len(shape.channels) + 4, 64)}
-        return widths.get(shape.kind, min(shape.width, 128))
-    return TABLE_WIDTH if shape.kind == "table" else min(shape.width, WIDEST)
-
-
-def coordinates(embeddings: Array, shape: Shape) -> Array:
-    """(n, shape.size) from (n, shape.width). A table's embeddings are its standardised columns."""
-    if not shape.frame_width:
-        return embeddings
-    if shape.kind == "table":
-        return curved(embeddings, shape.frame_width)
-    return _narrowed(embeddings, shape.frame_width)
-
-
-def curved(columns: Array, width: int) -> Array:
-    """The columns with their tails drawn in, and soft steps along one to three of them at a time.
-
-    A linear model of these can bend. A category is one more column, of zeros and ones.
-    """
-    columns = np.arcsinh(columns)
-    straight = _narrowed(columns, width // 2)
-    weights, biases = steps(columns.shape[1], width - straight.shape[1])
-    return np.c_[straight, np.tanh(columns @ weights + biases)].astype("f4")
-
-
-def _narrowed(embeddings: Array, width: int) -> Array:
-    given = embeddings.shape[1]
-    return embeddings if given <= width else embeddings @ projection(given, width)
-
-
-# Saved models depend on these two. RandomState is the only stream that is frozen across versions.
-
-
-@lru_cache(maxsize=16)
-def steps(columns: int, count: int) -> tuple[Array, Array]:
-    random = np.random.RandomState(0)
-    reads = random.rand(count, columns).argsort() < random.randint(1, 4, (count, 1))
-    weights = random.randn(count, columns) * reads
-    weights /= np.linalg.norm(weights, axis=1, keepdims=True)
-    return weights.T.astype("f4"), (0.8 * random.randn(count)).astype("f4")
-
-
-@lru_cache(maxsize=4)
-def projection(given: int, width: int) -> Array:
-    """Random orthonormal directions. Their signs are fixed, since QR leaves them to the library."""
-    directions, triangle = np.linalg.qr(np.random.RandomState(0).randn(given, width))
-    return (directions * np.sign(triangle.diagonal())).astype("f4")

@@ -47,24 +47,23 @@ def by_column(channels: Iterable[str]) -> dict[str, list[int]]:
     return dict(positions)
 
 
-def aligned(values: Array, own: Sequence[str], wanted: Sequence[str]) -> Array:
-    """Rearrange (samples, own) into (samples, wanted). Absent columns are NaN, categories 0."""
-    if list(own) == list(wanted):
+def aligned(values: Array, channels: Sequence[str], wanted: Sequence[str]) -> Array:
+    """Rearrange the values of `channels` into `wanted`. Absent columns are NaN, categories 0."""
+    if list(channels) == list(wanted):
         return values
-    sources, present = _match_channels(own, wanted)
+    sources, present = _match_channels(channels, wanted)
     padded = np.pad(values, ((0, 0), (0, 1)), constant_values=np.nan)  # source -1 is all NaN
     table = padded[:, sources]
     table[:, ~present] = np.where(np.isnan(table[:, ~present]), np.nan, 0)
     return table
 
 
-def aligned_moments(moments: Moments, own: Sequence[str], wanted: Sequence[str]) -> Moments:
+def aligned_moments(moments: Moments, channels: Sequence[str], wanted: Sequence[str]) -> Moments:
     """The moments that `aligned` values would have."""
-    if list(own) == list(wanted):
+    if list(channels) == list(wanted):
         return moments
-    sources, present = _match_channels(own, wanted)
-    counts = np.full(len(own), moments.count) if moments.counts is None else moments.counts
-    counts = np.append(counts, 0)[sources]  # source -1 has no samples
+    sources, present = _match_channels(channels, wanted)
+    counts = np.append(moments.channel_counts, 0)[sources]  # source -1 has no samples
     return moments.but(
         mean=np.where(present, moments.mean[sources], 0),
         variance=np.where(present, moments.variance[sources], 0),

@@ -9,11 +9,11 @@ import numpy as np
 from fedsift.config import settings
 from fedsift.config.settings import Share, setting
 from strategies.base import Strategy, by_group
-from strategies.loop.hooks import Round, Update
-from strategies.loop.state import Part
+from strategies.hooks import Round, Update
 from strategies.maths.averaging import flatten
 from strategies.maths.distances import cosine
 from strategies.maths.grouping import agglomerate
+from strategies.parts import Part
 
 
 class CFL(Strategy):
@@ -24,14 +24,15 @@ class CFL(Strategy):
     options: Options
 
     def average(self, round: Round, part: Part, updates: list[Update]) -> None:
-        for group, own in by_group(part, updates).items():
-            vectors = np.array([flatten(update.difference()) for update in own])
-            mean = np.average(vectors, axis=0, weights=[update.samples for update in own])
+        for group, members in by_group(part, updates).items():
+            vectors = np.array([flatten(update.difference()) for update in members])
+            mean = np.average(vectors, axis=0, weights=[update.samples for update in members])
             largest = float(np.linalg.norm(vectors, axis=1).max())
-            peak = part.memory[str(group)] = max(largest, part.memory.get(str(group), 0))
+            peak = max(largest, part.memory.get(str(group), 0))
+            part.memory[str(group)] = peak
             stalled = np.linalg.norm(mean) < self.options.small * peak
-            if len(own) > 2 and stalled and largest > self.options.large * peak:
+            if len(members) > 2 and stalled and largest > self.options.large * peak:
                 sides = agglomerate(cosine(vectors), "complete", k=2).labels
-                new = part.split_off([u.site for u, side in zip(own, sides, strict=True) if side])
-                part.memory[str(new)] = peak
+                leaving = [members[index].site for index in np.flatnonzero(sides)]
+                part.memory[str(part.split_off(leaving))] = peak
         super().average(round, part, updates)

@@ -14,10 +14,10 @@ from pydantic import Field
 
 from fedsift.config import settings
 from fedsift.config.settings import Positive, setting
-from strategies.base import Strategy, by_group
-from strategies.loop.hooks import Round, Update
-from strategies.loop.state import Part
-from strategies.maths.averaging import is_learned, weighted_mean
+from strategies.base import Strategy, by_group, mean_difference
+from strategies.hooks import Round, Update
+from strategies.maths.averaging import is_learned
+from strategies.parts import Part
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
@@ -33,12 +33,13 @@ class FedAdam(Strategy):
 
     def average(self, round: Round, part: Part, updates: list[Update]) -> None:
         rate, beta1, beta2, tau = self.options.model_dump().values()
-        for group, own in by_group(part, updates).items():
-            step = weighted_mean((update.difference(), update.samples) for update in own)
+        for group, members in by_group(part, updates).items():
+            step = mean_difference(members)
             moments = part.memory.setdefault(group, {})
             for name in filter(is_learned, step):  # BatchNorm's statistics are only averaged
                 m, v = moments.get(name, (0, tau**2))
                 m = beta1 * m + (1 - beta1) * step[name]
                 v = beta2 * v + (1 - beta2) * step[name] ** 2
-                moments[name], step[name] = (m, v), rate * m / (np.sqrt(v) + tau)
+                moments[name] = m, v
+                step[name] = rate * m / (np.sqrt(v) + tau)
             part.move(group, step)

@@ -6,7 +6,7 @@ Their scales, shifts and running statistics absorb how a site's inputs differ fr
 import logging
 
 from fedsift.common.records import Weights
-from fedsift.values import Plan
+from fedsift.values import Training
 from strategies.base import Strategy
 from strategies.recipe import Recipe as BaseRecipe
 
@@ -20,9 +20,9 @@ class FedBN(Strategy):
             layers = {name.rpartition(".")[0] for name in weights if name.endswith(_MARK)}
             return [name for name in weights if name.rpartition(".")[0] in layers]
 
-    def plan(self) -> Plan:
-        plan = super().plan()
-        return plan.but(encoder="batch-norm") if plan.encoder == "auto" else plan
+    def encoder_training(self) -> Training:
+        training = super().encoder_training()
+        return training.but(encoder="batch-norm") if training.encoder == "auto" else training
 
     def check(self, sites: dict[str, list[str]], complete: bool) -> None:
         if self.settings.encoder in ("head", "mlp", "cnn", "lstm"):

@@ -3,10 +3,10 @@
 A linear layer reads the branches' logits, with zeros for a missing one. There is no attention.
 """
 
-from fedsift.values import Plan
+from fedsift.values import Training
 from strategies.base import Strategy
 
 
 class FedMultimodal(Strategy):
-    def plan(self) -> Plan:
-        return super().plan().but(joint="decisions")
+    def encoder_training(self) -> Training:
+        return super().encoder_training().but(joint="decisions")

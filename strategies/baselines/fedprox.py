@@ -4,10 +4,12 @@ from typing import Annotated
 
 from pydantic import Field
 
+from fedsift.common.records import Weights
 from fedsift.config import settings
 from fedsift.config.settings import setting
-from fedsift.values import Plan
 from strategies.base import Strategy
+from strategies.recipe import Recipe as BaseRecipe
+from strategies.site.task import Task
 
 
 class FedProx(Strategy):
@@ -16,7 +18,6 @@ class FedProx(Strategy):
             0.1, "Adds mu / 2 * |w - shared|^2 to the loss. A head's features count as of length 1."
         )
 
-    options: Options
-
-    def plan(self) -> Plan:
-        return super().plan().but(proximal=self.options.mu)
+    class Recipe(BaseRecipe):
+        def train(self, task: Task) -> Weights:
+            return task.fit(task.weights, pull=self.options.mu)

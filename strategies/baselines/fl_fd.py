@@ -4,12 +4,12 @@ Modalities are stacked as channels, with zeros for a missing one. The original f
 into images; this does not.
 """
 
-from fedsift.values import Plan
+from fedsift.values import Training
 from strategies.base import Strategy
 
 
 class FLFD(Strategy):
     name = "fl-fd"
 
-    def plan(self) -> Plan:
-        return super().plan().but(joint="inputs")
+    def encoder_training(self) -> Training:
+        return super().encoder_training().but(joint="inputs")

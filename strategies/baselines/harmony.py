@@ -9,11 +9,11 @@ import numpy as np
 from scipy.spatial.distance import pdist, squareform
 
 from fedsift.config.settings import Share, setting
-from fedsift.values import JOINT, Plan
-from strategies.base import Strategy, by_site
+from fedsift.values import JOINT, Training
+from strategies.base import Strategy
 from strategies.fmcl import Clustering
-from strategies.loop.hooks import Bid, Round, Update
-from strategies.loop.state import Part
+from strategies.hooks import Bid, Round, Update
+from strategies.parts import Part
 
 
 class Harmony(Strategy):
@@ -22,9 +22,13 @@ class Harmony(Strategy):
 
     options: Options
 
-    def plan(self) -> Plan:
+    def encoder_training(self) -> Training:
         second_stage = int(self.options.first_stage * self.settings.most_rounds) + 1
-        return super().plan().but(joint="features", joint_from=second_stage, keep_trained=True)
+        return (
+            super()
+            .encoder_training()
+            .but(joint="features", joint_from=second_stage, keep_trained=True)
+        )
 
     def select(self, round: Round) -> list[Bid]:
         return [bid for bid in round.bids if bid.modality == JOINT] or round.bids
@@ -32,14 +36,18 @@ class Harmony(Strategy):
     def average(self, round: Round, part: Part, updates: list[Update]) -> None:
         if part.name == JOINT and not part.memory:
             part.memory["grouped in round"] = round.number
-            branches = [bid for bid in round.bids if bid.modality != JOINT]
-            names, sites = sorted({bid.modality for bid in branches}), by_site(branches)
-            drift = np.zeros((len(sites), len(names)))
-            for row, bids in enumerate(sites.values()):
-                drift[row, [names.index(bid.modality) for bid in bids]] = [b.drift for b in bids]
-            if len(sites) > 1:
-                relative = drift / np.maximum(drift.max(axis=0), 1e-12)
-                labels = self.options.cut(squareform(pdist(relative))).labels
-                for group in range(1, labels.max() + 1):
-                    part.split_off([s for s, g in zip(sites, labels, strict=True) if g == group])
+            self._group_by_drift(part, [bid for bid in round.bids if bid.modality != JOINT])
         super().average(round, part, updates)
+
+    def _group_by_drift(self, part: Part, bids: list[Bid]) -> None:
+        sites = sorted({bid.site for bid in bids})
+        modalities = sorted({bid.modality for bid in bids})
+        if len(sites) < 2:
+            return
+        drift = np.zeros((len(sites), len(modalities)))
+        for bid in bids:
+            drift[sites.index(bid.site), modalities.index(bid.modality)] = bid.drift
+        relative = drift / np.maximum(drift.max(axis=0), 1e-12)
+        labels = self.options.cut(squareform(pdist(relative))).labels
+        for group in range(1, labels.max() + 1):
+            part.split_off([sites[index] for index in np.flatnonzero(labels == group)])

@@ -2,7 +2,7 @@
 
 from fedsift.config import settings
 from fedsift.config.settings import Count, setting
-from fedsift.values import Plan
+from fedsift.values import Training
 from strategies.base import Strategy
 
 
@@ -12,5 +12,5 @@ class IFCA(Strategy):
 
     options: Options
 
-    def plan(self) -> Plan:
-        return super().plan().but(candidates=self.options.k)
+    def encoder_training(self) -> Training:
+        return super().encoder_training().but(candidates=self.options.k)

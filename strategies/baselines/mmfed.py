@@ -3,10 +3,10 @@
 The branches' features are concatenated, with zeros for a missing one. There is no co-attention.
 """
 
-from fedsift.values import Plan
+from fedsift.values import Training
 from strategies.base import Strategy
 
 
 class MMFed(Strategy):
-    def plan(self) -> Plan:
-        return super().plan().but(joint="features")
+    def encoder_training(self) -> Training:
+        return super().encoder_training().but(joint="features")

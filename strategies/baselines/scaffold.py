@@ -10,9 +10,9 @@ import numpy as np
 
 from fedsift.common.records import Weights
 from strategies.base import Strategy, by_group
-from strategies.loop.hooks import Round, Update
-from strategies.loop.state import Part
+from strategies.hooks import Round, Update
 from strategies.maths.averaging import weighted_mean
+from strategies.parts import Part
 from strategies.recipe import Recipe as BaseRecipe
 from strategies.site.task import Task
 
@@ -21,27 +21,31 @@ class Scaffold(Strategy):
     class Recipe(BaseRecipe):
         def train(self, task: Task) -> Weights:
             shared = task.received
-            own = task.memory.get("variate", {}) if shared else {}
+            local = task.memory.get("variate", {}) if shared else {}
             total: Weights = {}
             steps = 0
 
             def corrected(_: Weights, gradient: Weights) -> Weights:
                 nonlocal steps
                 steps += 1
-                total.update({name: total.get(name, 0) + g for name, g in gradient.items()})
-                return {n: g - own.get(n, 0) + shared.get(n, 0) for n, g in gradient.items()}
+                result = {}
+                for name, array in gradient.items():
+                    total[name] = total.get(name, 0) + array
+                    result[name] = array - local.get(name, 0) + shared.get(name, 0)
+                return result
 
             trained = task.fit(task.weights, gradient=corrected)
-            task.memory["variate"] = {name: each / steps for name, each in total.items()}
+            task.memory["variate"] = {name: array / steps for name, array in total.items()}
             task.send(task.memory["variate"])
             return trained
 
     def average(self, round: Round, part: Part, updates: list[Update]) -> None:
         super().average(round, part, updates)
-        for group, own in by_group(part, updates).items():
-            like, old = part.weights(group), part.memory.get(group, {})
-            mean = weighted_mean((_fitting(update.arrays, like), update.samples) for update in own)
-            share = len(own) / sum(each == group for each in part.members.values())
+        for group, senders in by_group(part, updates).items():
+            like = part.weights(group)
+            mean = weighted_mean((_fitting(sent.arrays, like), sent.samples) for sent in senders)
+            share = len(senders) / list(part.members.values()).count(group)
+            old = part.memory.get(group, {})
             part.memory[group] = {
                 name: np.asarray(share * new + (1 - share) * old.get(name, new), "f4")
                 for name, new in mean.items()
@@ -50,5 +54,6 @@ class Scaffold(Strategy):
 
 
 def _fitting(variate: Weights, weights: Weights) -> Weights:
-    """A site's arrays are not checked by the loop. A misshapen one counts as zero."""
-    return {n: a for n, a in variate.items() if n in weights and a.shape == weights[n].shape}
+    """The arrays that have the weights' shapes. Nothing else checks that; others count as zero."""
+    shapes = {name: array.shape for name, array in weights.items()}
+    return {name: array for name, array in variate.items() if array.shape == shapes.get(name)}

@@ -7,8 +7,7 @@ import numpy as np
 from scipy.spatial.distance import squareform
 
 from fedsift.common.records import Array
-from fedsift.protocol import Signature
-from fedsift.values import Moments
+from fedsift.values import Moments, Signature
 
 EPS = 1e-3
 _BLOCK_ROWS = 256

@@ -1,13 +1,12 @@
 """Cutting sites into groups, given the distances between them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
 
 from fedsift.common.records import Array
-from fedsift.values import HeadStart
 
 MOST_GROUPS = 10
 
@@ -20,7 +19,6 @@ class Grouping:
     """Why this many groups, for the report."""
     distances: Array | None = None
     """Between sites. A late joiner goes to the group that is nearest on average."""
-    head_starts: list[HeadStart] = field(default_factory=list)
 
 
 def one_group(count: int, reason: str, distances: Array | None = None) -> Grouping:
@@ -47,52 +45,59 @@ def agglomerate(
 
     variation = float(pairs.std(dtype="f8") / pairs.mean(dtype="f8"))
     tried = range(1, min(MOST_GROUPS + 1, count - 1) + 1)
-    scores = {each: silhouette(distances, cut(tree, each)) for each in tried}
-    k, why = choose_k(variation, scores)
-    return Grouping(cut(tree, k), why, distances)
+    silhouettes = {groups: silhouette(distances, cut(tree, groups)) for groups in tried}
+    k, reason = choose_k(variation, silhouettes)
+    return Grouping(cut(tree, k), reason, distances)
 
 
 def choose_k(variation: float, silhouettes: dict[int, float]) -> tuple[int, str]:
     """The highest local maximum in a window set by the spread; with none, the best K up to 10."""
-    low, high = (1, 3) if variation < 0.35 else (2, 6) if variation < 0.70 else (3, MOST_GROUPS)
+    if variation < 0.35:
+        low, high = 1, 3
+    elif variation < 0.70:
+        low, high = 2, 6
+    else:
+        low, high = 3, MOST_GROUPS
     peaks = [
         k
         for k, score in silhouettes.items()
         if low <= k <= high and all(score > silhouettes.get(n, -np.inf) for n in (k - 1, k + 1))
     ]
     best = max(peaks or [k for k in silhouettes if k <= MOST_GROUPS], key=silhouettes.__getitem__)
-    found = "the highest local maximum there is" if peaks else "with no local maximum, the best is"
+    verdict = (
+        "the highest local maximum there is" if peaks else "with no local maximum, the best is"
+    )
     return best, (
         f"The distances vary by {variation:.2f} of their mean, so K = {low} to {high} was searched."
-        f" Of the silhouettes, {found} {silhouettes[best]:.2f}, at K = {best}."
+        f" Of the silhouettes, {verdict} {silhouettes[best]:.2f}, at K = {best}."
     )
 
 
 def cut(tree: Array, k: int) -> Array:
     """Exactly `k` groups, even where merges tie."""
+    if k > len(tree):
+        return np.arange(k)
     ordered = tree.copy()
     ordered[:, 2] = np.arange(len(tree))
-    return renumber(
-        hierarchy.fcluster(ordered, len(tree) - k + 0.5, "distance")
-        if k <= len(tree)
-        else np.arange(k)
-    )
+    return renumber(hierarchy.fcluster(ordered, len(tree) - k + 0.5, "distance"))
 
 
 def renumber(labels: Array) -> Array:
+    """Number the groups from 0, in order of first appearance."""
     _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
     return first.argsort().argsort()[inverse]
 
 
 def silhouette(distances: Array, labels: Array) -> float:
+    """The mean silhouette. scikit-learn's would copy the matrix, and refuses one group."""
     sizes = np.bincount(labels)
     if len(sizes) < 2:
         return 0.0
     sums = distances @ np.eye(len(sizes), dtype=distances.dtype)[labels]
-    own = (np.arange(len(labels)), labels)
-    inside = sums[own] / np.maximum(sizes[labels] - 1, 1)
+    home = (np.arange(len(labels)), labels)
+    inside = sums[home] / np.maximum(sizes[labels] - 1, 1)
     means = sums / sizes
-    means[own] = np.inf
+    means[home] = np.inf
     outside = means.min(axis=1)
     scores = (outside - inside) / np.maximum(np.maximum(inside, outside), 1e-12)
     return float(np.where(sizes[labels] > 1, scores, 0).mean())

@@ -1,1 +1,1 @@
-"""What recipes are made of. All of it sees training samples only."""
+"""What methods and recipes are made of at a site. All of it sees training samples only."""

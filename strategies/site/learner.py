@@ -1,6 +1,5 @@
-"""A site's learning: lessons for its encoders, and the fusion and model that they add up to."""
+"""A site's learning: what its encoders train on, and the fusion and model that they add up to."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,107 +7,115 @@ import numpy as np
 
 from fedsift.common.records import Array
 from fedsift.common.seeds import generator
-from fedsift.models.encoders import Encoder, Lesson, Parts
-from fedsift.models.familiar import Familiar
-from fedsift.models.fusion import ENCODER, Evidence, Forest, Linear
+from fedsift.models import encoders
+from fedsift.models.designs import encoder_names
+from fedsift.models.experts import Experts, bounded, has_any
+from fedsift.models.fusion import ENCODER, Evidence, Forest, Fusion, Linear
 from fedsift.models.inputs import Inputs
-from fedsift.models.model import Fusion, Model, gather
-from fedsift.values import HeadStart, Plan
+from fedsift.models.model import Model, Origin
+from fedsift.models.training import Encoder, Parts, TrainingJob
+from fedsift.models.unfamiliar import fitting
+from fedsift.models.unfamiliar.detector import Detector
+from fedsift.values import JOINT, Pooled, Terms
 from strategies.maths import shapley
 
 
 class Learner:
+    """Fuses the encoders' outputs, with no expert beside them."""
+
     def __init__(
         self,
         site: str,
         inputs: Inputs,
         unlabelled: Inputs,
-        plan: Plan,
-        head_starts: dict[str, HeadStart],
+        terms: Terms,
+        prior_in_loss: bool = False,
     ) -> None:
-        self.unlabelled = unlabelled
-        self.site, self.inputs, self.plan, self.head_starts = site, inputs, plan, head_starts
+        self.site, self.inputs, self.unlabelled, self.terms = site, inputs, unlabelled, terms
         self.labels = inputs.schema.labelling
-        self.targets = inputs.samples.targets(inputs.schema.classes)
+        self.targets = inputs.targets
         self.judged = np.arange(len(self.targets))
         """The samples that losses, impacts and fusion go by."""
-        self.advice: dict[str, float] = {}
+        self.uniform = terms.training.prior == "uniform"
         self.log_prior = self.labels.log_prior(self.targets)
-        self.prior = self.log_prior * (plan.prior == "local")
-        self._familiar: dict[str, Familiar] = {}
+        zeros = np.zeros_like(self.log_prior)
+        self.prior = zeros if self.uniform else self.log_prior
+        """What the site's model adds to its logits."""
+        self.offset = self.log_prior if prior_in_loss else zeros
+        """What is added to an encoder's logits in training."""
+        self.class_means: dict[str, Array] = {}
+        """For a modality's head to replay; NaN for a class that nobody signed."""
+        self.hyperparameters: dict[str, float] = {}
+        self._detectors: dict[str, Detector] = {}
 
-    def having(self, encoder: Encoder) -> Array:
-        """Which samples have any of the encoder's modalities."""
-        return np.asarray(np.any([self.inputs.present(m) for m in encoder.modalities], axis=0))
+    # ---- Training encoders ----
 
     def rows(self, encoder: Encoder) -> Array:
-        """The samples that the encoder trains on."""
-        return np.flatnonzero(self.having(encoder))
+        """The samples that an encoder trains on."""
+        return np.flatnonzero(has_any(encoder.modalities, self.inputs))
 
-    def lesson(self, encoder: Encoder, round: int) -> Lesson:
-        rows, centres = self.rows(encoder), None
-        if self.plan.replay and (shared := self.head_starts.get(encoder.name)):
-            centres = np.where(shared.support[:, None] > 0, shared.means, np.nan)
-        offset = self.log_prior * self.plan.prior_in_loss
-        return Lesson(rows, self.targets[rows], offset, self.rng(round, encoder.name), centres)
-
-    def evidence(self, used: Sequence[Encoder], weights: Parts) -> Evidence:
-        return gather(used, weights, self.inputs, self.judged, None)
-
-    def loss(self, evidence: Evidence, encoder: int) -> float:
-        """One encoder's mean loss. No other modality has a part in it."""
-        present = evidence.present[:, encoder]
-        logits = evidence.logits[present, encoder, ENCODER]
-        logits = logits + self.log_prior * self.plan.prior_in_loss
-        return max(self.labels.loss(logits, self.targets[self.judged[present]]), 0) / max(
-            int(present.sum()), 1
+    def job(self, encoder: Encoder, round: int) -> TrainingJob:
+        rows = self.rows(encoder)
+        return TrainingJob(
+            training=self.terms.training,
+            rows=rows,
+            targets=self.targets[rows],
+            offset=self.offset,
+            rng=self.rng(round, encoder.name),
+            class_means=self.class_means.get(encoder.name),
         )
 
-    def fuse(self, evidence: Evidence, round: int) -> Fusion:
-        uniform = self.plan.prior == "uniform"
-        if self.plan.fusion == "forest" and len(self.targets):
-            seed = int(self.rng(round, "forest").integers(2**32))
-            return Forest.fit(evidence, self.targets, self.labels, seed, uniform)
-        plain = Linear.plain(evidence.present.shape[1], self.targets.shape[1], self.labels)
-        if not len(self.targets) or (self.plan.fusion == "sum" and uniform):
-            return plain
-        if self.plan.fusion == "sum":
-            return plain.fit_bias(evidence, self.targets)
-        return plain.fit(evidence, self.targets, self.log_prior, self.prior)
-
-    def model(self, weights: Parts, fusion: Fusion, round: int) -> Model:
-        return Model(
-            schema_=self.inputs.schema,
-            plan=self.plan,
-            reading=self.inputs.reading,
-            round=round,
-            modalities=sorted(self.inputs.samples.columns),
-            scales=self.inputs.scales,
-            weights=weights,
-            experts={},
-            fusion=fusion,
-        )
-
-    def familiar(self, modality: str) -> Familiar:
-        """No encoder has a part in it, so it is fitted once."""
-        if modality not in self._familiar:
-            inputs, sides = self.inputs, self.labels.sides(self.targets)
-            if not len(sides):
-                inputs, sides = self.unlabelled, np.ones((len(self.unlabelled.samples), 1), bool)
-            uniform = self.plan.prior == "uniform"
-            self._familiar[modality] = Familiar.without_sums(inputs, modality, sides, uniform)
-        return self._familiar[modality]
-
-    def rehearse(self) -> Array | None:
-        """Numbers for the strategy to review at enrolment: at most 96, about training samples."""
-        return None
-
-    def validate(self, fit: "Fit") -> Array | None:
-        """The same in each round: at most 16."""
-        return None
+    def loss(self, logits: Array, present: Array) -> float:
+        """An encoder's mean loss, from its logits for the judged samples."""
+        targets = self.targets[self.judged[present]]
+        total = self.labels.loss(logits[present] + self.offset, targets)
+        return max(total, 0) / max(int(present.sum()), 1)
 
     def rng(self, round: int, purpose: str) -> np.random.Generator:
         return generator(self.inputs.reading.seed, self.site, round, purpose)
+
+    # ---- The model ----
+
+    def experts(self) -> dict[str, Experts]:
+        """For each modality, the experts beside its encoder."""
+        return {}
+
+    def held_out_logits(self) -> Array | None:
+        """(judged, modalities, experts, classes), from experts fitted without the sample."""
+        return None
+
+    def fuse(self, fit: "Fit") -> Fusion:
+        kind, targets = self.terms.plan.fusion, self.targets
+        if kind == "forest" and len(targets):
+            seed = int(self.rng(fit.round, "forest").integers(2**32))
+            return Forest.fit(fit.evidence, targets, self.labels, seed, self.uniform)
+        plain = Linear.plain(len(fit.branches), targets.shape[1], self.inputs.schema.multi_label)
+        if not len(targets) or (kind == "sum" and self.uniform):
+            return plain
+        if kind == "sum":
+            return plain.fit_bias(fit.evidence, targets)
+        return plain.fit(fit.evidence, targets, self.log_prior, self.prior)
+
+    def detector(self, modality: str) -> Detector:
+        """A modality's detector of unfamiliar samples. No encoder has a part in it."""
+        if modality not in self._detectors:
+            inputs, sides = self.inputs, self.labels.sides(self.targets)
+            if not len(sides):
+                inputs, sides = self.unlabelled, np.ones((len(self.unlabelled.samples), 1), bool)
+            self._detectors[modality] = fitting.from_samples(inputs, modality, sides, self.uniform)
+        return self._detectors[modality]
+
+    def pooled(self) -> dict[str, list[Pooled]]:
+        """The sums that a later `fedsift adapt` starts from."""
+        return {}
+
+    # ---- Trials: sums over training samples, from which the method tunes its hyperparameters ----
+
+    def enrolment_trials(self) -> Array | None:
+        return None
+
+    def round_trials(self, fit: "Fit") -> Array | None:
+        return None
 
 
 @dataclass
@@ -116,37 +123,72 @@ class Fit:
     """What follows from one set of weights. Each piece is worked out when first asked for."""
 
     learner: Learner
-    used: Sequence[Encoder]
     weights: Parts
-    round: int
+    """An encoder that has none here says nothing."""
+    round: int = 0
+
+    @cached_property
+    def branches(self) -> list[str]:
+        """The names of the encoders."""
+        modalities = self.learner.inputs.samples.columns
+        return encoder_names(self.learner.terms.training, modalities, self.round)
 
     @cached_property
     def evidence(self) -> Evidence:
-        return self.learner.evidence(self.used, self.weights)
+        """What every encoder and expert says of the judged samples."""
+        learner = self.learner
+        inputs, rows = learner.inputs, learner.judged
+        logits = np.zeros((len(rows), len(self.branches), 1, len(inputs.schema.classes)), "f4")
+        present = np.zeros(logits.shape[:2], bool)
+        for index, name in enumerate(self.branches):
+            modalities = list(inputs.schema.modalities) if name == JOINT else [name]
+            present[:, index] = has_any(modalities, inputs)[rows]
+            if name in self.weights and len(rows):
+                encoder = encoders.build(learner.terms.training, inputs.schema, name)
+                logits[:, index, ENCODER] = encoder.logits(self.weights, inputs, rows)
+        logits = bounded(logits)
+        experts = learner.held_out_logits()
+        if experts is not None:
+            logits = np.concatenate([logits, experts], axis=2)
+        return Evidence(logits, present)
 
     @cached_property
     def fusion(self) -> Fusion:
-        return self.learner.fuse(self.evidence, self.round)
+        return self.learner.fuse(self)
 
     def model(self) -> Model:
-        return self.learner.model(self.weights, self.fusion, self.round)
+        """The model as far as it is needed to predict."""
+        learner = self.learner
+        origin = Origin(
+            terms=learner.terms,
+            round=self.round,
+            weights=self.weights,
+            hyperparameters=learner.hyperparameters,
+        )
+        return Model.of(learner.inputs, origin, learner.experts(), self.fusion)
 
     def finished(self) -> Model:
-        """With what only its users need, which is not worth fitting in every round."""
+        """The model with what only its users need, which is not worth fitting in every round."""
         learner, model = self.learner, self.model()
-        counts = [*learner.targets.sum(axis=0).tolist(), len(learner.targets)]
-        return model.but(familiar={m: learner.familiar(m) for m in model.modalities}, counts=counts)
+        return model.but(
+            detectors={name: learner.detector(name) for name in model.modalities},
+            counts=[*learner.targets.sum(axis=0).tolist(), len(learner.targets)],
+            origin=model.origin.but(pooled=learner.pooled()),
+        )
 
     def losses(self) -> list[float]:
-        return [self.learner.loss(self.evidence, index) for index in range(len(self.used))]
+        """Each encoder's mean loss. No other modality has a part in it."""
+        logits, present = self.evidence
+        return [
+            self.learner.loss(logits[:, index, ENCODER], present[:, index])
+            for index in range(len(self.branches))
+        ]
 
     def impacts(self) -> Array:
+        """Each branch's Shapley impact on the fusion."""
         rng = self.learner.rng(self.round, "shapley")
-        evidence = self.evidence.take(
-            rng.permutation(len(self.evidence.present))[: shapley.SAMPLES]
-        )
-        if not len(evidence.present):
-            return np.zeros(len(self.used))
-        return shapley.impact(
-            self.fusion.combine, self.fusion.inputs(evidence), rng, self.fusion.additive
-        )
+        rows = rng.permutation(len(self.evidence.present))[: shapley.SAMPLES]
+        if not len(rows):
+            return np.zeros(len(self.branches))
+        blocks = self.fusion.blocks(self.evidence.take(rows))
+        return shapley.impact(self.fusion.combine, blocks, rng, self.fusion.additive)

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedsift.common.records import Array, Weights, misfit, sendable
 from fedsift.errors import UserError
-from fedsift.models.encoders import Encoder, Parts
+from fedsift.models.training import Encoder, Parts
 from strategies.site.learner import Learner
 
 
@@ -36,7 +36,8 @@ class Task:
     ) -> None:
         self._learner, self._encoder, self._start = learner, encoder, weights
         self._rows = learner.rows(encoder)
-        self.name, self.round, self.memory, self.received = encoder.name, round, memory, received
+        self.name, self.round = encoder.name, round
+        self.memory, self.received = memory, received
         self.weights = {name: array.copy() for name, array in self._flat(weights).items()}
         self.targets = learner.targets[self._rows]
         self.outbox: Weights = {}
@@ -61,19 +62,19 @@ class Task:
         if not len(self._rows):
             return self._flat(start)
 
-        def follow(now: Parts, slope: Parts) -> Parts:
+        def follow(current: Parts, of_loss: Parts) -> Parts:
             assert gradient is not None
-            changed = gradient(self._flat(now), self._flat(slope))
-            return self.split(changed, "The gradient hook returned", like=slope)
+            changed = gradient(self._flat(current), self._flat(of_loss))
+            return self.split(changed, "The gradient hook returned", like=of_loss)
 
-        lesson = replace(
-            self._learner.lesson(self._encoder, self.round),
+        job = replace(
+            self._learner.job(self._encoder, self.round),
             pull=pull,
             anchor=self._start if pull else None,
             loss=loss,
             gradient=follow if gradient else None,
         )
-        return self._flat(self._encoder.train(start, self._learner.inputs, lesson))
+        return self._flat(self._encoder.train(start, self._learner.inputs, job))
 
     def logits(self, weights: Weights) -> Array:
         """(samples, classes) under these weights, in the order of `targets`."""
@@ -101,7 +102,11 @@ class Task:
         }
 
     def _flat(self, parts: Parts) -> Weights:
-        return {self._name(p, k): a for p in self._encoder.parts for k, a in parts[p].items()}
+        return {
+            self._name(part, key): array
+            for part in self._encoder.parts
+            for key, array in parts[part].items()
+        }
 
     def _name(self, part: str, key: str) -> str:
         return key if part == self.name else f"{part}/{key}"

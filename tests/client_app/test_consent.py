@@ -28,11 +28,14 @@ def test_a_held_study_gets_nothing_until_it_is_approved(signals, capsys):
 
     assert cli(capsys, *shown.split("To agree: fedsift ")[1].split())[0] == 0
     member = run(signals, **settings).state.members["s0"]
-    assert f"mean {member.description.moments['acc'].mean[0]:.6g}," in shown
+    assert f"mean {member.profile.moments['acc'].mean[0]:.6g}," in shown
     log = next(Path("stores/s0").glob("runs/*/sent.jsonl"))
     entry = json.loads(log.read_text().splitlines()[1])
     kept = json.loads((log.parent / "sent" / f"{entry['sha256']}.json").read_text())["contents"]
-    assert kept["signatures"]["acc"]["vectors"] == member.signatures["acc"].vectors.tolist()
+    assert (
+        kept["contributions"]["acc"]["signature"]["vectors"]
+        == member.contributions["acc"].signature.vectors.tolist()
+    )
     for change in ({"seed": 1}, {"rounds": 2}, {"strategy": "fmcl"}):
         assert "s0" not in run(signals, **settings | change).summary["sites"]
 
@@ -45,8 +48,13 @@ def test_a_coordinator_must_keep_to_the_approved_study(signals, capsys, monkeypa
     cli(capsys, "approve", "stores/s0", shown.split()[-1])
     settings = {"rounds": 0, "owners": owners, "wait": 0.01, "deadline": 0.01}
     assert "s0" in run(signals, **settings).summary["sites"]
-    real = protocol.Sign.pack
-    monkeypatch.setattr(protocol.Sign, "pack", lambda r: real(r.but(plan=r.plan.but(epochs=9))))
+    real = protocol.Describe.pack
+
+    def with_more_epochs(request):
+        terms = request.terms.but(training=request.terms.training.but(epochs=9))
+        return real(request.but(terms=terms))
+
+    monkeypatch.setattr(protocol.Describe, "pack", with_more_epochs)
     assert "s0" not in run(signals, **settings).summary["sites"]
 
 
@@ -65,6 +73,15 @@ def test_a_visit_is_held_too(signals, capsys):
     fleet = Fleet(signals)
     assert "not approved" in fleet.visit("s0", hold=True)[-1].text
     cli(capsys, "approve", fleet.store("s0"), next(fleet.store("s0").glob("held/*")).name)
+    assert fleet.visit("s0", hold=True)[-1].outcome == "served"
+
+
+def test_a_standing_study_can_be_approved_before_the_first_visit(signals, capsys):
+    cli(capsys, "init", "study", "--data", signals)
+    shown = cli(capsys, "preview", "study", "--data", signals / "s0.npz", "--standing")[1]
+    fleet = Fleet(signals)
+    fleet.store("s0").mkdir(parents=True)
+    cli(capsys, "approve", fleet.store("s0"), shown.split()[-1])
     assert fleet.visit("s0", hold=True)[-1].outcome == "served"
 
 

@@ -45,7 +45,7 @@ def test_a_half_finished_run_goes_on_to_the_end(name):
     assert [entry["answered"] for entry in done.history] == [3] * 6
     assert not done.troubles
     assert done.summary["groups"] == whole["groups"]
-    if name in ("sift", "cfl"):  # nothing that these two do has been corrected since
+    if name == "cfl":  # nothing that it does has changed since
         assert done.summary["confusion"] == whole["confusion"]
         assert done.summary["auc"] == pytest.approx(whole["auc"], abs=0.01)
     assert done.summary["accuracy"] > whole["accuracy"] - 0.08
@@ -82,9 +82,8 @@ def test_the_example_server_app_runs(capsys):
 
 class Flags(Strategy):
     def plan(self):
-        flags = {"signature": "classes", "head_start": True, "signal_encoder": "head"}
-        flags |= {"train": "on-collect", "impact": True, "proximal": 0.01, "prior_in_loss": True}
-        return super().plan().but(replay=True, fusion="weighted", bits=8, **flags)
+        flags = {"signature": "classes", "head_start": True, "train": "on-collect", "impact": True}
+        return super().plan().but(fusion="weighted", bits=8, **flags)
 
     def average(self, round, part, updates):
         part.memory["rounds"] = part.memory.get("rounds", 0) + 1
@@ -96,6 +95,11 @@ def test_a_strategy_made_of_the_plans_flags_runs():
     assert done.summary["accuracy"] > 0.85
     assert done.state.parts["acc"].memory == {"rounds": 3}
     assert set(done.history[1]["impact"]) == {"acc", "gyro"}
+
+
+def test_a_field_that_a_plan_no_longer_has_is_named():
+    with pytest.raises(fedsift.UserError, match=r"no field 'proximal'.*CHANGELOG"):
+        Flags({}).plan().but(proximal=0.01)
 
 
 def test_a_roster_and_a_bundle_open_and_the_roster_can_be_changed(capsys):

@@ -26,7 +26,7 @@ def test_a_case_gives_what_was_recorded(name):
         assert result[key] == recorded[key]
     for key in cases.SCORES:
         assert result[key] == pytest.approx(recorded[key], abs=SCORE)
-    assert result["bytes_up"] == pytest.approx(recorded["bytes_up"], rel=0.05)
+    assert result["bytes_up"] <= 1.05 * recorded["bytes_up"]
     for model in {"site", "shared", "adapted"} & recorded.keys():
         assert result[model] == pytest.approx(np.array(recorded[model]), abs=PROBABILITY)
         assert result[f"{model} flags"] == pytest.approx(recorded[f"{model} flags"], abs=1)

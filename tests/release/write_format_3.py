@@ -119,14 +119,24 @@ def write_standing():
     """In each, three sites have visited twice. In the first, a fourth was erased."""
     shutil.copytree("listing", "visitors")
     shutil.copytree("listing/a", "visitors/gone")
+    expected = {}
     for name, settings in STANDING.items():
         fleet = Fleet("visitors", name, **settings)
         if name == "standing":
             fleet.visit("gone")
             fleet.erase("gone")
             shutil.rmtree(fleet.store("gone"))
-        fleet.visit(*"abcabc")
-    return STANDING
+        fleet.visit(*"abcabc", allow_code=True)
+
+        # What one more turn gives, in a copy.
+        for folder in (name, f"{name}-stores"):
+            shutil.copytree(folder, f"scratch/{folder}")
+        copy = Fleet("visitors", f"scratch/{name}", **settings)
+        copy.visit(*"abc", allow_code=True)
+        models = {"shared": copy.out / "model", "site": copy.store("a") / "model"}
+        expected[name] = {"config": settings, "summary": copy.summary}
+        expected[name] |= {kind: answers(folder, "listing/b") for kind, folder in models.items()}
+    return expected
 
 
 def write_held_store():

@@ -1,4 +1,4 @@
-"""A method's half at the site, and the four methods that stand on it."""
+"""A strategy's half at the site, and the four strategies that stand on it."""
 
 import json
 
@@ -8,9 +8,10 @@ import pytest
 from fedsift import protocol
 from fedsift.common.references import reference_to
 from fedsift.errors import UserError
-from fedsift.models.model import Model
-from strategies import BaseRecipe, FedAdam, Round, Strategy, Update
-from strategies.loop.state import GroupWeights, Part
+from fedsift.storage.checkpoint import GroupWeights, PartState
+from fedsift.storage.models import open_model
+from fedsift.values import JOINT
+from strategies import BaseRecipe, FedAdam, Part, Round, Strategy, Update
 from strategies.maths.averaging import norm
 from tests.strategies.rounds.test_budgets import least, sent_log
 from tests.support.data import CLASSES, waves, write_signals, write_site
@@ -22,7 +23,7 @@ def shared(done, part="acc"):
 
 
 def own(done, site, part="acc"):
-    return Model.open(done.out / "sites" / site / "model").weights[part]
+    return open_model(done.out / "sites" / site / "model").origin.weights[part]
 
 
 def distance(first, second):
@@ -31,9 +32,8 @@ def distance(first, second):
 
 def small_part():
     weights = {"w": np.zeros((1, 2), "f4"), "running_mean": np.zeros(1, "f4")}
-    return Part(
-        name="acc", bits=32, members={"a": 0, "b": 0}, encoders=[GroupWeights(weights=weights)]
-    )
+    state = PartState(members={"a": 0, "b": 0}, encoders=[GroupWeights(weights=weights)])
+    return Part("acc", state, bits=32)
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def test_ditto_shares_what_fedavg_does_and_predicts_with_a_personal_model(tmp_pa
     fedavg = run(data, strategy="fedavg", **settings)
     free, tied = (run(data, {"ditto.pull": p}, strategy="ditto", **settings) for p in (0.01, 100))
     np.testing.assert_equal(shared(free), shared(fedavg))
-    assert free.summary["bytes_up"] == fedavg.summary["bytes_up"]
+    assert free.bytes("up", purpose="encoder") == fedavg.bytes("up", purpose="encoder")
     accuracy = [done.summary["sites"]["odd"]["accuracy"] for done in (free, tied, fedavg)]
     assert accuracy[0] > 0.9 and max(accuracy[1:]) < 0.4
 
@@ -98,7 +98,6 @@ def test_fedadam_takes_adams_steps():
     assert part.weights(0)["running_mean"] == 6
 
 
-@pytest.mark.slow(but=["scaffold"])
 @pytest.mark.parametrize("name", ["scaffold", "ditto", "fedbn", "fedadam", "mfedmc"])
 def test_both_halves_go_on_after_a_restart_and_a_repeated_message(signals, name):
     run(signals, strategy=name, out="out", rounds=2)
@@ -162,7 +161,10 @@ def test_a_recipe_runs_under_a_joint_encoder_and_when_only_the_chosen_train(sign
                 return task.fit(task.weights, gradient=lambda _, g: {n: still[n] * g[n] for n in g})
 
         def plan(self):
-            return super().plan().but(joint="features", train="on-collect")
+            return super().plan().but(train="on-collect")
+
+        def encoder_training(self):
+            return super().encoder_training().but(joint="features")
 
         def select(self, round):
             return [bid for bid in round.bids if bid.site == "s0" or round.number == 3]
@@ -173,7 +175,7 @@ def test_a_recipe_runs_under_a_joint_encoder_and_when_only_the_chosen_train(sign
             part.send(0, {"round": round.number})
 
     before, done = (run(signals, strategy=reference_to(Counting), rounds=n) for n in (0, 3))
-    heard = done.state.parts[protocol.JOINT].memory[3]
+    heard = done.state.parts[JOINT].memory[3]
     assert (heard["s0"], heard["s1"]) == ({"times": 3, "heard": 2}, {"times": 1, "heard": 2})
     assert distance(shared(before, "gyro"), shared(done, "gyro")) == 0
     assert distance(shared(before), shared(done)) > 0
@@ -196,7 +198,7 @@ def test_a_wrong_step_is_refused_and_moves_nothing(step, cause):
         part.move(0, step)
     with pytest.raises(UserError, match="has no group -1"):
         part.move(-1, part.weights(0))
-    assert part.pack() == small_part().pack()
+    np.testing.assert_equal(part.weights(0), small_part().weights(0))
 
 
 @pytest.mark.parametrize(

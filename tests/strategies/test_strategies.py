@@ -5,8 +5,8 @@ import pytest
 
 import fedsift
 from fedsift.errors import UserError
-from fedsift.models.model import Model
 from fedsift.protocol import Bids
+from fedsift.storage.models import open_model
 from fedsift.values import JOINT
 from server_app.catalogue import BUILT_IN
 from strategies import Bid, MFedMC, Round
@@ -59,7 +59,6 @@ TEACHING = {
 """Settings under which these take in what other sites know. By default they keep more apart."""
 
 
-@pytest.mark.slow(but=["sift", "fedavg"])
 @pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"local"}))
 def test_every_strategy_learns_from_other_sites_and_not_when_sharing_is_off(name, tmp_path):
     assert never_labelled(tmp_path, name) > 0.8
@@ -73,10 +72,12 @@ def test_a_modality_is_weighed_by_the_samples_that_have_it(signals):
     write_site(signals / "s0.npz", 0, n=400, gyro=gyro, split=["train"] * 400)
     settings = {"encoder": "head", "rounds": 1, "min_class_size": 1}
     local, fedavg = (run(signals, strategy=name, **settings) for name in ("local", "fedavg"))
-    own = [Model.open(local.out / f"sites/s{i}/model").weights for i in range(4)]
+    own = [open_model(local.out / f"sites/s{i}/model").origin.weights for i in range(4)]
     for name, samples in (("acc", 400), ("gyro", 2)):
         mean = np.average([w[name]["weight"] for w in own], 0, [samples, 36, 36, 36])
-        assert fedavg.state.parts[name].weights(0)["weight"] == pytest.approx(mean, abs=1e-6)
+        assert fedavg.state.parts[name].encoders[0].weights["weight"] == pytest.approx(
+            mean, abs=1e-6
+        )
 
 
 def test_a_branch_is_not_averaged_with_sites_that_lack_its_modality(signals):
@@ -205,7 +206,6 @@ def test_the_codec_shrinks_both_directions(signals, name):
     assert small.summary["accuracy"] >= plain.summary["accuracy"] - 0.06
 
 
-@pytest.mark.slow(but=["head"])
 @pytest.mark.parametrize("encoder", ["cnn", "head"])
 def test_fedprox_stays_nearer_the_shared_weights(signals, encoder):
     def weights(rounds, **config):
@@ -242,7 +242,7 @@ def test_label_free_signatures_group_by_what_the_images_show(tmp_path, name, emb
     options = {f"{name}.embedder": embedder, f"{name}.k": 2}
     done = run(data, options, strategy=name, embedder=TINY, rounds=1)
     assert done.summary["groups"]["image"] == [["a", "c"], ["b", "d"]]
-    signature = done.state.members["a"].signatures["image"]
+    signature = done.state.members["a"].contributions["image"].signature
     assert not signature.classes
     assert (signature.vectors.shape[1] == 12) == embedder
 

@@ -11,13 +11,13 @@ import pytest
 from flwr.app import Message
 
 from fedsift.cli import main
-from fedsift.common import files
 from fedsift.data.federation import forget
 from fedsift.deploy.embedded import EmbeddedGrid, run_embedded, simulated_nodes
 from fedsift.errors import UserError
 from fedsift.protocol import REQUESTS
 from fedsift.protocol.transport import unwrap, wrap
-from strategies.loop.state import State
+from fedsift.storage import records
+from fedsift.storage.checkpoint import Checkpoint
 
 ROOT = Path(__file__).parents[2]
 TINY = "tests.support.models:embedder"
@@ -42,7 +42,7 @@ class Outputs:
 
     @property
     def state(self):
-        return files.load(self.out / "checkpoint", State)
+        return records.load(self.out / "checkpoint", Checkpoint)
 
     def ledger(self, **wanted):
         rows = csv.DictReader((self.out / "ledger.csv").read_text().splitlines())

@@ -3,35 +3,35 @@
 from flwr.app import Message
 
 from fedsift import protocol
-from fedsift.config.policy import privacy_of
-from fedsift.config.settings import Settings
-from fedsift.data.federation import reading_of
 from fedsift.deploy.embedded import EmbeddedGrid
 from fedsift.protocol.transport import unwrap
-from strategies.sift.summed.exact import Exact
-from strategies.sift.summed.noisy import Noisy
+from strategies.aggregation import aggregator_for
+from strategies.method import method_of
 from tests.support.runs import request_in
 
 REPLIES = {
     protocol.Describe: protocol.Description,
-    protocol.Advertise: protocol.Advert,
+    protocol.Compute: protocol.Summand,
+    protocol.Draft: protocol.Initial,
+    protocol.Sign: protocol.Signatures,
+    protocol.Enrol: protocol.Scores,
+    protocol.Offer: protocol.Bids,
+    protocol.Collect: protocol.Uploads,
+    protocol.Close: protocol.Closed,
+    protocol.Advertise: protocol.Keys,
     protocol.Share: protocol.Shares,
-    protocol.Add: protocol.Summand,
     protocol.Confirm: protocol.Confirmation,
     protocol.Unmask: protocol.Reveal,
-    protocol.Conclude: protocol.Ready,
 }
 
 
-def course_of(done, stages=None):
+def totals_of(done, stages=None):
     state = done.state
-    settings = Settings.of(state.config)
-    kind = Exact if settings.epsilon == "none" else Noisy
-    course = kind(
-        state.schema_, state.plan, reading_of(settings), privacy_of(settings), state.summing.sites
-    )
-    course.take(state.summing.totals[:stages])
-    return course
+    noise = aggregator_for(state.terms.privacy).noise
+    totals = method_of(state.terms).totals(state.schema_, state.sums.sites, noise)
+    for total in state.sums.totals[:stages]:
+        totals.take(total)
+    return totals
 
 
 def listening(heard, grid=EmbeddedGrid):
@@ -56,7 +56,11 @@ def dying(step, stage, positions):
     def mortal(at, node):
         def handle(message):
             request = request_in(message)
-            if at in positions and type(request) is step and request.stage == stage:
+            if (
+                at in positions
+                and type(request) is step
+                and getattr(request, "stage", stage) == stage
+            ):
                 dead.add(at)
             return None if at in dead else node(message)
 

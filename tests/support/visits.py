@@ -13,8 +13,8 @@ from fedsift.common import files
 from fedsift.deploy.embedded import EmbeddedGrid
 from fedsift.protocol.transport import Roll
 from server_app.catalogue import configure
-from strategies.standing.desk import Desk
-from strategies.standing.federation import Federation
+from strategies.federation.members import StandingFederation
+from strategies.federation.visits import VisitScheduler
 from tests.support.runs import request_in
 
 
@@ -29,8 +29,8 @@ class Fleet(EmbeddedGrid):
     def restart(self):
         self.online.clear()
         self._waiting.clear()
-        self.federation = Federation(configure(self.config), self.out)
-        self.desk = Desk(self.federation, self)
+        self.federation = StandingFederation(configure(self.config), self.out)
+        self.scheduler = VisitScheduler(self.federation, self)
 
     def get_nodes(self):
         return list(self.online.values())
@@ -60,7 +60,7 @@ class Fleet(EmbeddedGrid):
         """One after the other. Returns the last one's requests."""
         for name in names:
             asked = self.connect(name, **options)
-            while self.desk.attend():
+            while self.scheduler.poll():
                 pass
             del self.online[name]
             assert isinstance(asked[-1], protocol.Notice)
@@ -69,7 +69,7 @@ class Fleet(EmbeddedGrid):
     def erase(self, name):
         sites, revoked, erasures, _ = self.roll
         self.roll = Roll(sites - {name}, revoked | {name}, (*erasures, (name, "today")))
-        self.desk.attend()
+        self.scheduler.poll()
 
     def store(self, name):
         return self.out.with_name(f"{self.out.name}-stores") / name

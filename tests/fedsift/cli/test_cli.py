@@ -97,7 +97,7 @@ def test_runs_get_new_folders_and_resume_takes_the_latest(capsys, signals):
     for extra in (["--rounds", 0], ["--rounds", 1], ["--rounds", 2, "--resume"]):
         assert cli(capsys, "run", "--data", signals, *extra)[0] == 0
     assert [Outputs(path).summary["rounds"] for path in sorted(Path("runs").iterdir())] == [0, 2]
-    assert Outputs(Path("runs/run-1")).state.plan.prior == "local"  # not the demo's
+    assert Outputs(Path("runs/run-1")).state.terms.training.prior == "local"  # not the demo's
 
 
 def test_check_lists_every_problem_and_run_refuses_the_same(capsys, signals):
@@ -190,7 +190,7 @@ def test_compare_tabulates_and_keeps_finished_runs(capsys, signals):
         np.mean([r.summary["accuracy"] for r in runs])
     )
     assert rows[0]["alone_accuracy"] == rows[1]["alone_accuracy"]
-    assert runs[0].state.plan.bits == 4
+    assert runs[0].state.terms.plan.bits == 4
 
 
 def test_the_coordinator_never_imports_torch_and_nor_does_a_site_with_signals(signals):

@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedsift
-from fedsift import protocol
 from fedsift.config.policy import Policy
 from fedsift.config.settings import Settings
 from fedsift.data.federation import reading_of
 from fedsift.errors import UserError
 from fedsift.schema import tables
+from fedsift.values import Moments
 from tests.support.runs import cli, meddling, run
 from tests.support.sheets import faults, read, review, save, ward, wards
 
@@ -169,7 +169,7 @@ def test_a_column_of_numbers_at_one_site_and_words_at_another_is_refused():
 def test_a_sites_moments_are_laid_over_the_federations_as_its_values_are(channels):
     wanted = ["c == x", "c == y", "d == z", "n"]
     values = np.random.default_rng(0).integers(0, 2, (9, len(channels))).astype("f4")
-    moments = protocol.Moments(count=9, mean=values.mean(0), variance=values.var(0))
+    moments = Moments(count=9, mean=values.mean(0), variance=values.var(0))
     laid = tables.aligned(values, channels, wanted)
     aligned, known = tables.aligned_moments(moments, channels, wanted), ~np.isnan(laid[0])
     assert aligned.mean[known] == pytest.approx(laid.mean(0)[known])

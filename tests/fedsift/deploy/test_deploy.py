@@ -80,7 +80,7 @@ def test_strangers_are_turned_away_and_a_late_joiner_is_served(federation):
     us.join("s3", "--set", "private=gyro")
     until(lambda: "s3" in us.outputs.state.members)
     assert Path("keys/sites/s3/store/model/model.json").exists()
-    assert list(us.outputs.state.members["s3"].signatures) == ["acc"]
+    assert list(us.outputs.state.members["s3"].contributions) == ["acc"]
     us.provision("--revoke", "s0")
     said(first, "has revoked this site")
     coordinator.terminate()
@@ -128,7 +128,6 @@ def test_sites_that_never_meet_learn_together_through_a_proxy_and_one_is_erased(
     )
 
 
-@pytest.mark.slow
 def test_a_secure_sum_with_noise_survives_the_death_of_a_site(federation, capsys):
     """One site made its own key, and one holds the study until its owner approves it."""
     us = federation("s1", "s2", "s3")
@@ -156,7 +155,6 @@ def test_a_secure_sum_with_noise_survives_the_death_of_a_site(federation, capsys
     assert "under noise and a mask" in sites[0].log.read_text()
 
 
-@pytest.mark.slow
 def test_join_runs_no_code_of_the_coordinators_unless_the_owner_allows_it(federation, capsys):
     us = federation("s0")
     Path("study").mkdir()
@@ -166,14 +164,14 @@ def test_join_runs_no_code_of_the_coordinators_unless_the_owner_allows_it(federa
         "    return nn.Sequential(nn.Flatten(), nn.Linear(shape[0] * shape[1], classes))\n"
     )
     cli(capsys, "init", "study", "--data", "data", "--set", "encoder=net:make", "--set", "rounds=0")
-    site = us.join("s0")
-    assert us.serve("study", "--set", "sites=1").wait(200) == 1
+    coordinator, site = us.serve("study", "--set", "sites=1"), us.join("s0")
+    until(lambda: "The run goes on without this site" in site.log.read_text())
     assert "allow-code=true" in site.log.read_text()
     assert not Path("it-ran").exists()
     site.terminate()
     site.wait()
     us.join("s0", "--set", "allow-code=true")
-    assert us.serve("study", "--set", "sites=1").wait(200) == 0
+    assert coordinator.wait(200) == 0
     assert Path("it-ran").exists()
 
 

@@ -34,7 +34,6 @@ def test_a_wrong_node_count_names_the_flag_to_use(signals):
         run(signals, owners=[{"num-partitions": 10}])
 
 
-@pytest.mark.slow(but=["sift-0"])
 @pytest.mark.parametrize(("strategy", "rounds"), [("sift", 0), ("fmcl", 1), ("mfedmc", 1)])
 def test_stock_supernodes_give_the_result_of_one_process(tmp_path, strategy, rounds):
     data = write_signals(tmp_path / "data", 2)
@@ -59,7 +58,6 @@ def test_stock_supernodes_give_the_result_of_one_process(tmp_path, strategy, rou
     assert (tmp_path / "s1" / "model" / "model.json").exists()
 
 
-@pytest.mark.slow
 def test_ray_runs_a_studys_own_strategy_and_its_own_server_app(capsys, tmp_path, signals):
     shutil.copytree(ROOT / "docs/examples", "study")
     assert cli(capsys, "init", "study", "--data", signals, "--strategy", "needy:Needy")[0] == 0

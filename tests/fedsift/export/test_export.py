@@ -9,7 +9,7 @@ import pytest
 
 import fedsift
 from fedsift.data.reading.forms import read_site
-from fedsift.models.model import Model
+from fedsift.storage.models import open_model
 from tests.support.data import hums, picture, waves, write_images, write_signals, write_site
 from tests.support.runs import ROOT, TINY, cli, run
 from tests.support.sheets import save, ward, wards
@@ -60,7 +60,6 @@ def with_faults():
     return given
 
 
-@pytest.mark.slow(but=["sift*", "forest", "lstm"])
 @pytest.mark.parametrize(("settings", "arrays"), CASES.values(), ids=CASES)
 def test_signals_and_tables_with_faults(capsys, settings, arrays):
     lab = np.random.default_rng(0).normal(np.arange(45)[:, None] % 3, 1, (45, 4))
@@ -87,7 +86,7 @@ def test_categories_missing_codes_and_the_shared_model(capsys):
     jobs = np.resize(["farmer", "driver", "clerk"], 60)
     out = run(wards(a=ward(0, job=jobs), b=ward(1, job=jobs)), rounds=0, missing="-1").out
     for folder in (out / "model", out / "sites/a/model"):
-        session, model = exported(capsys, folder), Model.open(folder)
+        session, model = exported(capsys, folder), open_model(folder)
         table = read_site(Path("wards/b"), model.reading, model.shapes).columns["table"]
         inputs = json.loads(session.get_modelmeta().custom_metadata_map["inputs"])
         assert inputs["table"]["channels"] == table.channels
@@ -109,7 +108,6 @@ def test_signals_of_any_length(capsys, strategy):
         agrees(session, folder, {"ecg": waves(rng, [0, 1], 2, length)})
 
 
-@pytest.mark.slow(but=["{}"])
 @pytest.mark.parametrize(
     "settings", [{}, {"strategy": "fedavg", "encoder": "resnet9", "image_size": 16}], ids=str
 )

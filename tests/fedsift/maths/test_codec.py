@@ -8,7 +8,10 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from fedsift import protocol
 from fedsift.maths import codec
-from strategies.loop.state import GroupWeights
+from fedsift.storage.checkpoint import GroupWeights, PartState
+from fedsift.values import Contribution, Signature
+from strategies.parts import Part
+from strategies.rounds.deliveries import _delivery
 
 bits = st.sampled_from([4, 8, 32])
 weights = st.dictionaries(
@@ -49,12 +52,14 @@ def test_both_ends_stay_in_step(bits, rounds):
     rng = np.random.default_rng(len(rounds))
     start = {"w": rng.normal(size=(20, 30)).astype("f4"), "count": np.array(0)}
     encoder, held, version = GroupWeights(weights=start), start, 0
+    part = Part("m", PartState(members={}, encoders=[encoder]), bits)
     for fate in [*rounds, "heard"]:
-        encoder.move({"w": rng.normal(size=(20, 30)), "count": np.array(2.0)}, bits)
+        part.move(0, {"w": rng.normal(size=(20, 30)), "count": np.array(2.0)})
         if fate == "missed":
             continue
-        delivery = protocol.Delivery.unpack(encoder.delivery("m", 0, version).pack())
-        assert delivery.payload_bytes() <= sum(array.nbytes for array in start.values())
+        delivery = protocol.Delivery.unpack(_delivery(encoder, "m", 0, version).pack())
+        ((_, _, size),) = protocol.Step(run="0" * 16, deliveries=[delivery]).payloads()
+        assert size <= sum(array.nbytes for array in start.values())
         before = held
         for _ in range(1 + (fate == "heard twice")):  # a repeat starts from the same generation
             held = delivery.snapshot or before
@@ -64,7 +69,7 @@ def test_both_ends_stay_in_step(bits, rounds):
         assert np.array_equal(held["w"], (encoder.published or encoder.weights)["w"])
         assert np.abs(held["w"] - encoder.weights["w"]).max() < 0.5
     assert held["count"] == 2 * (len(rounds) + 1)
-    assert encoder.delivery("m", 0, version) is None
+    assert _delivery(encoder, "m", 0, version) is None
 
 
 @given(weights, bits, st.integers(-50, 10**6).filter(bool))
@@ -86,8 +91,10 @@ def test_divergence_is_not_hidden_by_rounding(bits, bad):
 
 @given(st.data(), st.sampled_from([protocol.Signatures, protocol.Bids]))
 def test_a_damaged_record_raises_only_value_error(data, kind):
-    signature = protocol.Signature(vectors=np.ones((1, 2), "f4"), classes=[0], counts=[3])
-    blob = bytearray(protocol.Signatures(signatures={"m": signature}, moments={}).pack())
+    signature = Signature(vectors=np.ones((1, 2), "f4"), classes=[0], counts=[3])
+    blob = bytearray(
+        protocol.Signatures(contributions={"m": Contribution(signature=signature)}).pack()
+    )
     blob[data.draw(st.integers(0, len(blob) - 1))] = data.draw(st.integers(0, 255))
     with suppress(ValueError):
         assert isinstance(kind.unpack(bytes(blob[: data.draw(st.integers(40, 200))])), kind)

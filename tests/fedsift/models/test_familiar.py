@@ -38,7 +38,6 @@ def spoiled(acc):
     return [9.81 * acc, 1000 * acc, acc / 1000, noise, acc[..., [1, 0, 2]] * [-1, 1, 1]]
 
 
-@pytest.mark.slow(but=["{'rounds': 0}", "*fedavg*"])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -131,7 +130,6 @@ def test_one_impossible_cell_is_flagged_and_a_rare_category_or_a_gap_is_not(sett
         assert model.predict(new.assign(weight=-9999)).unfamiliar.all()
 
 
-@pytest.mark.slow(but=["{}"])
 @pytest.mark.parametrize(
     "settings", [{}, {"strategy": "fedavg", "encoder": "resnet9", "image_size": 16}], ids=str
 )

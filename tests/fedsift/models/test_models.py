@@ -12,10 +12,10 @@ import transformers
 import fedsift
 from fedsift.data.samples import Media
 from fedsift.errors import UserError
-from fedsift.models.bank import Bank
-from fedsift.models.model import Model
+from fedsift.models.bank import bank_for
 from fedsift.models.precision import Int8Linear
 from fedsift.models.pretrained import Pretrained
+from fedsift.storage.models import open_model, save_model
 from tests.support import models
 from tests.support.data import CLASSES, picture, waves, write_images, write_signals, write_site
 from tests.support.pretrained import bert, timm_folder, vit, whisper
@@ -77,11 +77,11 @@ def test_each_sample_is_embedded_once(tmp_path):
 
 def test_the_bank_is_frozen_and_takes_any_length():
     signals = [np.sin(np.arange(2 * n, dtype="f4")).reshape(n, 2) for n in (64, 1, 5, 64)]
-    embeddings = Bank(2).embed(signals)
+    embeddings = bank_for(2).embed(signals)
     assert np.isfinite(embeddings).all()
-    assert embeddings[3] == pytest.approx(Bank(2).embed(signals[:1])[0], abs=1e-5)
+    assert embeddings[3] == pytest.approx(bank_for(2).embed(signals[:1])[0], abs=1e-5)
     # Saved models depend on these kernels. Changing them needs a new identity and a migration.
-    assert (Bank.identity, float(embeddings[0].sum())) == (
+    assert (bank_for(2).identity, float(embeddings[0].sum())) == (
         "bank-1",
         pytest.approx(-32.386, abs=0.01),
     )
@@ -111,7 +111,6 @@ def test_encoders_for_signals_learn(signals, encoder):
     assert run(signals, strategy="fedavg", encoder=encoder, rounds=4).summary["accuracy"] > 0.9
 
 
-@pytest.mark.slow(but=["test_resnet"])
 @pytest.mark.parametrize("encoder", ["resnet9", "test_resnet"])
 def test_encoders_that_read_pixels_learn(tmp_path, encoder):
     data = write_images(tmp_path / "data", {"a": [0, 1], "b": [0, 1]})
@@ -181,7 +180,6 @@ def test_several_labels_per_sample(tmp_path, strategy):
     assert found.labels == ["0|2"]
 
 
-@pytest.mark.slow(but=["sift", "mfedmc"])
 @pytest.mark.parametrize("strategy", ["sift", "mfedmc", "fmcl", "harmony", "ifca", "local"])
 def test_a_model_folder_gives_the_summarys_accuracy(tmp_path, strategy):
     split = np.array(["train"] * 30 + ["test"] * 60)
@@ -244,8 +242,8 @@ def test_narrow_numbers_do_not_tip_a_close_call(tmp_path, monkeypatch):
     )
     data = write_images(tmp_path / "data", {"a": [0, 1], "b": [0, 1]})
     folder = run(data, rounds=0, embedder=str(vit(tmp_path / "vit"))).out / "sites/a/model"
-    model, rng = Model.open(folder), np.random.default_rng(0)
-    model.but(reading=model.reading.but(precision="float32")).save(tmp_path / "exact")
+    model, rng = open_model(folder), np.random.default_rng(0)
+    save_model(model.but(reading=model.reading.but(precision="float32")), tmp_path / "exact")
     red, green = (np.array(picture(rng, label), "f4") for label in (0, 1))
     mixed = [share * red + (1 - share) * green for share in np.linspace(0, 1, 200)]
     fast, exact = (fedsift.load(each).predict(mixed) for each in (folder, tmp_path / "exact"))

@@ -81,7 +81,6 @@ def repeat_sites(out, times):
     (out / "history.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in history))
 
 
-@pytest.mark.slow(but=["2-1"])
 @pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
 @pytest.mark.parametrize(("sites", "times"), [(2, 1), (50, 20)])
 def test_the_report_renders_and_stays_short(capsys, tmp_path, sites, times):

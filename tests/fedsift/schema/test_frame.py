@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedsift.data.checks.outliers import bounds
+from fedsift.models import layers, spaces
 from fedsift.schema import frame
-from fedsift.values import Shape
 from tests.support.data import waves, write_site
 from tests.support.runs import Outputs, cli, run
 
@@ -42,7 +42,6 @@ FAULTS = {
 }
 
 
-@pytest.mark.slow(but=["mg/dL-*", "one sentinel-*"])
 @pytest.mark.parametrize("strategy", ["sift", "fedavg"])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_one_site_cannot_wreck_the_others_and_is_named(tmp_path, capsys, strategy, fault):
@@ -143,10 +142,10 @@ def test_sound_data_has_no_wild_values(make):
 
 
 def test_the_space_is_frozen_and_can_bend():
-    """Saved models depend on these numbers."""
+    """Stored sums depend on these numbers."""
     columns = np.random.RandomState(1).uniform(-2, 2, (400, 2))
-    curved = frame.coordinates(columns, Shape(kind="table", frame_width=256))
-    wide = frame.coordinates(np.ones((1, 600), "f4"), Shape(kind="image", frame_width=512))
+    curved = layers.apply(spaces.curves(2, 256), columns)
+    wide = np.ones((1, 600), "f4") @ spaces.projection(600, 512)
     assert (float(curved[0].sum()), float(wide.sum())) == pytest.approx((6.562, 5.369), abs=0.01)
     inside = np.hypot(*columns.T) < 1.4
     fit = np.linalg.lstsq(curved, 2.0 * inside - 1, rcond=1e-3)[0]

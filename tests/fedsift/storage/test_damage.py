@@ -13,7 +13,7 @@ from fedsift import protocol
 from fedsift.common import files
 from fedsift.errors import RunError
 from fedsift.models import cache
-from fedsift.models.model import Model
+from fedsift.storage.models import open_model, save_model
 from tests.support.runs import cli, deployed, meddling, run
 
 pytestmark = pytest.mark.usefixtures("narrow")
@@ -23,7 +23,7 @@ def halve(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
 
 
-@pytest.mark.parametrize("name", ["terms", "sign", "enrol", "generation-*", "sent.jsonl"])
+@pytest.mark.parametrize("name", ["agreement", "schema", "enrolment", "generation-*", "sent.jsonl"])
 def test_a_truncated_store_heals(signals, name):
     out = run(signals, out="out").out
     paths = list(out.glob(f"sites/s1/runs/*/{name}"))
@@ -59,7 +59,6 @@ def test_closing_again_keeps_the_scores_of_the_first_close(signals):
     assert again.summary["confusion"] == run(signals).summary["confusion"]
 
 
-@pytest.mark.slow(but=["*-halve"])
 @pytest.mark.parametrize("spoil", [halve, Path.unlink, lambda p: p.write_bytes(b"\xff\0[]\n7\n")])
 @pytest.mark.parametrize("name", ["history.jsonl", "groups.json", "ledger.csv"])
 def test_a_run_is_reported_and_resumed_without_its_side_files(capsys, signals, name, spoil):
@@ -109,18 +108,19 @@ def test_a_store_keeps_only_the_log_of_old_runs(signals):
 
 def test_a_model_that_is_being_replaced_is_always_read_whole(signals):
     models = [
-        Model.open(run(signals, rounds=0, out=f"out{n}", seed=n).out / "model") for n in (0, 1)
+        open_model(run(signals, rounds=0, out=f"out{n}", seed=n).out / "model") for n in (0, 1)
     ]
-    models[0].save(folder := Path("live"))
+    folder = Path("live")
+    save_model(models[0], folder)
 
     def replace():
         for turn in range(300):
-            models[turn % 2].save(folder)
+            save_model(models[turn % 2], folder)
 
     (writer := threading.Thread(target=replace)).start()
     seen = set()
     while writer.is_alive():
-        seen.add(Model.open(folder).pack())
+        seen.add(open_model(folder).pack())
     assert seen == {each.pack() for each in models}
     assert fedsift.load(folder).classes and len(list(folder.glob("*.safetensors"))) == 1
 

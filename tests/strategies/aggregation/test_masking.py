@@ -9,21 +9,35 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import fedsift
-from client_app.peering import Peering
-from client_app.store import Store
 from fedsift import limits, protocol
+from fedsift.config.policy import Policy
 from fedsift.deploy.credentials import Roster, provision
 from fedsift.errors import RunError, UserError
-from fedsift.privacy.identity import Identity, fingerprint
+from fedsift.privacy.identity import fingerprint
 from fedsift.privacy.vectors import Field, Format
-from strategies.sift.strategy import _pools
+from fedsift.storage.store import Store
+from fedsift.values import Peer
+from strategies.aggregation import Participant, Query
+from strategies.aggregation.secure import SecureSum
+from strategies.sift.estimators.sums import SummedSites, Sums
+from strategies.sift.statistics import exact
 from tests.support.data import write_signals, write_site
 from tests.support.runs import deployed, meddling, run
-from tests.support.secure import course_of, dying, listening
+from tests.support.secure import dying, listening, totals_of
 from tests.support.sheets import ward, wards
 
 pytestmark = pytest.mark.usefixtures("narrow")
-STEPS = [protocol.Advertise, protocol.Share, protocol.Add, protocol.Confirm, protocol.Unmask]
+STEPS = [protocol.Advertise, protocol.Share, protocol.Compute, protocol.Confirm, protocol.Unmask]
+
+
+def summed(done, modality):
+    totals = totals_of(done)
+    return exact.summed_sites(totals, totals.arrays, modality)
+
+
+def is_in_any_total(done, modality):
+    fields = [field for arrays in totals_of(done).arrays.values() for field in arrays.items()]
+    return any(array.any() for (name, _), array in fields if name == modality)
 
 
 @given(st.lists(st.integers(2, 64), min_size=1, max_size=4), st.integers(0, 9))
@@ -31,7 +45,7 @@ STEPS = [protocol.Advertise, protocol.Share, protocol.Add, protocol.Confirm, pro
 def test_a_total_that_fits_is_exact_although_its_parts_wrap(bits, seed):
     rng, form = (
         np.random.default_rng(seed),
-        Format({("", str(i)): Field((5,), b) for i, b in enumerate(bits)}),
+        Format({("", str(i)): Field((5,), b, 1.0) for i, b in enumerate(bits)}),
     )
     wanted = {
         key: rng.integers(-1, 1, 5) * 2 ** min(f.bits - 1, 50) for key, f in form.fields.items()
@@ -55,13 +69,18 @@ def test_the_totals_are_those_of_a_plain_run(kind):
     plain, masked = (
         run(data, rounds=0, min_class_size=1, secure_sum=each) for each in (False, True)
     )
-    course = course_of(masked)
-    for name, pool in _pools(plain.state).items():
-        ours, theirs = course.totals_of(name, course.found), pool.everyone
-        scales = course.schema.moments[name], plain.state.schema_.moments[name]
+    totals = totals_of(masked)
+    for name in plain.state.schema_.modalities:
+        first, *others = (
+            SummedSites.of(Sums.received(member.contributions[name], plain.state.schema_))
+            for member in plain.state.members.values()
+        )
+        ours, theirs = summed(masked, name), sum(others, first)
+        scales = totals.schema.moments[name], plain.state.schema_.moments[name]
         assert scales[0].mean == pytest.approx(scales[1].mean, rel=1e-4, abs=1e-5)
         assert scales[0].variance == pytest.approx(scales[1].variance, rel=1e-3)
-        assert (ours.counts.tolist(), ours.freedom) == (theirs.counts.tolist(), theirs.freedom)
+        assert ours.counts.tolist() == theirs.counts.tolist()
+        assert ours.degrees_of_freedom == theirs.degrees_of_freedom
         assert ours.class_means()[0] == pytest.approx(theirs.class_means()[0], abs=2e-3)
         # The plain scatter is rounded too, to 6 bits.
         assert np.abs(ours.scatter - theirs.scatter).max() < 0.05 * theirs.scatter.max()
@@ -78,19 +97,23 @@ def test_the_coordinator_hears_no_number_of_any_one_site(signals):
     kinds = {type(reply).__name__ for _, reply in heard}
     assert kinds == {
         "Description",
-        "Advert",
+        "Keys",
         "Shares",
         "Summand",
         "Confirmation",
         "Reveal",
-        "Ready",
+        "Scores",
+        "Closed",
     }
-    described = next(reply for _, reply in heard if isinstance(reply, protocol.Description))
+    for _, reply in heard:
+        if isinstance(reply, protocol.Scores | protocol.Closed):
+            assert reply == type(reply)()
+    described = next(reply.profile for _, reply in heard if isinstance(reply, protocol.Description))
     assert not (described.n_train or described.n_test or described.moments or described.wild)
     vectors = [reply.vector for _, reply in heard if isinstance(reply, protocol.Summand)]
     for vector in (each for each in vectors if len(each) > 4000):
         assert stats.chisquare(np.bincount(np.frombuffer(vector, "u1"))).pvalue > 1e-7
-    total = course_of(done).totals[3].vector
+    total = done.state.sums.totals[3].vector
     assert stats.chisquare(np.bincount(np.frombuffer(total, "u1"))).pvalue < 1e-7
     assert done.summary["accuracy"] > 0.9 and np.sum(done.summary["confusion"]) == 36
     assert {site["accuracy"] for site in done.summary["sites"].values()} == {None}
@@ -101,8 +124,8 @@ def test_the_coordinator_hears_no_number_of_any_one_site(signals):
 def test_a_third_of_the_sites_may_die_at_any_step(step):
     data = write_signals(Path("data"), 6, n=15, gyro=None)
     done = run(data, rounds=0, secure_sum=True, deadline=0.01, grid=dying(step, 2, [1, 4]))
-    course, added = course_of(done), 6 if step in STEPS[3:] else 4
-    assert course.totals_of("acc", course.found).counts.tolist() == [4 * added] * 3
+    added = 6 if step in STEPS[3:] else 4
+    assert summed(done, "acc").counts.tolist() == [4 * added] * 3
     assert done.summary["privacy"]["contributors"] == 4 and done.summary["accuracy"] > 0.8
     assert [note["site"] for note in done.summary["notes"]] == ["s1", "s4"]
 
@@ -111,10 +134,10 @@ def test_more_deaths_stop_the_run_and_a_resume_gets_the_same_bytes(signals):
     first, second = [], []
     settings = {"rounds": 0, "secure_sum": True, "epsilon": 5, "deadline": 0.01, "out": "out"}
     with pytest.raises(RunError, match="the sum needs 3"):
-        run(signals, grid=listening(first, dying(protocol.Add, 2, [0, 1])), **settings)
+        run(signals, grid=listening(first, dying(protocol.Compute, 2, [0, 1])), **settings)
     done = run(signals, grid=listening(second), resume=True, **settings)
     before, after = (
-        [r.vector for q, r in heard if isinstance(q, protocol.Add) and q.stage == 2]
+        [r.vector for q, r in heard if isinstance(q, protocol.Compute) and q.stage == 2]
         for heard in (first, second)
     )
     assert len(set(before)) == 2 and set(before) < set(after)
@@ -130,9 +153,9 @@ def test_late_and_unlabelled_sites_get_the_model_and_add_nothing(signals):
         return meddling(lambda _, answer: answer())(dict(list(nodes.items())[1:]))
 
     first = run(signals, grid=without_one, **settings)
-    totals = first.state.summing.totals
+    totals = first.state.sums.totals
     done = run(signals, resume=True, **settings)
-    assert done.state.summing.totals == totals and done.summary["privacy"]["contributors"] == 3
+    assert done.state.sums.totals == totals and done.summary["privacy"]["contributors"] == 3
     assert done.summary["sites"]["s0"]["accuracy"] > 0.8
     assert fedsift.load("out/sites/s4/model").predict(signals / "s0.npz").labels[:3] == [
         "rest",
@@ -144,14 +167,8 @@ def test_late_and_unlabelled_sites_get_the_model_and_add_nothing(signals):
 def test_a_modality_of_too_few_sites_and_a_private_one_are_in_no_total(signals):
     write_site(signals / "s0.npz", 0, lab=np.eye(45, 2))
     done = run(signals, rounds=0, secure_sum=True, owners=[{"private": "gyro"}])
-    course = course_of(done)
-    assert not any(
-        each.any()
-        for found in course.found.values()
-        for (m, _), each in found.items()
-        if m == "lab"
-    )
-    assert [course.totals_of(m, course.found).counts.sum() for m in ("acc", "gyro")] == [144, 108]
+    assert not is_in_any_total(done, "lab")
+    assert [summed(done, name).counts.sum() for name in ("acc", "gyro")] == [144, 108]
     assert fedsift.load(done.out / "sites/s0/model").modalities == ["acc", "gyro", "lab"]
 
 
@@ -160,7 +177,7 @@ def test_a_site_in_other_units_does_not_bend_the_frame(signals):
     write_site(signals / "s0.npz", 0, acc=1000 * arrays["acc"])
     done = run(signals, rounds=0, secure_sum=True)
     assert (
-        course_of(done).schema.moments["acc"].variance.max() < 5 and done.summary["accuracy"] > 0.9
+        totals_of(done).schema.moments["acc"].variance.max() < 5 and done.summary["accuracy"] > 0.9
     )
 
 
@@ -182,6 +199,7 @@ def test_what_cannot_be_hidden_is_refused(signals, settings, message):
 # ---- Against a coordinator that cheats ----
 
 RUN, FORM = "0" * 16, Format({("m", "x"): Field((4,), 32)})
+SUM = SecureSum()
 HEAD = {"run": RUN, "stage": 0}
 
 
@@ -197,23 +215,28 @@ class Table:
         ]
 
     def site(self, name, keys, listed=()):
-        store = Store(Path(keys, name), RUN)
-        return Peering(store, RUN, 0, name, 3, Identity(Path(keys, "sites", name), listed))
+        store, policy = Store(Path(keys, name), RUN), Policy(peers=",".join(listed))
+        return Participant(name, store, policy, Path(keys, "sites", name), ["m"])
 
     def peer(self, name, site, keys):
-        advert = site.advertise(protocol.Advertise(**HEAD), ["m"])
-        return protocol.Peer(name=name, advert=advert, credential=keys[name])
+        advert = SUM.answer(site, protocol.Advertise(**HEAD)).advert
+        return Peer(name=name, advert=advert, credential=keys[name])
 
     def share(self, peers=None, threshold=3):
         request = protocol.Share(**HEAD, peers=peers or self.peers, threshold=threshold)
-        self.envelopes = [site.share(request).envelopes for site in self.sites]
+        self.envelopes = [SUM.answer(site, request).envelopes for site in self.sites]
 
     def add(self, at, senders=range(4), basis=b""):
-        inbox = [each[at] * (sender in senders) for sender, each in enumerate(self.envelopes)]
-        return self.sites[at].add(inbox, basis, FORM, lambda *_: np.ones(4, "u8"))
+        inbox = [
+            sent[at] if sender in senders else b"" for sender, sent in enumerate(self.envelopes)
+        ]
+        query = Query("x", 0, FORM, 1, basis)
+        return SUM.send(self.sites[at], query, lambda *_: np.ones(4, "u8"), inbox).tolist()
 
     def confirm(self, at, survivors):
-        return at, self.sites[at].confirm(protocol.Confirm(**HEAD, survivors=survivors)).signature
+        return at, SUM.answer(
+            self.sites[at], protocol.Confirm(**HEAD, survivors=survivors)
+        ).signature
 
 
 def test_a_site_knows_an_invented_peer():
@@ -234,7 +257,9 @@ def test_a_site_knows_an_invented_peer():
             table.share(peers, threshold)
     only = [fingerprint(table.keys[name].key) for name in "bc"]
     with pytest.raises(UserError, match=r"peer 'd'.* is not among"):
-        table.site("a", "keys", only).share(protocol.Share(**HEAD, peers=table.peers, threshold=3))
+        SUM.answer(
+            table.site("a", "keys", only), protocol.Share(**HEAD, peers=table.peers, threshold=3)
+        )
     table.share()
 
 
@@ -266,7 +291,7 @@ def test_sites_that_were_told_different_things_reveal_nothing(lie):
         )
     for site in table.sites:
         with pytest.raises(UserError, match="Too few peers have signed"):
-            site.unmask(protocol.Unmask(**HEAD, signatures=signed + signed))
+            SUM.answer(site, protocol.Unmask(**HEAD, signatures=signed + signed))
 
 
 def test_a_guarded_run_cannot_be_turned_into_a_plain_one(signals):
@@ -276,7 +301,7 @@ def test_a_guarded_run_cannot_be_turned_into_a_plain_one(signals):
 
     owners = deployed(signals)
     state = run(signals, rounds=0, secure_sum=True, sites=4, owners=owners).state
-    sign = protocol.Sign(run=state.run, schema_=state.schema_, plan=state.plan, room=10**6)
+    sign = protocol.Sign(run=state.run, schema_=state.schema_, modalities=["acc"], room=10**6)
     with pytest.raises(UserError, match="terms rule out"):
         _answer(protocol.Sign, sign.pack(), Context(0, 0, owners[0], RecordDict(), {}))
 
@@ -285,8 +310,7 @@ def test_sites_that_hold_a_modality_back_do_not_count_towards_its_peers(signals)
     for index in range(3):
         write_site(signals / f"s{index}.npz", index, lab=np.eye(45, 2))
     done = run(signals, rounds=0, secure_sum=True, owners=[{"min-sites": 4}] * 2)
-    found = course_of(done).found.values()
-    assert not any(each.any() for own in found for (m, _), each in own.items() if m == "lab")
+    assert is_in_any_total(done, "acc") and not is_in_any_total(done, "lab")
 
 
 def test_limits_and_the_owners_settings_hold_in_a_sum(signals, monkeypatch):

@@ -1,6 +1,7 @@
 """Differential privacy: the accounts, the sensitivity of every sum, and the owner's limit."""
 
 import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -10,18 +11,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fedsift
+from client_app.home import deployed_home
+from client_app.site import Site
 from fedsift import protocol
 from fedsift.common import files
 from fedsift.config.policy import Policy
 from fedsift.config.settings import Settings
-from fedsift.data.federation import prepare, reading_of
+from fedsift.data.federation import reading_of
 from fedsift.data.reading.forms import read_site
 from fedsift.errors import RunError, UserError
 from fedsift.privacy import accounting, noise
 from fedsift.privacy.noise import discrete_gaussian
+from fedsift.storage.store import Store
+from strategies.aggregation import aggregator_for
+from strategies.aggregation.gaussian import sensitivity
 from tests.support.data import CLASSES, write_images, write_signals, write_site
 from tests.support.runs import TINY, cli, deployed, meddling, run
-from tests.support.secure import course_of, listening
+from tests.support.secure import listening, totals_of
 from tests.support.sheets import save, ward, wards
 from tests.support.visits import Fleet
 
@@ -89,24 +95,27 @@ def neighbours(request, tmp_path_factory):
     return done, lambda more: write(root / ("one" if more is None else "other"), 0, more)
 
 
-@pytest.mark.slow(but=["groups", "words"])
 @given(seed=st.integers(0, 10**6))
 @settings(max_examples=12)
 def test_no_unit_moves_a_sum_by_more_than_its_sensitivity(neighbours, seed):
     """From the files on: through reading and the split, and in every stage."""
     done, write = neighbours
-    reading = course_of(done).reading
+    terms, moved = done.state.terms, 0
     paths = write(None), write(np.random.default_rng(seed))
-    both = [prepare(read_site(path, reading), "s0", seed, reading.stable) for path in paths]
-    moved = 0
-    for at in range(len(course_of(done).stages)):
-        course = course_of(done, at)
-        form, last = course.format(course.stage), course.stage == "scores"
-        parts = (s.take(s.test_rows if last else s.train_rows, keep_empty=True) for s in both)
-        one, other = (form.encode((course.results if last else course.summand)(p)) for p in parts)
-        distance = np.linalg.norm((one - other).view("i8")) / course.sensitivity(course.stage)
-        assert distance <= 1
-        moved = max(moved, distance)
+    with tempfile.TemporaryDirectory() as folder:
+        homes = [
+            deployed_home({"data": path, "name": "s0", "store": f"{folder}/{index}"})
+            for index, path in enumerate(paths)
+        ]
+        terms = terms.but(reading=terms.reading.but(seed=seed))
+        both = [Site(home, Store(home.store, "0" * 16), terms) for home in homes]
+        for stage in range(len(done.state.sums.totals)):
+            totals = totals_of(done, stage)
+            form = totals.query().format
+            one, other = (form.encode(site.summands.arrays(totals)) for site in both)
+            distance = np.linalg.norm((one - other).view("i8")) / sensitivity(form)
+            assert distance <= 1
+            moved = max(moved, distance)
     assert moved > 0.3
 
 
@@ -115,14 +124,14 @@ def test_each_total_holds_the_noise_that_was_accounted_for(masked, monkeypatch):
     monkeypatch.setattr(noise, "discrete_gaussian", discrete_gaussian)  # the real one
     data = write_signals(Path("data"), 6, gyro=None)
     first, second = (run(data, rounds=0, epsilon=2, secure_sum=masked) for _ in "12")
-    course = course_of(first)
-    form = course.format("scales")
+    query = totals_of(first, 0).query()
+    form = query.format
     one, other = (
-        form.decode(form.unpack(each.state.summing.totals[0].vector)) for each in (first, second)
+        form.decode(form.unpack(each.state.sums.totals[0].vector)) for each in (first, second)
     )
     key = "acc", "values"
     deviation = np.std(one[key] - other[key]) / form.fields[key].step / 2**0.5
-    assert deviation / course.sigma("scales") == pytest.approx(
+    assert deviation / aggregator_for(first.state.terms.privacy).sigma(query) == pytest.approx(
         (6 / 4 if masked else 6) ** 0.5, rel=0.15
     )
     spent = files.read_json(first.out / "sites/s0/privacy.json")
@@ -149,8 +158,13 @@ def test_nothing_leaves_but_the_layout_and_noisy_sums():
         )
         said.append([reply for _, reply in heard])
     assert said[0][0] == said[1][0]
-    assert said[0][0].modalities["table"].channels == ["job", "lactate", "weight"]
-    assert [type(each).__name__ for each in said[0][1:]] == [*["Summand"] * 5, "Ready", "Summand"]
+    assert said[0][0].profile.modalities["table"].channels == ["job", "lactate", "weight"]
+    assert [type(each).__name__ for each in said[0][1:]] == [
+        *["Summand"] * 5,
+        "Scores",
+        "Closed",
+        "Summand",
+    ]
     assert len(said[0][1].vector) == len(said[1][1].vector)
 
 
@@ -194,9 +208,9 @@ def test_a_retry_and_a_restart_get_the_same_noise_and_lost_noise_is_not_drawn_ag
     def twice(request, answer):
         first = answer()
         _sites.clear()
-        assert not isinstance(request, protocol.Add) or answer() == first
-        if isinstance(request, protocol.Add) and request.stage == 1:
-            next(Path("out/sites/s0").glob("runs/*/drawn-reach")).unlink()
+        assert not isinstance(request, protocol.Compute) or answer() == first
+        if isinstance(request, protocol.Compute) and request.stage == 1:
+            next(Path("out/sites/s0").glob("runs/*/noised-reach")).unlink()
             answer()
         return first
 
@@ -301,7 +315,8 @@ def test_a_site_with_no_listed_class_answers_as_any_other_and_tells_its_owner():
     run(data, classes="gangrene,other", grid=listening(heard), **settings)
     assert [type(reply).__name__ for _, reply in heard[1:]] == [
         *["Summand"] * 5,
-        "Ready",
+        "Scores",
+        "Closed",
         "Summand",
     ]
     assert "60 samples are left out" in Path("stores/a/report.html").read_text()
@@ -310,9 +325,11 @@ def test_a_site_with_no_listed_class_answers_as_any_other_and_tells_its_owner():
 
 
 def test_a_site_refuses_a_schema_that_is_not_the_studys(signals, monkeypatch):
-    real = protocol.Add.pack
+    real = protocol.Compute.pack
     monkeypatch.setattr(
-        protocol.Add, "pack", lambda r: real(r.but(schema_=r.schema_.but(classes=[*CLASSES, "z"])))
+        protocol.Compute,
+        "pack",
+        lambda r: real(r.but(schema_=r.schema_.but(classes=[*CLASSES, "z"]))),
     )
     with pytest.raises(UserError, match="not those of the study"):
         run(signals, rounds=0, epsilon=1, classes=LISTED)
@@ -321,7 +338,7 @@ def test_a_site_refuses_a_schema_that_is_not_the_studys(signals, monkeypatch):
 def test_under_epsilon_a_private_modality_and_an_unlabelled_site_add_nothing(signals):
     write_site(signals / "s4.npz", 4, label=None)
     done = run(signals, rounds=0, epsilon=1000, owners=[{"private": "gyro"}] * 4)
-    scales = course_of(done).found["scales"]
+    scales = totals_of(done)["scales"]
     assert scales["gyro", "values"].max() < 2 < scales["acc", "values"].max()
     assert done.summary["privacy"]["contributors"] == 4 and (done.out / "sites/s4/model").exists()
     assert not (done.out / "sites/s4/privacy.json").exists()

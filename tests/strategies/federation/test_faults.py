@@ -11,7 +11,8 @@ from client_app.site import Site
 from fedsift import protocol
 from fedsift.deploy.embedded import EmbeddedGrid
 from fedsift.errors import RunError, UserError
-from fedsift.models.model import Model
+from fedsift.storage.models import open_model
+from fedsift.values import Signature
 from server_app.catalogue import BUILT_IN
 from tests.support.data import write_images, write_signals, write_site
 from tests.support.runs import TINY, meddling, request_in, run
@@ -24,13 +25,13 @@ BATCH_NORM = "tests.support.models:batch_norm"
 def test_batch_norm_buffers_are_averaged_and_the_counter_survives(signals, codec):
     write_site(signals / "s0.npz", 0, n=120)  # 96 to train on: three batches where others have two
     settings = {"encoder": BATCH_NORM, "rounds": 1, "epochs": 1, "codec": codec}
-    shared = Model.open(run(signals, strategy="fedavg", **settings).out / "sites/s1/model")
+    shared = open_model(run(signals, strategy="fedavg", **settings).out / "sites/s1/model")
     local = run(signals, strategy="local", **settings)
-    own = [Model.open(local.out / f"sites/s{i}/model").weights["acc"] for i in range(4)]
+    own = [open_model(local.out / f"sites/s{i}/model").origin.weights["acc"] for i in range(4)]
     sizes = [site["n_train"] for site in local.summary["sites"].values()]
     expected = np.average([each["body.3.running_mean"] for each in own], axis=0, weights=sizes)
-    assert shared.weights["acc"]["body.3.running_mean"] == pytest.approx(expected, abs=1e-6)
-    counter = shared.weights["acc"]["body.3.num_batches_tracked"]
+    assert shared.origin.weights["acc"]["body.3.running_mean"] == pytest.approx(expected, abs=1e-6)
+    counter = shared.origin.weights["acc"]["body.3.num_batches_tracked"]
     assert (counter.shape, counter.dtype, int(counter)) == ((), np.int64, 2)
 
 
@@ -71,6 +72,11 @@ def test_a_diverging_encoder_does_not_stop_the_run(signals):
     assert all(np.isfinite(a).all() for a in done.state.parts["acc"].encoders[0].weights.values())
 
 
+def without_moments(blob):
+    sent = protocol.Signatures.unpack(blob).contributions
+    return protocol.Signatures(contributions={name: sent[name].but(moments=None) for name in sent})
+
+
 @pytest.mark.parametrize(
     ("kind", "reply", "cause"),
     [
@@ -82,10 +88,10 @@ def test_a_diverging_encoder_does_not_stop_the_run(signals):
         ),
         (
             protocol.Close,
-            lambda b: protocol.FinalScores.unpack(b).but(correct=999),
+            lambda b: protocol.Closed(scores=protocol.Closed.unpack(b).scores.but(correct=999)),
             "do not add up",
         ),
-        (protocol.Sign, lambda b: protocol.Signatures.unpack(b).but(moments={}), "does not fit"),
+        (protocol.Sign, without_moments, "does not fit"),
     ],
 )
 def test_malformed_and_unasked_replies_are_refused(signals, kind, reply, cause):
@@ -117,7 +123,7 @@ def test_degenerate_sites_do_not_stop_the_run(signals, settings):
     assert sites["one-class"]["accuracy"] == 1
     assert not done.troubles
     tiny = done.state.members["one-sample"]
-    assert not tiny.signatures and not tiny.description.moments
+    assert not tiny.contributions and not tiny.profile.moments
 
 
 @pytest.mark.parametrize("strategy", ["sift", "fmcl", "mfedmc"])
@@ -134,7 +140,6 @@ def test_class_folders_are_matched_by_name(tmp_path):
     assert done.summary["accuracy"] == 1
 
 
-@pytest.mark.slow(but=["sift"])
 @pytest.mark.parametrize("strategy", ["sift", "fmcl", "mfedmc"])
 def test_node_ids_and_the_order_of_replies_change_nothing(signals, strategy):
     class Shuffled(EmbeddedGrid):
@@ -153,10 +158,11 @@ def test_node_ids_and_the_order_of_replies_change_nothing(signals, strategy):
 def test_a_repeated_message_changes_nothing(signals):
     twice = run(signals, rounds=4, grid=meddling(lambda _, answer: answer() and answer()))
     once = run(signals, rounds=4)
-    np.testing.assert_equal(*(Model.open(r.out / "sites/s1/model").weights for r in (once, twice)))
+    np.testing.assert_equal(
+        *(open_model(r.out / "sites/s1/model").origin.weights for r in (once, twice))
+    )
 
 
-@pytest.mark.slow(but=["sift", "fedavg", "fmcl", "mfedmc"])
 @pytest.mark.parametrize("strategy", BUILT_IN)
 def test_test_samples_steer_nothing(tmp_path, strategy):
     split = np.array(["train"] * 36 + ["test"] * 9)
@@ -179,7 +185,7 @@ def test_a_slow_site_misses_rounds_and_catches_up(signals):
 
     done = run(signals, rounds=6, deadline=0.05, grid=meddling(slow, only=0))
     assert [entry["answered"] for entry in done.history] == [4, 4, 3, 3, 4, 4, 4, 4]
-    held = Model.open(done.out / "sites/s0/model").weights["acc"]
+    held = open_model(done.out / "sites/s0/model").origin.weights["acc"]
     np.testing.assert_equal(held, done.state.parts["acc"].encoders[0].published)
 
 
@@ -247,7 +253,7 @@ def test_a_site_that_lost_its_store_is_enrolled_again(signals):
     wipe = changing(lambda _: shutil.rmtree("out/sites/s1"), at=1)
     done = run(signals, out="out", rounds=4, grid=wipe)
     assert [entry["answered"] for entry in done.history] == [4, 4, 3, 4, 4, 4]
-    held = Model.open(done.out / "sites/s1/model").weights["acc"]
+    held = open_model(done.out / "sites/s1/model").origin.weights["acc"]
     np.testing.assert_equal(held, done.state.parts["acc"].encoders[0].published)
 
 
@@ -264,8 +270,9 @@ def test_a_site_cannot_pose_as_another(signals):
 
 def test_sites_with_different_embedders_are_refused(tmp_path):
     def other(request, answer):
-        about = protocol.Description.unpack(answer())
-        return about.but(modalities={"image": about.modalities["image"].but(embedder="another")})
+        description = protocol.Description.unpack(answer())
+        description.profile.modalities["image"].embedder = "another"
+        return description
 
     with pytest.raises(UserError, match="embedders or preprocessing are not the same"):
         run(write_images(tmp_path / "data"), embedder=TINY, grid=meddling(other, only=1))
@@ -294,14 +301,14 @@ def test_sites_that_all_fail_to_describe_themselves_end_a_simulation_at_once(sig
 
 def test_a_signature_names_each_class_once():
     with pytest.raises(ValueError, match="one count per class"):
-        protocol.Signature(vectors=np.ones((3, 2)), classes=[0, 0, 1], counts=[5, 5])
+        Signature(vectors=np.ones((3, 2)), classes=[0, 0, 1], counts=[5, 5])
 
 
 def test_the_text_of_an_exception_stays_at_the_site(signals, monkeypatch):
     def fail(self, request):
         raise KeyError("patient Doe")
 
-    monkeypatch.setattr(Site, "offer", fail)
+    monkeypatch.setattr(Site, "_offer", fail)
     with pytest.raises(RunError, match="failed with KeyError") as raised:
         run(signals)
     assert "Doe" not in str(raised.value)

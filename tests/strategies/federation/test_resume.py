@@ -15,7 +15,6 @@ class Crash(BaseException):
     pass
 
 
-@pytest.mark.slow(but=["sift"])
 @pytest.mark.parametrize("strategy", ["sift", "mfedmc", "harmony", "local"])
 def test_a_crash_at_a_write_changes_nothing(signals, strategy, monkeypatch, narrow):
     writes, fatal, sync = [], None, os.fsync
@@ -38,7 +37,6 @@ def test_a_crash_at_a_write_changes_nothing(signals, strategy, monkeypatch, narr
         assert resumed.ledger() == unbroken.ledger()
 
 
-@pytest.mark.slow
 def test_sigkill_and_resume(signals, tmp_path):
     command = ["fedsift", "run", "--data", signals, "--rounds", 40, "--out", "out", "--resume"]
     with Processes(tmp_path) as processes:
@@ -101,7 +99,7 @@ def test_a_full_disk_leaves_the_checkpoint_whole(signals, monkeypatch):
 
 @pytest.mark.parametrize(
     ("spoil", "message"),
-    [(lambda b: b[:-9], "damaged"), (lambda b: b.replace(b"format 3", b"format 4", 1), "Upgrade")],
+    [(lambda b: b[:-9], "damaged"), (lambda b: b.replace(b"format 4", b"format 5", 1), "Upgrade")],
 )
 def test_a_checkpoint_that_cannot_be_read_is_named(signals, spoil, message):
     checkpoint = run(signals, out="out").out / "checkpoint"

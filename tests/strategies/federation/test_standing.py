@@ -13,7 +13,7 @@ import fedsift
 from fedsift import protocol
 from fedsift.common import files
 from fedsift.errors import UserError
-from strategies.standing import federation, frames
+from strategies.federation import frames, members
 from tests.support.data import CLASSES, write_signals, write_site
 from tests.support.runs import cli, run
 from tests.support.sheets import save, ward, wards
@@ -54,11 +54,14 @@ def test_visits_in_turn_end_where_an_ordinary_run_does(fleet):
     assert all(fleet.summary[key] == plain.summary[key] for key in ("confusion", "auc", "groups"))
 
     fleet.restart()
-    assert kinds(fleet.visit("s0")) == ["Greet", "Notice"]
+    assert kinds(fleet.visit("s0")) == ["Describe", "Notice"]
     assert fleet.summary["sites"]["s0"]["visits"] == 5
     (fleet.store("s0") / "model/model.json").write_text("{")
-    assert kinds(fleet.visit("s0")) == ["Greet", "Finish", "Notice"]
-    for spoil in (lambda s: files.write(next(s.glob("runs/*/enrol")), "fedsift"), shutil.rmtree):
+    assert kinds(fleet.visit("s0")) == ["Describe", "Close", "Notice"]
+    for spoil in (
+        lambda s: files.write(next(s.glob("runs/*/enrolment")), "fedsift"),
+        shutil.rmtree,
+    ):
         spoil(fleet.store("s0"))
         fleet.visit("s0")
         assert answers(fleet.store("s0") / "model", "all.npz") == pytest.approx(expected, abs=1e-5)
@@ -71,18 +74,18 @@ def test_new_samples_classes_and_modalities_are_taken_in(fleet):
     fleet.visit("s1", "s0")
     assert fleet.model("s0").classes == fleet.summary["classes"] == ["rest", "run", "swim"]
     assert fedsift.load("out/model").modalities == ["acc", "gyro", "lab"]
-    assert fleet.federation.tallies["acc"].pool.everyone.counts.tolist() == [12 + 16, 12, 16]
+    assert fleet.federation.tallies["acc"].pool._everyone.counts.tolist() == [12 + 16, 12, 16]
     assert np.sum(fleet.summary["confusion"]) == 6 + 8
 
 
 def test_a_new_column_is_used_once_everyone_has_visited():
     pulse = np.random.default_rng(0).integers(60, 100, 60)
     fleet = Fleet(wards(a=ward(0), b=ward(1, pulse=pulse)))
-    assert kinds(fleet.visit("a", "b")).count("Contribute") == 2
+    assert kinds(fleet.visit("a", "b")).count("Sign") == 2
     assert fleet.summary["standing"]["next_frame_awaits"] == {"table": ["a"]}
-    assert kinds(fleet.visit("a")).count("Contribute") == 1
-    assert fleet.federation.frames(["table"])["table"].shape.channels[1] == "pulse"
-    assert len(fleet.federation.archive.member("b").contributions) == 1
+    assert kinds(fleet.visit("a")).count("Sign") == 1
+    assert fleet.federation.frames_in_use(["table"])["table"].shape.channels[1] == "pulse"
+    assert len(fleet.federation.archive.member("b").deposits) == 1
 
 
 @pytest.mark.parametrize("small", [32, 1], ids=["at a review", "between reviews"])
@@ -93,15 +96,15 @@ def test_a_site_that_drifts_moves_group(small, monkeypatch):
     assert fleet.summary["groups"]["acc"] == [["s0", "s2", "s4"], ["s1", "s3", "s5"]]
     write_site(Path("data/s6.npz"), 6, n=30, gyro=None)
     fleet.visit("s6")
-    monkeypatch.setattr(federation, "SMALL", small)
+    monkeypatch.setattr(members, "SMALL", small)
     reviews = fleet.federation.reviews
     write_site(Path("data/s0.npz"), 0, n=30, gyro=None, turned=True)
     fleet.visit("s0")
     assert fleet.summary["groups"]["acc"] == [["s0", "s1", "s3", "s5"], ["s2", "s4", "s6"]]
     assert (fleet.federation.reviews == reviews) == (small == 1)
-    running = fleet.federation.tallies["acc"].pool.everyone
+    running = fleet.federation.tallies["acc"].pool._everyone
     fleet.restart()
-    assert running.scatter == pytest.approx(fleet.federation.tallies["acc"].pool.everyone.scatter)
+    assert running.scatter == pytest.approx(fleet.federation.tallies["acc"].pool._everyone.scatter)
 
 
 def test_sites_without_labels_and_private_modalities_visit_too(fleet):
@@ -116,7 +119,7 @@ def test_sites_without_labels_and_private_modalities_visit_too(fleet):
 def test_visitors_may_overlap(fleet):
     for name in NAMES:
         fleet.connect(name)
-    while fleet.desk.attend():
+    while fleet.scheduler.poll():
         pass
     assert [fleet.model(name).classes for name in NAMES] == [CLASSES] * 3
 
@@ -175,7 +178,7 @@ def test_a_crash_at_any_write_loses_nothing_and_counts_nothing_twice(monkeypatch
             fleet.visit("s1")
         fleet.restart()
     fleet.visit("s1")
-    assert fleet.federation.tallies["acc"].pool.everyone.counts.tolist() == [8, 8, 8]
+    assert fleet.federation.tallies["acc"].pool._everyone.counts.tolist() == [8, 8, 8]
 
 
 def test_a_damaged_members_file_is_named_and_can_be_done_without(fleet):
@@ -185,7 +188,7 @@ def test_a_damaged_members_file_is_named_and_can_be_done_without(fleet):
         fleet.restart()
     Path("out/members/s0").unlink()
     fleet.restart()
-    assert "Contribute" in kinds(fleet.visit("s0"))
+    assert "Sign" in kinds(fleet.visit("s0"))
 
 
 # ---- Erasure ----
@@ -214,10 +217,10 @@ def test_an_erasure_leaves_the_federation_as_if_the_site_had_never_come(hospital
     assert secrets_in(fleet.out) == secrets_in(stores[0]) == set(SECRETS)
     fleet.erase("z")
     assert not secrets_in(fleet.out) and list(fleet.summary["sites"]) == ["a", "b"]
-    assert fleet.federation.tallies["table"].pool.everyone.counts.tolist() == [42, 42]
+    assert fleet.federation.tallies["table"].pool._everyone.counts.tolist() == [42, 42]
     receipt = files.read_json(fleet.out / "erasures/z.json")
     assert receipt["models_with_its_sums"] == ["a", "b"] and not receipt["complete"]
-    assert "table" in fleet.visit("a")[-3].pooled and not secrets_in(stores[0])
+    assert "table" in fleet.visit("a")[-3].priors and not secrets_in(stores[0])
     fleet.visit(*"bab", "a")
     assert files.read_json(fleet.out / "erasures/z.json")["complete"]
     assert fleet.summary["left_out"] == [{"site": "z", "state": "erased", "cause": ""}]
@@ -234,7 +237,7 @@ def test_a_site_that_stays_away_cannot_put_an_erasure_off_for_ever(hospitals, mo
     hospitals.visit("a")
     assert not files.read_json(hospitals.out / "erasures/z.json")["scales_replaced"]
     monkeypatch.setattr(frames, "LONGEST_WAIT", 0)
-    hospitals.desk.attend()
+    hospitals.scheduler.poll()
     receipt = files.read_json(hospitals.out / "erasures/z.json")
     assert receipt["scales_replaced"] and receipt["models_with_its_sums"] == ["b"]
 
@@ -242,10 +245,10 @@ def test_a_site_that_stays_away_cannot_put_an_erasure_off_for_ever(hospitals, mo
 def test_a_visit_that_is_under_way_gets_nothing_of_an_erased_site(hospitals):
     save("wards/a/samples.csv", ward(5))
     asked = hospitals.connect("a")
-    while "Contribute" not in kinds(asked):
-        hospitals.desk.attend()
+    while "Sign" not in kinds(asked):
+        hospitals.scheduler.poll()
     hospitals.erase("z")
-    while hospitals.desk.attend():
+    while hospitals.scheduler.poll():
         pass
-    refits = [request for request in asked if isinstance(request, protocol.Refit)]
-    assert [each.setup.schema_.classes for each in refits] == [["septic", "stable"]]
+    enrolments = [request for request in asked if isinstance(request, protocol.Enrol)]
+    assert [each.schema_.classes for each in enrolments] == [["septic", "stable"]]

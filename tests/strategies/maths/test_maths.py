@@ -8,18 +8,18 @@ from scipy.linalg import subspace_angles
 from scipy.spatial.distance import pdist, squareform
 from sklearn.metrics import f1_score, roc_auc_score, silhouette_score
 
-from client_app.release import eligible
+from client_app.screening import eligible
 from fedsift.maths import metrics
 from fedsift.maths.labelling import ONE_LABEL, SEVERAL_LABELS
 from fedsift.models.discriminant import Discriminant
-from fedsift.protocol import Signature
 from fedsift.schema import frame
 from fedsift.schema.frame import moments
+from fedsift.values import Contribution, Signature
 from strategies.maths import distances, grouping
 from strategies.maths.averaging import weighted_mean
-from strategies.maths.head_start import head_starts
 from strategies.maths.selection import priority
-from strategies.sift.groups import find_groups
+from strategies.sift.estimators.group_means import MeansPool
+from strategies.sift.estimators.groups import find_groups
 from strategies.site.summaries import class_means
 
 seeds = st.integers(0, 2**32 - 1)
@@ -194,9 +194,12 @@ def test_true_groups_are_found_whatever_the_label_mix(seed, groups):
 def test_a_group_borrows_a_class_it_lacks_and_adds_its_own_offset():
     sites = [signature(a=([0, 0], 9), b=([4, 0], 9)), signature(a=([0, 10], 9))]
     unit = moments(np.array([[-1.0, -1], [1, 1]]))
-    start = head_starts(sites, np.array([0, 1]), unit, classes=3)[1]
+    pool = MeansPool(3, unit)
+    for group, site in enumerate(sites):
+        pool.add(Contribution(signature=site), group)
+    start = pool.prior(Contribution(), 1, share=np.inf, room=np.inf)
     assert start.means[:2].tolist() == [[0, 10], [4, 10]]
-    assert start.support.tolist() == [1, 0.25, 0]
+    assert start.known.tolist() == [True, True, False]
 
 
 @pytest.mark.parametrize("samples", [6, 60], ids=["fewer samples than features", "more"])

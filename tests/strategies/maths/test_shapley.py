@@ -27,7 +27,7 @@ def test_our_forest_and_its_values_match_the_tree_explainer(modalities):
     evidence = Evidence(np.eye(4)[said][:, :, None], np.ones(said.shape, bool))
     ours = Forest.fit(evidence, targets, ONE_LABEL, seed=3)
     theirs = RandomForestRegressor(10, max_features="sqrt", random_state=3).fit(said, 1.0 * targets)
-    inputs = ours.inputs(evidence)[:50]
+    inputs = ours.blocks(evidence)[:50]
     assert ours.combine(inputs) == pytest.approx(theirs.predict(said[:50]))
     values = shapley.shapley_values(ours.combine, inputs, np.random.default_rng(0))
     assert values == pytest.approx(oracle(theirs, 1.0 * said[:50]), abs=1e-6)

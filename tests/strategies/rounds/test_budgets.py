@@ -8,6 +8,7 @@ import pytest
 
 from fedsift import protocol
 from fedsift.errors import UserError
+from fedsift.values import Budget
 from tests.support.runs import meddling, run
 
 
@@ -17,7 +18,6 @@ def least(signals, way, **settings):
     return int(re.search(r"would do is (\d+)", str(raised.value))[1])
 
 
-@pytest.mark.slow(but=["*-sift"])
 @pytest.mark.parametrize("strategy", ["sift", "fedavg", "mfedmc", "ifca"])
 @pytest.mark.parametrize("way", ["up", "down"])
 def test_the_least_budget_does_and_no_budget_is_exceeded(signals, strategy, way, narrow):
@@ -59,7 +59,7 @@ def test_a_site_that_cannot_afford_enrolment_is_told_the_least(signals):
 
 def test_a_site_holds_its_budget_against_a_coordinator_that_ignores_it(signals, monkeypatch):
     budget = least(signals, "up") + 10_000
-    monkeypatch.setattr(protocol.Budget, "within", lambda _, study: study)
+    monkeypatch.setattr(Budget, "within", lambda _, study: study)
     with pytest.raises(UserError, match="held back"):
         run(signals, out="out", rounds=30, owners=[{"budget-up": budget}])
     assert budget / 2 < sum(entry["bytes_up"] for entry in sent_log("out", "s0")) <= budget
@@ -127,10 +127,10 @@ def test_a_private_modality_is_used_but_never_sent_even_when_asked_for(signals, 
     replies = []
     grid = meddling(lambda _, answer: replies.append(answer()) or replies[-1], only=0)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("strategies.loop.rounds._affordable", lambda *_: ["acc", "gyro"])
+        patch.setattr("strategies.rounds.play._affordable", lambda *_: ["acc", "gyro"])
         done = run(signals, strategy=strategy, rounds=4, owners=[{"private": "acc"}], grid=grid)
     assert not any(b"acc" in reply for reply in replies[1:] if b"sizes" not in reply)
-    assert "acc" not in protocol.Description.unpack(replies[0]).moments
+    assert "acc" not in protocol.Description.unpack(replies[0]).profile.moments
     assert done.bytes("down", site="s0", modality="acc") > 0
 
 
@@ -141,8 +141,8 @@ def test_a_misspelt_private_modality_is_an_error(signals):
 
 def test_the_study_cannot_lower_the_owners_smallest_class(signals):
     members = run(signals, min_class_size=1, owners=[{"min-class-size": 13}]).state.members
-    assert not members["s0"].signatures
-    assert members["s1"].signatures["acc"].counts == [12, 12, 12]
+    assert not members["s0"].contributions
+    assert members["s1"].contributions["acc"].signature.counts == [12, 12, 12]
 
 
 def test_a_factory_needs_the_owners_consent(signals):

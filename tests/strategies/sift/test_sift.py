@@ -8,6 +8,7 @@ import pytest
 import fedsift
 from fedsift.common.references import reference_to
 from strategies import BaseRecipe, Round, Sift
+from strategies.method import method_of
 from tests.strategies.rounds.test_budgets import least
 from tests.strategies.test_strategies import HALVES, bid
 from tests.support.data import waves, write_images, write_signals, write_site
@@ -61,12 +62,13 @@ def test_rounds_stop_by_themselves_where_they_do_not_help_and_change_nothing(sig
 
 def test_rounds_go_on_while_held_out_samples_gain_and_encoders_count_only_if_that_is_clear():
     def review(mended, broken):
-        state = SimpleNamespace(plan=Sift({}).final_plan(), advice={}, memory={}, members={})
+        state = SimpleNamespace(hyperparameters={}, memory={}, members={})
+        method = method_of(Sift({}).run_terms())
         for round, count in enumerate(mended, 1):
             mixes = [[0, count, 0, 0, 0], [0, broken, 9, 9, 9]]
-            Sift({}).review(state, round, [np.array(mixes, "f4")])
+            method.review(state, round, [np.array(mixes, "f4")])
             if state.settled:
-                return round, state.advice["encoders"]
+                return round, state.hyperparameters["encoder_weight"]
         return None
 
     assert review([10, 15, 20, 25, 30, 30, 30, 30, 30], broken=10) == (8, 0.5)  # 20 / sqrt(40) > 3
@@ -83,8 +85,8 @@ def test_under_a_tight_budget_a_site_sends_the_sums_that_matter_most(tmp_path):
         )
     budget = least(tmp_path / "data", "up") + 1000
     done = run(tmp_path / "data", budget_up=budget, rounds=0)
-    assert [list(member.scatters) for member in done.state.members.values()] == [["b"]] * 3
-    assert 0 < len(done.state.members["s0"].scatters["b"].steps) < 11
+    assert [list(member.contributions) for member in done.state.members.values()] == [["b"]] * 3
+    assert 0 < len(done.state.members["s0"].contributions["b"].scatter.steps) < 11
 
 
 def test_several_labels_get_calibrated_probabilities_and_never_none(tmp_path):
@@ -124,20 +126,15 @@ def test_a_site_that_gets_no_sums_is_named_and_learns_in_the_rounds(signals):
     assert sum("gets no other site's sums" in note["note"] for note in summary["notes"]) == 5
 
 
-def test_a_recipe_under_sift_derives_from_sifts(signals):
-    class Right(Sift):
-        class Recipe(Sift.Recipe):
+def test_any_recipe_runs_under_sift(signals):
+    class Idle(Sift):
+        class Recipe(BaseRecipe):
             def train(self, task):
                 return task.weights
 
-    class Wrong(Sift):
-        Recipe = BaseRecipe
-
-    assert (
-        not run(signals, strategy=reference_to(Right)).state.parts["acc"].weights(0)["bias"].any()
-    )
-    with pytest.raises(fedsift.UserError, match=r"Derive it from Sift\.Recipe"):
-        run(signals, strategy=reference_to(Wrong))
+    done = run(signals, strategy=reference_to(Idle))
+    assert not done.state.parts["acc"].encoders[0].weights["bias"].any()
+    assert done.summary["accuracy"] > 0.9
 
 
 def test_alone_owes_nothing_to_the_federation(signals, tmp_path):
@@ -161,7 +158,7 @@ def test_a_wide_embedding_is_standardised_and_projected(tmp_path):
     done = run(
         write_images(tmp_path / "data"), embedder="tests.support.models:wide", precision="float32"
     )
-    assert done.state.members["a"].signatures["image"].vectors.shape == (2, 512)
+    assert done.state.members["a"].contributions["image"].signature.vectors.shape == (2, 512)
     assert len(done.state.schema_.wide["image"].mean) == 600
     assert done.state.scales["image"].variance.mean() == pytest.approx(1, abs=0.3)
     assert fedsift.load(done.out / "model").predict(tmp_path / "data/b").labels[7:9] == [

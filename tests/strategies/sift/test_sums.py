@@ -12,14 +12,16 @@ from sklearn.covariance import EmpiricalCovariance
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import fedsift
-from fedsift import protocol
 from fedsift.maths.labelling import ONE_LABEL, SEVERAL_LABELS
 from fedsift.models.trees import Trees
 from fedsift.schema import frame
-from strategies.maths import shapley
-from strategies.sift import factors, posterior, trials
-from strategies.sift.pooling import pooled
-from strategies.sift.sums import Sums, Totals
+from fedsift.values import Contribution, Factor, Schema
+from strategies.maths import factors, shapley
+from strategies.sift import config
+from strategies.sift.estimators import tuning
+from strategies.sift.estimators.pooling import pooled
+from strategies.sift.estimators.posterior import Axes, Posterior, UnpackedPrior
+from strategies.sift.estimators.sums import SummedSites, Sums
 from strategies.site.summaries import class_means
 from tests.support.data import write_site
 from tests.support.runs import meddling, run
@@ -35,7 +37,7 @@ def draw(rng, count, shift=0.0):
 
 
 def totals_of(points, labels):
-    return Totals.of(Sums.of(points, np.eye(CLASSES, dtype=bool)[labels], ONE_LABEL))
+    return SummedSites.of(Sums.of(points, np.eye(CLASSES, dtype=bool)[labels], ONE_LABEL))
 
 
 def test_the_model_from_the_sums_is_scikit_learns_on_the_pooled_data(monkeypatch):
@@ -54,15 +56,13 @@ def test_the_model_from_the_sums_is_scikit_learns_on_the_pooled_data(monkeypatch
     assert covariance == pytest.approx(theirs.covariance_)
 
     for name in ("SHRINKAGE", "HARDNESS"):
-        monkeypatch.setattr(posterior, name, 0)
-    prior = replace(posterior.Prior.of(pooled(totals), CLASSES, WIDTH), within=covariance)
+        monkeypatch.setattr(config, name, 0)
+    prior = replace(UnpackedPrior.of(pooled(totals), CLASSES, WIDTH), within=covariance)
     prior = replace(prior, between=0 * covariance)
     none = Sums.of(points[:0], np.zeros((0, CLASSES), bool), ONE_LABEL)
-    ours = posterior.gaussian(
-        prior, posterior.axes(prior, none, ONE_LABEL), none.counts, none.means
-    )
+    ours = Posterior.of(prior, none, multi_label=False).gaussian()
     fresh = draw(rng, 600)[0]
-    assert np.array_equal(ours.logits(fresh, ONE_LABEL).argmax(axis=1), theirs.predict(fresh))
+    assert np.array_equal(ours.apply(fresh).argmax(axis=1), theirs.predict(fresh))
 
 
 def test_the_shared_model_of_a_run_answers_as_scikit_learn_does_on_the_pooled_data(tmp_path):
@@ -98,9 +98,15 @@ def test_what_a_site_sends_gives_its_sums_back(labels):
         np.eye(CLASSES, dtype=bool)[classes] if labels.exclusive else rng.random((90, 3)) < 0.4
     )
     own = Sums.of(points, targets, labels)
-    sent = class_means(points, targets), frame.moments(points), factors.factor(own.scatter, WIDTH)
-    found = Sums.received(*sent, CLASSES, labels)
-    assert (found.counts.tolist(), found.freedom) == (own.counts.tolist(), own.freedom)
+    sent = Contribution(
+        signature=class_means(points, targets),
+        moments=frame.moments(points),
+        scatter=factors.factor(own.scatter, WIDTH),
+    )
+    schema = Schema(classes=[*"abc"], multi_label=not labels.exclusive, modalities={}, moments={})
+    found = Sums.received(sent, schema)
+    assert found.counts.tolist() == own.counts.tolist()
+    assert found.degrees_of_freedom == own.degrees_of_freedom
     assert found.means == pytest.approx(own.means, abs=1e-5)
     assert np.abs(found.scatter - own.scatter).max() < 0.03 * own.scatter.max()
 
@@ -110,46 +116,54 @@ def test_a_factor_is_positive_keeps_its_diagonal_and_has_a_known_size(seed, widt
     rng = np.random.default_rng(seed)
     points = rng.normal(size=(30, width)) * np.exp(rng.normal(size=width))
     scatter, sent = points.T @ points, factors.factor(points.T @ points, rank)
-    found = factors.matrix(protocol.Factor.unpack(sent.pack()))
+    found = factors.matrix(Factor.unpack(sent.pack()))
     assert found.diagonal() == pytest.approx(scatter.diagonal(), rel=0.2, abs=1e-3 * scatter.max())
     assert np.linalg.eigvalsh(found).min() > -1e-9 * found.max()
-    assert len(sent.pack()) == len(protocol.Factor.blank(width, min(rank, width)).pack())
-    fitting = protocol.Factor.blank(width, factors.rank_within(width, 10 * rank, width))
-    assert len(fitting.pack()) <= len(protocol.Factor.blank(width, 0).pack()) + 10 * rank
+    assert len(sent.pack()) == len(Factor.blank(width, min(rank, width)).pack())
+    fitting = Factor.blank(width, factors.rank_within(width, 10 * rank, width))
+    assert len(fitting.pack()) <= len(Factor.blank(width, 0).pack()) + 10 * rank
 
 
 def test_a_small_site_sends_too_few_directions_to_span_its_samples(signals, monkeypatch):
     write_site(signals / "s0.npz", 0, n=3, classes=[1], split=["train"] * 3)
     members = run(signals, rounds=0).state.members
-    assert [len(members[site].scatters["acc"].steps) for site in ("s0", "s1")] == [0, 11]
-    monkeypatch.setattr("strategies.sift.recipe.most_directions", lambda samples, _: samples)
+    assert [len(members[site].contributions["acc"].scatter.steps) for site in ("s0", "s1")] == [
+        0,
+        11,
+    ]
+    monkeypatch.setattr(
+        "strategies.sift.estimators.contributing.most_directions", lambda samples, _: samples
+    )
     sent = []
-    with pytest.raises(fedsift.RunError):
-        run(signals, grid=meddling(lambda _, answer: sent.append(answer()) or sent[-1]))
-    assert not any(b"scatters" in reply for reply in sent)
+    done = run(signals, rounds=0, grid=meddling(lambda _, a: sent.append(a()) or sent[-1]))
+    assert not any(b"diagonal" in reply for reply in sent)
+    assert not any(member.contributions for member in done.state.members.values())
 
 
 def test_a_posterior_by_hand():
     """W = B = 1 in one dimension. The site has many samples of class 0, two above the usual."""
-    prior = posterior.Prior(
+    prior = UnpackedPrior(
         np.full(2, 1e9), np.array([[0.0], [10.0]]), np.full(2, 1e9), None, 0, None
     )
-    axes = posterior.Axes(np.eye(1, dtype="f4"), np.ones(1))
-    found = posterior.gaussian(prior, axes, np.array([1e9, 0]), np.array([[2.0], [0.0]]))
+    axes = Axes(np.eye(1, dtype="f4"), np.ones(1))
+    local = Sums(np.array([1e9, 0]), np.array([[2.0], [0.0]]), None, 0)
+    found = Posterior(prior, local, axes, multi_label=False).gaussian()
     # Of a variance of 0.3 + 0.7 + 0.2, the offset explains 0.3 and the class's deviation 0.7.
     assert found.means.ravel() == pytest.approx([2 * 1.0 / 1.2, 10 + 2 * 0.3 / 1.2], abs=1e-4)
     assert found.variances[1, 0] == pytest.approx(1 + 0.7 + 0.3 * 0.9 / 1.2, abs=1e-4)
 
 
-def test_a_way_is_chosen_only_if_it_helps_across_sites():
-    def way(*gains):
+def test_a_schedule_is_chosen_only_if_it_helps_across_sites():
+    def schedule(*gains):
         reports = []
         for gain in gains:
-            reports.append(trials.Rehearsal.blank())
+            reports.append(tuning.Rehearsal.blank())
             reports[-1].right[:], reports[-1].losses[:] = [50, 50, 50 + gain], 1
-        return trials.after_rehearsal([each.packed() for each in reports] + [np.ones(3)])[0].way
+        return tuning.tuned(
+            tuning.tally([each.packed() for each in reports] + [np.ones(3)])
+        ).em_schedule
 
-    assert (way(3, 4, 5, 2), way(30, -9, -8, -7), way(-1, -1, 0, 0)) == (2, 0, 0)
+    assert (schedule(3, 4, 5, 2), schedule(30, -9, -8, -7), schedule(-1, -1, 0, 0)) == (2, 0, 0)
 
 
 def test_trees_kept_as_arrays_vote_as_scikit_learns_do():
@@ -161,7 +175,7 @@ def test_trees_kept_as_arrays_vote_as_scikit_learns_do():
         points[:60], targets[:60]
     )
     ours = Trees.extra(points[:60], targets[:60], 20)
-    assert ours.votes(points[60:]) == pytest.approx(theirs.predict(points[60:]), abs=1e-3)
+    assert ours.apply(points[60:]) == pytest.approx(theirs.predict(points[60:]), abs=1e-3)
 
 
 def test_shapley_values_of_a_sum_take_the_short_way_to_the_same_numbers():

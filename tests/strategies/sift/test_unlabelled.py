@@ -12,7 +12,7 @@ import fedsift
 from fedsift.config.settings import Settings
 from fedsift.data.federation import open_federation
 from fedsift.errors import UserError
-from fedsift.models.model import Model
+from fedsift.storage.models import open_model
 from tests.support.data import CLASSES, picture, write_images, write_signals, write_site
 from tests.support.runs import TINY, cli, run
 
@@ -97,7 +97,7 @@ def test_unlabelled_samples_help_a_site_without_labels_and_it_pulls_no_other_dow
     judged = run(data, rounds=0)
     ours, theirs = (list(each.summary["sites"].values()) for each in (done, judged))
     gains = [a["accuracy"] - b["accuracy"] for a, b in zip(ours, theirs, strict=True)]
-    assert done.state.advice["way"] > 0 and np.mean(gains[:3]) > 0.03
+    assert done.state.hyperparameters["em_schedule"] > 0 and np.mean(gains[:3]) > 0.03
     assert not any(gains[3:])
     assert [(site["n_train"], site["alone_accuracy"]) for site in ours[:3]] == [(0, None)] * 3
     assert "At the 3 without labels it is" in (done.out / "report.html").read_text()
@@ -111,10 +111,9 @@ def test_an_unlabelled_site_is_placed_in_its_group_and_gets_a_model(tmp_path):
     done = run(data, rounds=1)
     assert done.summary["groups"]["acc"] == [["s0", "s2", "s4", "y"], ["s1", "s3", "s5", "x"]]
     assert fedsift.load(done.out / "sites/x/model").predict(data / "x.npz").labels == CLASSES * 15
-    assert not done.state.members["x"].signatures and not done.troubles
+    assert not done.state.members["x"].contributions["acc"].signature and not done.troubles
 
 
-@pytest.mark.slow(but=["fedavg", "local"])
 @pytest.mark.parametrize(
     "strategy", ["fedavg", "mfedmc", "pacfl", "harmony", "ifca", "ditto", "local"]
 )
@@ -131,8 +130,8 @@ def test_other_strategies_leave_unlabelled_samples_out_with_a_note(signals, stra
         strategy not in ("local", "mfedmc", "ifca")
     )
     if strategy != "mfedmc":  # which counts its share of the sites
-        models = (Model.open(each.out / "sites/s0/model") for each in (before, done))
-        np.testing.assert_equal(*(model.weights for model in models))
+        models = (open_model(each.out / "sites/s0/model") for each in (before, done))
+        np.testing.assert_equal(*(model.origin.weights for model in models))
 
 
 def test_a_federation_with_no_label_at_all_is_refused(tmp_path, capsys):

@@ -1,0 +1,176 @@
+"""A site's part of each statistic: computed by the method, and passed through the aggregator."""
+
+import hashlib
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+from typing import NoReturn
+
+import numpy as np
+
+from client_app.home import Home
+from client_app.local_data import LocalData, with_modalities
+from fedsift.common.records import Array
+from fedsift.config.policy import RefusalError
+from fedsift.data.splits import units_of
+from fedsift.errors import UserError
+from fedsift.models.inputs import Inputs
+from fedsift.privacy.vectors import Arrays
+from fedsift.protocol import Reply, SecureStep
+from fedsift.storage.site import Received, Vector, Visit
+from fedsift.storage.store import Store
+from fedsift.values import FinalScores, Schema, Total
+from strategies.aggregation import Participant, Query, aggregator_for
+from strategies.method import Method
+from strategies.statistic import SiteData, Statistic, Totals
+
+
+class Summands:
+    def __init__(
+        self,
+        home: Home,
+        store: Store,
+        data: LocalData,
+        method: Method,
+        trials: Callable[[], Array | None],
+        scores: Callable[[dict[str, float]], FinalScores],
+    ) -> None:
+        """`trials` and `scores` are those of the site's own model."""
+        self._home, self._store, self._data = home, store, data
+        self._method, self._terms = method, method.terms
+        self._trials, self._scores = trials, scores
+        self._aggregator = aggregator_for(method.terms.privacy)
+        self._inputs: tuple[object, Inputs] | None = None
+        """The latest, with what they were made for. Statistics in a row read the same."""
+
+    # ---- Totals ----
+
+    def totals(self, layout: Schema, received: Received) -> Totals:
+        totals = self._method.totals(layout, received.sites, self._aggregator.noise)
+        if len(received.totals) > len(totals.statistics):
+            raise UserError("The coordinator sends more totals than the run has statistics.")
+        for total in received.totals:
+            totals.take(total)
+        return totals
+
+    def others(self, totals: Totals, counted: Collection[int]) -> dict[str, Arrays]:
+        """The totals without the site's part in those that count it."""
+        vectors = {}
+        for stage, name in enumerate(totals.taken):
+            if stage in counted and (kept := self._store.find(Vector, f"exact-{name}")):
+                vectors[name] = kept.packed
+        return totals.without(vectors)
+
+    # ---- What leaves ----
+
+    def summand(self, totals: Totals, inbox: Sequence[bytes]) -> bytes:
+        """The site's part of the next statistic. Empty from a visitor that cannot afford it."""
+        query = totals.query()
+        if self._terms.standing:
+            query = query._replace(name=self._release_name(query.name, totals.basis_id()))
+            if not self._affords([query.name], [query.share]):
+                return b""
+        return self._send(totals, query, inbox)
+
+    def answer(self, step: SecureStep) -> Reply:
+        return self._aggregator.answer(self._participant, step)
+
+    def noised_alone(self, schema: Schema, names: Sequence[str]) -> Totals:
+        """A visitor's own noisy sums of these local statistics, if it affords them all."""
+        totals = self._method.totals(schema, 1, self._aggregator.noise, local=True)
+        basis = hashlib.sha256(schema.pack()).hexdigest()[:12]
+        wanted = [statistic.name for statistic in totals.statistics if statistic.name in names]
+        releases = {name: self._release_name(name, basis) for name in wanted}
+        if not self._affords(releases.values(), [totals.shares[name] for name in wanted]):
+            return totals
+
+        while releases.keys() - totals.taken.keys():
+            query, vector = totals.query(), b""
+            if query.name in releases:
+                vector = self._send(totals, query._replace(name=releases[query.name]), [])
+            totals.take(Total(vector=vector, sites=1, threshold=1))
+        return totals
+
+    def arrays(self, totals: Totals, modalities: Collection[str] | None = None) -> Arrays:
+        """The site's part of the next statistic, before any mask or noise."""
+        statistic = totals.statistics[len(totals)]
+        self._check_protection(statistic)
+        if modalities is None:
+            modalities = self._participant.modalities
+        return statistic.compute(self._site_data(statistic, modalities), totals)
+
+    # ---- Privacy spent ----
+
+    def spent(self) -> float:
+        """The rho of this run's releases."""
+        return sum(self._aggregator.releases(self._participant).values())
+
+    def affords_run(self) -> bool:
+        """Whether the owner's epsilon covers what is left of this run."""
+        return self._aggregator.affords(self._participant, self._aggregator.rho - self.spent())
+
+    def affords_edition(self) -> bool:
+        """Whether it covers making every sum anew."""
+        return self._aggregator.affords(self._participant, self._aggregator.rho)
+
+    def _affords(self, releases: Collection[str], shares: Sequence[float]) -> bool:
+        paid = self._aggregator.releases(self._participant)
+        unpaid = [share for name, share in zip(releases, shares, strict=True) if name not in paid]
+        return self._aggregator.affords(self._participant, self._aggregator.rho * sum(unpaid))
+
+    def _release_name(self, statistic: str, basis: str) -> str:
+        """A visitor draws noise once for each edition of its data, and each basis."""
+        return f"{self._store.load(Visit).edition}-{basis}-{statistic}"
+
+    # ---- Computing ----
+
+    @cached_property
+    def _participant(self) -> Participant:
+        home, data = self._home, self._data
+        # Under noise, what a site adds must not depend on any count.
+        held = data.samples.columns if self._terms.noised else data.training.summarised
+        modalities = sorted(held.keys() - data.private)
+        return Participant(home.name, self._store, home.policy, home.keys, modalities)
+
+    def _send(self, totals: Totals, query: Query, inbox: Sequence[bytes]) -> bytes:
+        def exact(modalities: Collection[str], _sharers: int) -> Array:
+            vector = query.format.encode(self.arrays(totals, modalities))
+            if not self._terms.standing:  # to take the site's part out of the total again
+                self._store.save(Vector(packed=query.format.pack(vector)), f"exact-{query.name}")
+            return vector
+
+        return query.format.pack(self._aggregator.send(self._participant, query, exact, inbox))
+
+    def _check_protection(self, statistic: Statistic) -> None:
+        given = {"nothing": True, "secure-sum": self._terms.masked, "epsilon": self._terms.noised}
+        if not given[statistic.needs]:
+            reason = f"a statistic that needs {statistic.needs} does not leave it without"
+            raise RefusalError(reason, f"It is '{statistic.name}'.")
+
+    def _site_data(self, statistic: Statistic, modalities: Collection[str]) -> SiteData:
+        """Screened samples; or under noise, where none may affect another, the unscreened."""
+        data, on_test = self._data, statistic.on_test_samples
+        modalities = set(modalities) - data.private
+        if not self._terms.noised:
+            screened = data.test if on_test else data.training
+            samples = screened.summarisable(modalities)
+            weights, trials, scores = np.ones(len(samples)), self._trials, self._scores
+        else:
+            rows = data.samples.test_rows if on_test else data.samples.train_rows
+            samples = with_modalities(data.samples.take(rows, keep_empty=True), modalities)
+            units = units_of(samples.groups or [""] * len(samples))
+            weights, trials, scores = 1 / np.bincount(units)[units], _unbounded, _unbounded
+
+        def inputs(schema: Schema) -> Inputs:
+            key = schema.pack(), modalities, on_test
+            if self._inputs is None or self._inputs[0] != key:
+                if self._terms.noised:
+                    self._inputs = key, Inputs(samples, schema, data.reading)
+                else:
+                    self._inputs = key, data.inputs_to_summarise(screened, modalities, schema)
+            return self._inputs[1]
+
+        return SiteData(samples, weights, inputs, trials, scores)
+
+
+def _unbounded(*_: object) -> NoReturn:
+    raise UserError("Noise cannot cover what a site's own model gives: one sample may move it far.")

@@ -1,0 +1,75 @@
+"""The layers that a model is made of. Each maps (samples, inputs) to (samples, outputs).
+
+A layer holds all its own numbers, so a saved model does not change when the code that fits it does.
+`fedsift.export.layers` has the same layers for ONNX.
+"""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+
+from fedsift.common.records import Array, Finite, Record
+from fedsift.maths.labelling import labelling
+from fedsift.models.discriminant import Discriminant
+from fedsift.models.gaussian import Gaussian
+from fedsift.models.trees import Trees
+from fedsift.schema.frame import standardise
+from fedsift.values import Moments
+
+
+class Standardise(Record):
+    kind: Literal["standardise"] = "standardise"
+    scale: Moments
+
+    def apply(self, values: Array) -> Array:
+        return standardise(values, self.scale)
+
+
+class Affine(Record):
+    """values @ weight + bias. Either may be left out."""
+
+    kind: Literal["affine"] = "affine"
+    weight: Finite | None = None
+    bias: Finite | None = None
+
+    def apply(self, values: Array) -> Array:
+        if self.weight is not None:
+            values = values @ self.weight
+        return values if self.bias is None else values + self.bias
+
+
+class Pointwise(Record):
+    """A function of each number, in the columns from `first` on."""
+
+    kind: Literal["pointwise"] = "pointwise"
+    function: Literal["arcsinh", "tanh"]
+    first: int = 0
+
+    def apply(self, values: Array) -> Array:
+        function = {"arcsinh": np.arcsinh, "tanh": np.tanh}[self.function]
+        return np.c_[values[:, : self.first], function(values[:, self.first :])]
+
+
+class Logits(Record):
+    """The logits of probabilities, once `floor` is added to that of every outcome."""
+
+    kind: Literal["logits"] = "logits"
+    floor: float
+    multi_label: bool
+
+    def apply(self, values: Array) -> Array:
+        return labelling(self.multi_label).logits(values, self.floor)
+
+
+Layer = Annotated[
+    Standardise | Affine | Pointwise | Logits | Gaussian | Discriminant | Trees,
+    Field(discriminator="kind"),
+]
+
+
+def apply(layers: Iterable[Layer], values: Array) -> Array:
+    for layer in layers:
+        values = layer.apply(values)
+    return values

@@ -1,0 +1,1 @@
+"""Telling that a sample is unlike what a model learned from, one modality at a time."""

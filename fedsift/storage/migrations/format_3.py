@@ -1,0 +1,99 @@
+"""From format 3 to format 4, which parted stored records from messages.
+
+`stores.py` has the files of a site's store that also changed their names.
+"""
+
+import hashlib
+
+from fedsift.config.policy import privacy_of
+from fedsift.config.settings import Settings
+from fedsift.data.federation import reading_of
+from fedsift.storage.formats import Content
+from fedsift.storage.migrations import format_3_values as values
+from fedsift.storage.migrations.format_3_models import model
+from fedsift.storage.migrations.format_3_values import renamed
+
+
+def _checkpoint(old: Content) -> Content:
+    settings = Settings.of(old["config"])
+    study = {
+        "strategy": settings.strategy,
+        "rounds": 0 if settings.guarded else settings.most_rounds,
+        "privacy": privacy_of(settings),
+    }
+    summing = old.get("summing", {})
+    new = renamed(old, plan=None, rules=None, summing=None, advice=None)
+    new["hyperparameters"] = values.hyperparameters(old.get("advice", {}))
+    new["terms"] = values.terms(old["plan"], reading_of(settings, old.get("rules", 0)), study)
+    new["members"] = {
+        name: _member(member, summing.get("held", {}).get(name, 0))
+        for name, member in old.get("members", {}).items()
+    }
+    new["parts"] = {
+        name: renamed(part, name=None, bits=None, head_starts=None)
+        for name, part in old.get("parts", {}).items()
+    }
+    new["served"] = summing.get("served", [])
+    new["sums"] = renamed(summing, held=None, served=None)
+
+    current = summing.get("current", {})
+    if current.get("envelopes") and not current.get("survivors"):
+        # Some sites have masked a vector under the old terms, and must not mask another. So the
+        # exchange is repeated, as a run of its own.
+        new["run"] = hashlib.sha256(old["run"].encode()).hexdigest()[:16]
+        new["sums"] = {"sites": summing["sites"]}
+        new["served"] = []
+        for member in new["members"].values():
+            member["totals_held"] = 0
+    return new
+
+
+def _member(old: Content, totals_held: int) -> Content:
+    contributions: Content = {}
+    for field, plural in (("signature", "signatures"), ("moments",) * 2, ("scatter", "scatters")):
+        for modality, value in old.get(plural, {}).items():
+            contributions.setdefault(modality, {})[field] = value
+    return renamed(old, description=None, signatures=None, moments=None, scatters=None) | {
+        "profile": values.profile(old["description"]),
+        "contributions": contributions,
+        "totals_held": totals_held,
+    }
+
+
+def _closing(old: Content) -> Content:
+    scores = {site: values.final_scores(scores) for site, scores in old["scores"].items()}
+    return old | {"scores": scores}
+
+
+def _scorecard(old: Content) -> Content:
+    return old | {"scores": values.final_scores(old["scores"])}
+
+
+def _standing_member(old: Content) -> Content:
+    new = renamed(old, description=None, contributions=None, refitted="enrolled", finished="closed")
+    new["profile"] = values.profile(old["description"])
+    new["deposits"] = {
+        frame: {
+            "edition": sent["edition"],
+            "classes": sent.get("classes", []),
+            "contribution": renamed(sent, edition=None, classes=None),
+        }
+        for frame, sent in old.get("contributions", {}).items()
+    }
+    if "scores" in old:
+        new["scores"] = values.final_scores(old["scores"])
+    return new
+
+
+def _visit(old: Content) -> Content:
+    return renamed(old, refitted="enrolled", finished="closed")
+
+
+STEPS = {
+    "Checkpoint": _checkpoint,
+    "Closing": _closing,
+    "Model": model,
+    "Scorecard": _scorecard,
+    "StandingMember": _standing_member,
+    "Visit": _visit,
+}

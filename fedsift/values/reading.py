@@ -1,0 +1,44 @@
+"""How every site of a run reads and embeds its files."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from fedsift.common.records import Record
+from fedsift.values.names import Kind
+
+RULES = 1
+"""The rules by which files are read and embedded. A model or a run keeps those it began with."""
+
+
+class Reading(Record):
+    seed: int
+    window: Annotated[int, Field(ge=2)]
+    stride: Annotated[int, Field(ge=1)]
+    ignore: list[str]
+    multi_label: bool
+    embedders: dict[Kind, str]
+    precision: Literal["auto", "float32"]
+    min_class_size: int
+    rules: Annotated[int, Field(ge=0, le=RULES)] = 0
+    label_column: list[str] = []
+    group_column: list[str] = []
+    split_column: list[str] = []
+    time_column: list[str] = []
+    text: list[str] = []
+    categories: list[str] = []
+    missing: list[str] = []
+    rate: Annotated[float, Field(ge=0)] = 0.0
+    folders: str = ""
+    frames: Literal["", "first", "middle"] = ""
+    stable: bool = False
+    """For noise: no sample has a say in another's split, categories or rounding."""
+
+    @property
+    def legacy(self) -> bool:
+        """Whether files are read as in format 1.
+
+        There every column of words is text, only `time` is a clock, a channel's modality ends at
+        its last underscore, and an image's top folder is its class.
+        """
+        return self.rules == 0

@@ -1,1 +1,0 @@
-"""The one round loop that every strategy runs on."""

@@ -1,0 +1,40 @@
+"""What people should know about a site's data, going by its profile."""
+
+from collections.abc import Iterator
+
+from fedsift.schema import agreement, frame, tables
+from fedsift.values import Profile, Schema
+from strategies.method import Method
+
+
+def notes(site: Profile, schema: Schema, method: Method) -> Iterator[str]:
+    """There are none under a secure sum or noise, where a profile tells too little."""
+    if method.terms.privacy:
+        return
+    for name, channels in site.wild.items():
+        yield f"{name!r} has values far from all others in {_some(channels)}; they count as missing"
+
+    for name, shape in site.modalities.items():
+        if not shape.flexible:
+            continue
+        columns = tables.by_column(shape.channels).keys()
+        usual = tables.by_column(schema.modalities[name].channels).keys()
+        if absent := sorted(usual - columns):
+            yield f"{name!r} lacks {_some(absent)}; that counts as missing"
+        if unused := sorted(columns - usual):
+            yield f"the frame of {name!r} was made without {_some(unused)}, so that is not used"
+
+    for name, moments in agreement.moments_of(site, schema.modalities, len(schema.classes)).items():
+        common, channels = schema.moments.get(name), schema.modalities[name].channels
+        if common and (cause := frame.oddness(moments, common, name, channels)):
+            yield cause
+
+    if site.n_unlabelled and not method.uses_unlabelled(schema):
+        yield f"its {site.n_unlabelled} unlabelled samples are left out; this run cannot use them"
+    if not site.n_train and not site.n_unlabelled:
+        yield "it has only test samples, so it judges the shared model and adds nothing to it"
+
+
+def _some(names: list[str]) -> str:
+    text = ", ".join(map(repr, names[:5]))
+    return f"{text} and more" if len(names) > 5 else text

@@ -1,0 +1,161 @@
+"""Every tuned constant of sift, with its reason.
+
+Those of the pieces that other strategies use too stand beside their code, in `fedsift.models` and
+`fedsift.schema.frame`.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+# ---- Groups: estimators/groups.py ----
+
+GROUP_GAIN = 0.35
+"""The share of the variance between sites that groups must explain to be worth their cost."""
+SMALLEST_GROUP = 3
+"""Two sites are easily alike by chance. A federation too small for two such groups allows pairs."""
+CHANCE_DRAWS = 39
+CHANCE_QUANTILE = 0.9
+"""Groups must beat this quantile of the same search on so many draws of noise."""
+CHANCE_SITES = 64
+"""The most sites in each draw. Chance explains less of more sites, so this favours one group."""
+REASSIGNMENTS = 3
+"""Passes that move each site to the group that fits it best. Few sites move after the first."""
+
+# ---- Pooling sites' sums: estimators/sums.py, estimators/pooling.py ----
+
+HALF_TRUST = 20.0
+"""Between sites, a class mean of n samples counts as n / (n + HALF_TRUST) of an observation. So a
+mean of few samples counts little, and no site outweighs the others."""
+FEDERATION_AS_SITES = 2.0
+"""What the whole federation's class mean is worth, in sites of one's own group."""
+BETWEEN_RANK = 96
+BETWEEN_RANK_PER_MEAN = 1.5
+"""The most directions in which sites differ that are sent, and the most for each site's class mean
+beyond the first. More would cost bytes and hold only noise."""
+LEAST_BETWEEN = 0.02
+"""The share of the covariance between sites that stays, though sampling noise could explain all."""
+
+# ---- A site's Gaussian: estimators/posterior.py ----
+
+SHRINKAGE = 0.02
+HARDNESS = 0.1
+"""W's diagonal grows by SHRINKAGE + HARDNESS * (variance within / between classes) * width / n.
+The closer the classes lie, the more of what separates their means is sampling noise."""
+MULTI_LABEL_SHRINKAGE = 0.1
+MULTI_LABEL_POWER = 1.5
+"""With several labels W holds the signal too. Its shrinkage grows by this power of width / n."""
+LOCAL_SCATTER = 0.5
+LOCAL_SCATTER_HALF = 100.0
+"""The weight of the site's own scatter in W rises to the first, and is half that at the second's
+degrees of freedom. A site's samples vary in its own way, but few cannot show how."""
+BETWEEN_SCALE = 0.7
+BETWEEN_FLOOR = 8.0
+"""B is scaled by the first. The second, over B's degrees of freedom, is added to every direction as
+a share of the mean, since few sites show few of the ways in which sites can differ."""
+SITE_OFFSET = 0.3
+"""The share of B that is common to a site's classes."""
+CORRELATED = 0.2
+"""The share of B that more samples do not average out, as they come from a few sessions."""
+TAIL = 0.3
+"""Student's degrees of freedom per dimension. Heavy tails keep one modality from ruling alone."""
+VOLUME = 0.25
+"""The share of the log-determinant that counts, since most dimensions hold only noise."""
+
+# ---- A site's model: estimators/site_model.py, estimators/weighing.py ----
+
+SHARPNESS = 15.0
+"""What a Gaussian's score per dimension is multiplied by, until the trials find better."""
+PSEUDO_COUNT = 0.2
+"""Added to a site's count of each class, so that its prior rules out none that others have."""
+PRIOR_SAMPLES = 20
+"""With several labels, what the federation's rates are worth beside the site's own samples."""
+RULED_OUT = -30.0
+"""The log prior of a class of which nothing is known."""
+APART = 2.0
+"""The standard errors by which a site's own class means must win to be kept as they are."""
+LOCAL_WEIGHT = 0.5
+LOCAL_WEIGHT_HALF = 10.0
+"""The weight of a site's own model rises to the first, and is half that at the second's samples a
+class."""
+WEIGHT_PENALTY = 10.0
+WEIGHT_RANGE = 3.0
+"""The L2 penalty on the logarithm of each weight over its usual value, and the bound on it."""
+CAUTION = 0.6
+"""On every weight at a site with a few neighbouring samples a class, and so nothing to check by."""
+TEMPERATURES = 1.15 ** np.arange(8)
+"""None sharpens: held-out neighbours of the training samples are easier than new samples are."""
+
+# ---- Unlabelled samples: estimators/unlabelled.py ----
+
+
+class EMSchedule(NamedTuple):
+    steps: int
+    most_samples: float
+    """The most that the guesses of one class may count as."""
+    refits_covariance: bool
+
+
+EM_SCHEDULES = (EMSchedule(0, 0, False), EMSchedule(3, 2, False), EMSchedule(5, math.inf, True))
+"""From leaving unlabelled samples unused to trusting them fully. Each is best on some data."""
+BALANCING_STEPS = 5
+"""Of Sinkhorn's scaling. More would force the expected class shares on a site that has others."""
+
+# ---- Tuning by all sites' trials: estimators/tuning.py ----
+
+SHARPNESSES = SHARPNESS * 1.5 ** np.arange(-3, 8)
+LEVEL = 0.01
+"""A schedule that loses no more than this share of the answers is level with using none."""
+MIXES = ((1.0, 0.0), (1.0, 0.5), (1.0, 1.0), (0.6, 0.5), (0.6, 1.0))
+"""Weights of the model from the sums, and of the encoders that rounds train."""
+CLEAR_LEAD = 3.0
+"""The standard errors by which a mix must beat the first. Several are tried in every round."""
+PROGRESS = 0.25
+PATIENCE = 3
+"""Rounds go on while that lead grows by the first, within as many rounds as the second."""
+
+# ---- Without the sums: estimators/group_means.py ----
+
+MEAN_HALF_TRUST = 5
+"""As HALF_TRUST. It is smaller, since these means are only replayed, and no spread is estimated."""
+
+# ---- Under a secure sum: statistics/exact.py ----
+
+OCTAVES = np.arange(-40, 48)
+"""The powers of two that a channel's size may have."""
+FAR_OCTAVES = 3
+LENIENT_OCTAVES = 4
+"""A site's channel stays out of the scales if its size is the first from the median site's, and the
+second more where sites lack classes. They are `frame.ODD` and `frame.LENIENT`, in octaves."""
+LEADING = 48
+"""How sites differ is summed in full for this many of the scatter's leading directions, and for the
+rest only along each, which saves most of its bytes."""
+
+# ---- Under noise: statistics/noisy.py, statistics/histograms.py ----
+
+BUDGET_WEIGHTS = {"scales": 15, "reach": 3, "means": 20, "spread": 3, "scatter": 55, "scores": 4}
+"""Of the privacy budget. The model rests on the last sums, and the others only find their range."""
+MEANS_SHARES = {"counts": 0.15, "sums": 0.85}
+SCATTER_SHARES = {"counts": 0.05, "sums": 0.5, "products": 0.45}
+"""How a statistic's budget is shared out within a modality. Counts are few numbers, and large."""
+CLEAR_CLASS = 3.0
+"""Deviations of the noise by which a class must be counted, to have a mean."""
+ASSUMED_BETWEEN = 0.5
+ASSUMED_SAMPLES = 100.0
+ASSUMED_SITES = 15.0
+"""Noise hides how sites differ. So this share of the spread is taken to lie between them, and the
+totals are worth this many samples for the covariance, and this many sites for a mean."""
+LEAST_LOST_VARIANCE = 0.1
+"""The share of the squared radius that is left to the directions that noise hides."""
+CLEAR_BIN = 4.5
+FAINT_BIN = 2.0
+"""Deviations of the noise by which a bin must stand out: among all bins, and near a clear one."""
+NEAR_BINS = 8
+"""So many bins below the largest clear one are near it."""
+BIN_WINDOWS = (1, 3, 7)
+"""Values may be spread thinly, so runs of this many bins are tried together too."""
+BIN_DEVIATION = 0.1
+"""Of the values within a bin, as a share of its middle."""
+LARGEST_CATEGORY = 0.9
+"""The most that a category's share is taken to be, since noise may have hidden the others."""

@@ -1,0 +1,65 @@
+"""A site's sums as they are sent: class means, and as much scatter as may leave and fits."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from fedsift.models.inputs import Inputs
+from fedsift.protocol import Signatures
+from fedsift.values import Contribution, Factor, Terms
+from strategies.maths import factors
+from strategies.sift.estimators.learner import SiftLearner
+from strategies.sift.estimators.sums import Sums
+from strategies.site.learner import Fit
+from strategies.site.summaries import most_directions
+
+
+def with_scatters(
+    means: dict[str, Contribution],
+    inputs: Inputs,
+    room: int,
+    ranked: Callable[[Inputs, list[str]], list[str]],
+) -> dict[str, Contribution]:
+    """Add each modality's scatter to its class means, in no more than `room` bytes together.
+
+    If not all fits, class means come before directions, and both in the order that `ranked` gives.
+    """
+    widths = {name: inputs.schema.modalities[name].size for name in means if means[name].signature}
+
+    def size(ranks: dict[str, int]) -> int:
+        blanks = {
+            name: means[name].but(scatter=Factor.blank(widths[name], rank))
+            for name, rank in ranks.items()
+        }
+        return len(Signatures(contributions=blanks).pack())
+
+    allowed = {}
+    for name, width in widths.items():
+        samples = int(inputs.present(name).sum())
+        allowed[name] = min(most_directions(samples, inputs.reading.min_class_size), width)
+
+    ranks = allowed
+    if size(allowed) > room:
+        ranks = {}
+        for name in ranked(inputs, list(allowed)):
+            if size(ranks | {name: 0}) <= room:
+                ranks[name] = 0
+        for name in ranks:
+            ranks[name] = factors.rank_within(widths[name], room - size(ranks), allowed[name])
+
+    contributions = {}
+    for name, rank in ranks.items():
+        rows = inputs.present(name)
+        sums = Sums.of(inputs.embeddings(name)[rows], inputs.targets[rows], inputs.schema.labelling)
+        contributions[name] = means[name].but(scatter=factors.factor(sums.scatter, rank))
+    return contributions
+
+
+def by_impact(inputs: Inputs, terms: Terms, modalities: list[str]) -> list[str]:
+    """These modalities, from the highest Shapley value in a model of this site alone."""
+    columns = {name: inputs.samples.columns[name] for name in sorted(modalities)}
+    samples = replace(inputs.samples, columns=columns)
+    nothing = samples.take([], keep_empty=True)
+    fit = Fit(SiftLearner("", inputs.of(samples), inputs.of(nothing), terms, {}), {})
+    return [fit.branches[index] for index in np.argsort(-fit.impacts(), kind="stable")]

@@ -1,0 +1,197 @@
+"""sift at a site: its model under the federation's hyperparameters, and its part in the rounds."""
+
+from functools import cached_property
+
+import numpy as np
+
+from fedsift.common import chunks
+from fedsift.common.records import Array
+from fedsift.data.splits import last_fifth
+from fedsift.maths import metrics
+from fedsift.models.experts import Chain, Experts, has_any
+from fedsift.models.fusion import ENCODER, Blend, Fusion
+from fedsift.models.gaussian import Gaussian
+from fedsift.models.inputs import Inputs
+from fedsift.models.model import Model, Origin
+from fedsift.models.training import Encoder
+from fedsift.models.unfamiliar import fitting
+from fedsift.models.unfamiliar.detector import Detector
+from fedsift.schema.frame import floored, standardise
+from fedsift.values import Pooled, Terms
+from strategies.sift import config
+from strategies.sift.estimators import tuning, weighing
+from strategies.sift.estimators.site_model import GAUSSIAN, LOCAL, SiteModel
+from strategies.sift.estimators.tuning import Hyperparameters
+from strategies.sift.estimators.unlabelled import Points, adapted
+from strategies.site.learner import Fit, Learner
+
+
+class SiftLearner(Learner):
+    def __init__(
+        self, site: str, inputs: Inputs, unlabelled: Inputs, terms: Terms, pooled: dict[str, Pooled]
+    ) -> None:
+        super().__init__(site, inputs, unlabelled, terms, prior_in_loss=True)
+        self._received = pooled
+        self._model = SiteModel(inputs, self.targets, pooled)
+        self.judged = self._model.judged
+        self._held_out = last_fifth(self.targets)
+        """The samples that no encoder trains on."""
+        self._classes = self.targets.shape[1]
+        self._fitted: dict[Hyperparameters, tuple[dict[str, Gaussian], Blend]] = {}
+        for name, prior in pooled.items():
+            means = standardise(prior.means, inputs.scales.get(name))
+            self.class_means[name] = np.where(prior.support[:, None] > 0, means, np.nan)
+
+    # ---- The model ----
+
+    def experts(self) -> dict[str, Experts]:
+        gaussians, _ = self._from_sums()
+        experts = {}
+        for name, local in self._model.local_experts.items():
+            shared = []
+            if name in gaussians:
+                shared = [Chain(modality=name, source="embeddings", layers=[gaussians[name]])]
+            experts[name] = [shared, local]
+        return experts
+
+    def held_out_logits(self) -> Array:
+        return self._model.cross_validation.logits
+
+    def fuse(self, fit: Fit) -> Fusion:
+        tuned = Hyperparameters(**self.hyperparameters)
+        return self._mixed(tuned.sums_weight, tuned.encoder_weight)
+
+    def detector(self, modality: str) -> Detector:
+        gaussians, _ = self._from_sums()
+        if modality not in gaussians:
+            return super().detector(modality)
+        model = self._model
+        posterior = model.posteriors[modality]
+        samples = (posterior.prior.counts + posterior.local.counts).sum()
+        if not self.labels.exclusive:  # each sample is counted once for each label
+            samples /= self._classes
+        spread = fitting.Spread(posterior.within(), posterior.prior.between, samples)
+
+        index = model.modalities.index(modality)
+        present = model.present[:, index]
+        rows = self.judged[present]
+        labelled = fitting.Labelled(
+            self.inputs, modality, rows, self.labels.sides(self.targets[rows])
+        )
+        held_out = model.cross_validation.distances[present, index]
+        return fitting.around(gaussians[modality], spread, labelled, held_out)
+
+    def pooled(self) -> dict[str, list[Pooled]]:
+        return {
+            name: [posterior.as_prior(self._received.get(name))]
+            for name, posterior in self._model.posteriors.items()
+        }
+
+    def held_out_hits(self) -> int:
+        """How many training samples the model gets right in cross-validation."""
+        fit = Fit(self, {})
+        decisions = fit.fusion.decide(fit.fusion.probabilities(fit.evidence))
+        return int(metrics.hits(self.targets[self.judged], decisions).sum())
+
+    def _from_sums(self) -> tuple[dict[str, Gaussian], Blend]:
+        """Each modality's Gaussian, and the fusion in which no encoder has a part yet."""
+        tuned = Hyperparameters(**self.hyperparameters)._replace(sums_weight=1, encoder_weight=0)
+        if tuned not in self._fitted:
+            schedule = config.EM_SCHEDULES[int(tuned.em_schedule)]
+            prior = self._model.class_prior(self.uniform)
+            gaussians = adapted(self._model.posteriors, schedule, self._unlabelled_points, prior)
+            self._fitted = {tuned: (gaussians, self._blend(tuned))}
+        return self._fitted[tuned]
+
+    def _blend(self, tuned: Hyperparameters) -> Blend:
+        blind = not len(self.targets)
+        sharpness = tuned.blind_sharpness if blind else max(tuned.sharpness, config.SHARPNESS)
+        weights, temperature = weighing.weights(self._model, sharpness, self.uniform)
+        zeros = np.zeros(len(weights))
+        uniform = self.uniform or (blind and not tuned.blind_shares)
+        return Blend(
+            multi_label=not self.labels.exclusive,
+            weights=np.c_[zeros, weights[:, GAUSSIAN], zeros],
+            local_weights=np.c_[zeros, zeros, weights[:, LOCAL]],
+            prior=self._model.class_prior(uniform).astype("f4"),
+            seen=self._model.seen,
+            temperature=temperature,
+            never_none=bool(tuned.never_none),
+        )
+
+    def _mixed(self, sums_weight: float, encoder_weight: float) -> Blend:
+        _, blend = self._from_sums()
+        if not self._received and not (self._model.checkable and self._model.seen.all()):
+            # The encoders are all that it has of other sites, and it needs them.
+            encoder_weight = max(encoder_weight, 1)
+        weights = blend.weights * sums_weight
+        weights[:, ENCODER] = encoder_weight
+        return blend.but(weights=weights, local_weights=blend.local_weights * sums_weight)
+
+    @cached_property
+    def _unlabelled_points(self) -> Points:
+        rows = chunks.some(np.arange(len(self.unlabelled.samples)), self._classes)
+        return Points.of(self.unlabelled, rows)
+
+    # ---- Trials and rounds ----
+
+    def enrolment_trials(self) -> Array | None:
+        if not len(self.targets):
+            return None
+        held_out = int(self._held_out.sum())
+        return tuning.rehearse(
+            self._model, self._unlabelled_points, self.uniform, held_out
+        ).packed()
+
+    def round_trials(self, fit: Fit) -> Array | None:
+        """(2, mixes): the held-out samples that each mix puts right, and that it puts wrong."""
+        held_out = self._held_out[self.judged]
+        if not held_out.any():
+            return None
+        evidence, targets = fit.evidence.take(held_out), self.targets[self.judged[held_out]]
+        hits = []
+        for mix in config.MIXES:
+            blend = self._mixed(*mix)
+            hits.append(metrics.hits(targets, blend.decide(blend.probabilities(evidence))))
+        right = np.array(hits)
+        return np.array([(right > right[0]).sum(axis=1), (right < right[0]).sum(axis=1)], "f4")
+
+    def rows(self, encoder: Encoder) -> Array:
+        trainable = has_any(encoder.modalities, self.inputs) & ~self._held_out
+        return chunks.some(np.flatnonzero(trainable), self._classes)
+
+
+def learner_from(origin: Origin, inputs: Inputs, unlabelled: Inputs) -> SiftLearner:
+    """A learner with the sums of the group whose class means lie nearest to the site's samples."""
+    nearest = {
+        name: min(origin.pooled[name], key=lambda sums: _distance(sums, name, inputs, unlabelled))
+        for name in inputs.samples.columns
+        if name in origin.pooled
+    }
+    learner = SiftLearner("", inputs, unlabelled, origin.terms, nearest)
+    learner.hyperparameters = origin.hyperparameters
+    return learner
+
+
+def model_from(origin: Origin, nothing: Inputs) -> Model:
+    """The model of a site with no samples, from the first sums of each modality."""
+    learner = learner_from(origin, nothing, nothing)
+    model = Fit(learner, origin.weights, origin.round).model()
+    detectors = {name: learner.detector(name) for name in model.modalities}
+    return model.but(detectors=detectors, origin=origin)
+
+
+def _distance(pooled: Pooled, modality: str, labelled: Inputs, unlabelled: Inputs) -> float:
+    """The summed distance of each sample to its own class's mean, or else to the nearest."""
+    deviations = np.sqrt(floored(pooled.within.diagonal))
+    means = pooled.means.astype("f8") / deviations
+    total = 0.0
+    for inputs in (labelled, unlabelled):
+        rows = chunks.some(np.flatnonzero(inputs.present(modality)), len(means))
+        points = inputs.embeddings(modality)[rows] / deviations
+        distances = (means**2).sum(axis=1) - 2 * points @ means.T
+        allowed = np.tile(pooled.support > 0, (len(rows), 1))
+        if inputs is labelled and not inputs.schema.multi_label:
+            allowed &= inputs.targets[rows]
+        total += np.where(allowed, distances, np.inf).min(axis=1)[allowed.any(axis=1)].sum()
+    return total

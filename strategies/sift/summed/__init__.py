@@ -1,1 +1,0 @@
-"""sift with a secure sum or with noise: nothing leaves a site but its part of a few sums."""

@@ -1,0 +1,132 @@
+"""What commit 0f3d7d2 stored keeps opening. `write_format_3.py` wrote the archive there."""
+
+import json
+import shutil
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fedsift
+from client_app import consent
+from fedsift.common import files
+from fedsift.deploy.credentials import Bundle, Roster
+from fedsift.storage import records
+from fedsift.values import Terms
+from tests.support.runs import ROOT, Outputs, cli, deployed, run
+from tests.support.visits import Fleet
+
+ARCHIVE = ROOT / "tests/release/format-3.zip"
+EXPECTED = json.loads(zipfile.Path(ARCHIVE, "expected.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def unpacked(scratch):
+    shutil.unpack_archive(ARCHIVE)
+
+
+def assert_answers(folder, expected, tolerance):
+    predictions = fedsift.load(folder).predict(expected["data"])
+    assert predictions.labels == expected["labels"]
+    assert predictions.unfamiliar.tolist() == expected["unfamiliar"]
+    assert predictions.probabilities == pytest.approx(
+        np.array(expected["probabilities"]), abs=tolerance
+    )
+
+
+@pytest.mark.parametrize("name", EXPECTED["models"])
+def test_a_model_predicts_as_it_did_and_exports(name, capsys):
+    assert_answers(f"models/{name}", EXPECTED["models"][name], 1e-3)
+    if "note" not in fedsift.load(f"models/{name}").modalities:
+        assert cli(capsys, "export", f"models/{name}", "model.onnx")[0] == 0
+
+
+def test_a_shared_model_adapts_as_it_did(capsys):
+    assert cli(capsys, "adapt", "models/shared", "listing/b", "--out", "new")[0] == 0
+    assert_answers("new", EXPECTED["adapted"], 0.01)
+
+
+@pytest.mark.parametrize("name", EXPECTED["runs"])
+def test_a_run_that_was_stopped_ends_as_it_would_have(name):
+    config, whole = EXPECTED["runs"][name].values()
+    done = run("listing", config, resume=True)
+    assert not done.troubles
+    for key in ("rounds", "groups", "notes"):
+        assert done.summary[key] == whole[key]
+    if name == "noised":  # the rest of its noise is drawn anew
+        assert done.summary["privacy"] == whole["privacy"]
+        assert done.summary["accuracy"] > whole["accuracy"] - 0.1
+    else:
+        assert done.summary["confusion"] == whole["confusion"]
+        assert done.summary["auc"] == pytest.approx(whole["auc"], abs=0.01)
+
+
+@pytest.mark.parametrize("name", EXPECTED["finished"])
+def test_a_finished_run_is_reported_and_stays_as_it_is(name, capsys):
+    config = EXPECTED["finished"][name]
+    before = Outputs(Path(config["out"])).summary
+    assert cli(capsys, "report", config["out"])[0] == cli(capsys, "status", config["out"])[0] == 0
+    assert run("listing", config, resume=True).summary == before
+    Path(config["out"], "summary.json").unlink()
+    assert run("listing", config, resume=True).summary["confusion"] == before["confusion"]
+
+
+@pytest.mark.parametrize("name", EXPECTED["standing"])
+def test_a_standing_federation_keeps_its_members_and_asks_them_for_no_sums(name):
+    def accounts():
+        return [path.read_text() for path in sorted(Path().glob(f"{name}-stores/*/privacy.json"))]
+
+    expected, spent = EXPECTED["standing"][name], accounts()
+    assert len(spent) == (3 if "noised" in name else 0)
+    fleet = Fleet("visitors", name, **expected["config"])
+    for site in "abc":
+        asked = fleet.visit(site, allow_code=True)
+        assert asked[-1].outcome == "served"
+        assert "Sign" not in [type(request).__name__ for request in asked]
+    for key in ("confusion", "groups", "classes", "privacy"):
+        assert fleet.summary.get(key) == expected["summary"].get(key)
+    assert [site["visits"] for site in fleet.summary["sites"].values()] == [3, 3, 3]
+    assert_answers(fleet.out / "model", expected["shared"], 0.01)
+    assert_answers(fleet.store("a") / "model", expected["site"], 0.01)
+    assert accounts() == spent
+
+
+def test_an_erasure_stays_on_record():
+    before = files.read_json(Path("standing/erasures/gone.json"))
+    fleet = Fleet("visitors", "standing", **EXPECTED["standing"]["standing"]["config"])
+    fleet.visit("a")
+    assert files.read_json(Path("standing/erasures/gone.json")) == before
+
+
+def test_a_store_keeps_its_approval_and_the_study_that_waits(capsys):
+    status, shown, _ = cli(
+        capsys, "preview", "stores/a", "--data", "listing/a", "--set=allow-code=true"
+    )
+    (held,) = consent.held(Path("stores/a"))
+    assert status == 0 and shown.split()[-1] == held.name
+    assert records.load(held, Terms).reading.seed == 1
+
+    owners = [owner | {"allow-code": True} for owner in deployed("listing")]
+    owners[0]["hold"] = True
+    assert "a" in run("listing", EXPECTED["approved"], owners=owners).summary["sites"]
+    assert cli(capsys, "approve", "stores/a", held.name)[0] == 0
+    assert "a" in run("listing", EXPECTED["approved"], seed=1, owners=owners).summary["sites"]
+
+
+def test_a_roster_and_a_bundle_open():
+    assert Bundle.read(Path("keys/sites/a/site.json")).name == "a"
+    assert sorted(Roster.read(Path("keys/coordinator/roster.json")).roll().credentials) == [
+        "a",
+        "b",
+    ]
+
+
+def test_format_2_which_was_never_released_is_refused():
+    checkpoint, manifest = Path("runs/sift/checkpoint"), Path("models/sift/model.json")
+    checkpoint.write_bytes(checkpoint.read_bytes().replace(b"format 3", b"format 2", 1))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
+    with pytest.raises(fedsift.UserError, match="format 2"):
+        run("listing", EXPECTED["runs"]["sift"]["config"], resume=True)
+    with pytest.raises(fedsift.UserError, match="format 2"):
+        fedsift.load("models/sift")
