@@ -1,4 +1,4 @@
-"""The one exit. No reply leaves by another way.
+"""The one exit. No reply leaves by another way; a refusal is a code and a fixed sentence.
 
 `screening.py` limits what goes into a reply. Here, whatever the run's privacy or the owner
 withholds is taken out of it, the budget is enforced, and the reply is logged.

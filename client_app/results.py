@@ -116,7 +116,7 @@ def _hidden_in_words(reply: protocol.Reply, terms: Terms) -> str:
         case protocol.Description():
             return "the layout of the data"
         case protocol.Summand():
-            return f"a part of a sum, under {under}"
+            return f"a part of the sum of {reply.statistic}, under {under}"
         case protocol.Signatures():
             return f"sums under {under}" if reply.contributions else "no sums"
     return ""
@@ -129,7 +129,7 @@ def _in_words(reply: protocol.Reply) -> str:
         case protocol.Description():
             return "names, counts and scales"
         case protocol.Summand():
-            return "a part of a sum"
+            return f"a part of the sum of {reply.statistic}"
         case protocol.Initial():
             return "initial weights, which have seen no data"
         case protocol.Signatures():

@@ -71,10 +71,14 @@ class Screened:
         return replace(self.samples, columns=columns)
 
     def summarisable(self, modalities: Collection[str]) -> Samples:
-        """As much of these modalities as may be summarised by class."""
-        return self.only(
+        """As much of these modalities as may be summarised by class, and no other sample."""
+        samples = self.only(
             {name: rows for name, rows in self.summarised.items() if name in modalities}
         )
+        has_any = np.zeros(len(samples), bool)
+        for column in samples.columns.values():
+            has_any |= column.present
+        return samples if has_any.all() else samples.take(np.flatnonzero(has_any), keep_empty=True)
 
     def stirred(self, modalities: Collection[str], schema: Schema) -> Samples:
         """The same, with the rows of each small class of a framed table mixed among themselves.
@@ -86,22 +90,13 @@ class Screened:
         if self._min_class_size == 1:
             return samples
         columns = dict(samples.columns)
+        targets = samples.targets(self.samples.classes)
         for name, column in samples.columns.items():
             shape = schema.modalities[name]
             if column.kind == "table" and shape.frame_width:
-                means = schema.moments[name].mean
-                columns[name] = self._stirred(column.aligned(shape), self.summarised[name], means)
+                rows, means = np.flatnonzero(column.present), schema.moments[name].mean
+                columns[name] = _stirred(column.aligned(shape), rows, targets, means)
         return replace(samples, columns=columns)
-
-    def _stirred(self, table: Column, rows: Array, means: Array) -> Column:
-        values = table.values.copy()
-        kinds = kinds_of(self._targets[rows])
-        for kind in np.unique(kinds):
-            members = rows[kinds == kind]
-            if len(members) * values.shape[1] < SOLVABLE:
-                filled = np.where(np.isnan(values[members]), means, values[members])
-                values[members] = _stir(filled)
-        return replace(table, values=values)
 
     def _without_rare(self, column: Column) -> Column:
         column = with_categories_of(column, self._min_class_size)
@@ -174,6 +169,17 @@ def _only_rows(column: Column, rows: Array) -> Column:
     values = np.full_like(column.values, np.nan if column.dense else None)
     values[rows] = column.values[rows]
     return replace(column, values=values)
+
+
+def _stirred(table: Column, rows: Array, targets: Array, means: Array) -> Column:
+    values = table.values.copy()
+    kinds = kinds_of(targets[rows])
+    for kind in np.unique(kinds):
+        members = rows[kinds == kind]
+        if len(members) * values.shape[1] < SOLVABLE:
+            filled = np.where(np.isnan(values[members]), means, values[members])
+            values[members] = _stir(filled)
+    return replace(table, values=values)
 
 
 def _stir(rows: Array) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 
 from fedsift.common import files
 from fedsift.common.records import Record
-from fedsift.protocol import Reply, Request
+from fedsift.protocol import Reply, Request, Summand
 
 
 class SentLog:
@@ -47,6 +47,8 @@ class SentLog:
             "payloads": list(reply.payloads()),
             "sha256": hashlib.sha256(packed).hexdigest(),
         }
+        if isinstance(reply, Summand):
+            entry["statistic"] = reply.statistic
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(entry) + "\n")

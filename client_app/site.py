@@ -135,7 +135,8 @@ class Site:
         totals = self.summands.totals(schema, received_totals(request, self._store, self._terms))
         if request.stage != len(totals) or totals.next is None:
             raise UserError("The coordinator asks for a sum out of turn.")
-        return protocol.Summand(vector=self.summands.summand(totals, request.inbox))
+        vector = self.summands.summand(totals, request.inbox)
+        return protocol.Summand(vector=vector, statistic=totals.next.name)
 
     def _draft(self, request: protocol.Draft) -> protocol.Initial:
         schema, training = self._schema(request), self._terms.training

@@ -169,7 +169,10 @@ class Summands:
                     self._inputs = key, data.inputs_to_summarise(screened, modalities, schema)
             return self._inputs[1]
 
-        return SiteData(samples, weights, inputs, trials, scores)
+        classes = len(
+            {label for row in data.samples.train_rows for label in data.samples.labels[row]}
+        )
+        return SiteData(samples, classes, weights, inputs, trials, scores)
 
 
 def _unbounded(*_: object) -> NoReturn:

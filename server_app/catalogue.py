@@ -12,7 +12,11 @@ from fedsift.report.tracker import check_tracker
 from strategies import Strategy
 
 _EXPORTED = [getattr(strategies, name) for name in strategies.__all__]
-BUILT_IN = {kind.name: kind for kind in Strategy.__subclasses__() if kind in _EXPORTED}
+BUILT_IN = {
+    kind.name: kind
+    for kind in _EXPORTED
+    if isinstance(kind, type) and issubclass(kind, Strategy) and kind is not Strategy
+}
 """The strategies that `strategies/__init__.py` exports, by name."""
 
 

@@ -103,8 +103,12 @@ class Method:
         summed = sorted([*self.statistics(layout), *extra], key=lambda statistic: statistic.phase)
         kept = self.local_statistics(layout)
         weights = {statistic.name: statistic.budget_weight for statistic in [*kept, *summed]}
-        if not len(weights) == len(kept) + len(summed) <= limits.STATISTICS:
-            raise UserError(f"A run has up to {limits.STATISTICS} statistics, with distinct names.")
+        names = [statistic.name for statistic in [*kept, *summed]]
+        if len(names) > limits.STATISTICS:
+            raise UserError(f"A run has up to {limits.STATISTICS} statistics.")
+        for name in weights:
+            if names.count(name) > 1:
+                raise UserError(f"Two of this run's statistics are named '{name}'. Rename yours.")
         shares = {name: weight / sum(weights.values()) for name, weight in weights.items()}
         return Totals(kept if local else summed, shares, self.terms, layout, sites, noise)
 

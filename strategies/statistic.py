@@ -5,6 +5,7 @@ for each field works plain, under a secure sum, under noise and in visits.
 """
 
 import hashlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -32,7 +33,10 @@ class SiteData:
     """All that a statistic sees of a site. The owner's policy has been applied to it."""
 
     samples: Samples
-    """The labelled training samples, without the modalities and values that may not be used."""
+    """The labelled training samples, without the classes, modalities and values that may not be
+    used."""
+    classes: int
+    """How many classes the site has training samples of, however few."""
     weights: Array
     """One for each sample. Under noise, a unit's samples share a weight of one."""
     inputs: Callable[[Schema], Inputs]
@@ -153,4 +157,4 @@ class Totals:
         entries: dict[str, Any] = {}
         for statistic in self.statistics[: len(self)]:
             entries |= statistic.report(self)
-        return entries
+        return json.loads(json.dumps(entries, default=lambda array: array.tolist()))

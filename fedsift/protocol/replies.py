@@ -59,6 +59,7 @@ class Summand(Reply):
     purpose = "signature"
     vector: bytes
     """Empty from a visitor that has too little epsilon left."""
+    statistic: str = ""
 
 
 class Initial(Reply):

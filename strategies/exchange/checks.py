@@ -1,4 +1,7 @@
-"""Every check that the coordinator makes on a reply. Both schedulers trust none without them."""
+"""The coordinator's checks on replies. Both schedulers open every reply with `open_reply`.
+
+A secure sum also checks the lengths of its own shares, and a round that uploads were asked for.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
@@ -8,10 +11,11 @@ from flwr.app import Message
 
 from fedsift.common.records import Weights
 from fedsift.maths import metrics
-from fedsift.protocol import VERSION, Description, Refusal, Reply
+from fedsift.protocol import VERSION, Description, Refusal, Reply, Summand
 from fedsift.protocol.transport import unwrap
 from fedsift.storage.checkpoint import PartState
 from fedsift.values import Contribution, FinalScores, Profile, Schema
+from strategies.aggregation import Query
 from strategies.hooks import Update
 from strategies.maths.averaging import norm
 from strategies.method import Method
@@ -65,6 +69,10 @@ def profile_in(description: Description, registered: str) -> Profile:
     if registered not in ("", profile.name):
         raise ValueError(f"it gave the name {profile.name!r}, which is not its key's")
     return profile
+
+
+def summand_fits(reply: Summand, query: Query) -> bool:
+    return reply.statistic == query.name and len(reply.vector) == query.format.size
 
 
 def contributions_fit(

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedsift.common import files, words
+from fedsift.errors import UserError
 from fedsift.maths import metrics
 from fedsift.models.model import Model
 from fedsift.privacy import accounting
@@ -58,7 +59,6 @@ def summary_of(outcome: Outcome) -> dict[str, Any]:
         "seed": outcome.seed,
         "rounds": outcome.rounds,
         **scores,
-        **outcome.reported,
         "bytes_up": sum(traffic.up for traffic in outcome.traffic.values()),
         "bytes_down": sum(traffic.down for traffic in outcome.traffic.values()),
         "sites": {name: _site_entry(outcome, name) for name in sorted(outcome.profiles)},
@@ -68,10 +68,13 @@ def summary_of(outcome: Outcome) -> dict[str, Any]:
         "left_out": outcome.left_out,
         **outcome.details,
     }
-    if outcome.scores:
-        summary |= scores
     if outcome.privacy:
         summary["privacy"] = _privacy_entry(outcome, outcome.privacy)
+    if taken := outcome.reported.keys() & summary.keys() - scores.keys():
+        raise UserError(f"A statistic reports '{min(taken)}', which the summary has. Rename that.")
+    summary |= outcome.reported
+    if outcome.scores:
+        summary |= scores
     return summary
 
 

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TypeVar
 
 from fedsift import protocol
@@ -10,6 +11,7 @@ from fedsift.protocol import Reply, Request
 from fedsift.storage.checkpoint import OpenSum
 from fedsift.values import Total
 from strategies.aggregation import Query, TooFewError
+from strategies.exchange import checks
 from strategies.exchange.link import ATTEMPTS, wait_until
 from strategies.rounds import enrolment
 from strategies.rounds.closing import closed_sites
@@ -64,15 +66,19 @@ class _Exchange:
         self._session.journal.save(self._session.state)
 
     def summands(self, inboxes: Mapping[str, list[bytes]], needed: int) -> dict[str, bytes]:
-        size = self._query.format.size
+        query = self._query
         requests = {
             site: protocol.Compute(
-                run=self.run, stage=self._query.stage, inbox=inbox, **self._session.briefing(site)
+                run=self.run, stage=query.stage, inbox=inbox, **self._session.briefing(site)
             )
             for site, inbox in inboxes.items()
         }
         replies = self.ask(
-            requests, protocol.Summand, size, needed, lambda reply: len(reply.vector) == size
+            requests,
+            protocol.Summand,
+            query.format.size,
+            needed,
+            partial(checks.summand_fits, query=query),
         )
         return {site: reply.vector for site, reply in replies.items()}
 

@@ -152,7 +152,7 @@ class Visit:
         federation = self._federation
         for stage, statistic in enumerate(federation.totals(0).statistics):
             member, totals = self._member, federation.totals(stage)
-            basis, size = totals.basis_id(), totals.query().format.size
+            basis, query = totals.basis_id(), totals.query()
             kept = member.summands.get(statistic.name)
             if kept and (kept.edition, kept.basis) == (member.edition, basis):
                 continue
@@ -161,9 +161,13 @@ class Visit:
             summands.pop(statistic.name, None)
             if member.profile.contributes or statistic.from_every_site:
                 request = protocol.Compute(run=self._run, stage=stage, **_briefing(totals))
-                largest = len(protocol.Summand(vector=bytes(size)).pack())
+                blank = protocol.Summand(vector=bytes(query.format.size), statistic=query.name)
+                largest = len(blank.pack())
+                up, down = self._remaining()
+                if largest > up or len(request.pack()) > down:
+                    raise RefusedError("its budget is too small for a visit")
                 reply: protocol.Summand = yield Question(request, protocol.Summand, largest)
-                if len(reply.vector) == size:
+                if checks.summand_fits(reply, query):
                     kept = KeptSummand(edition=member.edition, basis=basis, vector=reply.vector)
                     summands[statistic.name] = kept
             if summands != member.summands:

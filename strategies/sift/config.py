@@ -124,10 +124,6 @@ MEAN_HALF_TRUST = 5
 
 OCTAVES = np.arange(-40, 48)
 """The powers of two that a channel's size may have."""
-FAR_OCTAVES = 3
-LENIENT_OCTAVES = 4
-"""A site's channel stays out of the scales if its size is the first from the median site's, and the
-second more where sites lack classes. They are `frame.ODD` and `frame.LENIENT`, in octaves."""
 LEADING = 48
 """How sites differ is summed in full for this many of the scatter's leading directions, and for the
 rest only along each, which saves most of its bytes."""

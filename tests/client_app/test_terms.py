@@ -236,7 +236,7 @@ def check_hidden(terms, request, reply, store):
         case protocol.Keys() | protocol.Shares() | protocol.Confirmation() | protocol.Reveal():
             assert terms.masked
         case _:
-            assert is_empty(reply) or reply == protocol.Summand(vector=b"")
+            assert is_empty(reply) or getattr(reply, "vector", None) == b""
 
 
 def check_account(coordinator, policy):

@@ -1,6 +1,8 @@
 """Every strategy, level of privacy and way of running, on small generated data.
 
-To record what a commit gives, run this in its checkout: python -m tests.release.cases FILE.json
+To record some cases anew, or with no names all:
+
+    python -m tests.release.cases tests/release/results.json [NAME...]
 """
 
 import json
@@ -17,16 +19,12 @@ import pandas as pd
 
 import fedsift
 from fedsift.privacy import noise
+from server_app.catalogue import BUILT_IN
 from tests.support.data import CLASSES, waves, write_images
 from tests.support.runs import cli_main, deployed, run
 from tests.support.visits import Fleet
 
 SITES = [f"s{index}" for index in range(6)]
-STRATEGIES = [
-    *("sift", "fmcl", "mfedmc", "local", "fedavg", "fedprox", "scaffold", "ditto", "fedbn"),
-    *("fedadam", "cfl", "ifca", "pacfl", "fecfl", "fl-fd", "mmfed", "fedmultimodal", "flash"),
-    "harmony",
-]
 LEVELS = {
     "plain": {},
     "masked": {"secure-sum": True},
@@ -95,7 +93,7 @@ WRITERS = {
 
 def every_case():
     """By name: the way of running, the data and the settings."""
-    cases = {name: ("simulated", "signals", {"strategy": name}) for name in STRATEGIES}
+    cases = {name: ("simulated", "signals", {"strategy": name}) for name in BUILT_IN}
     classes = {"classes": ",".join(CLASSES)}
     for level, settings in LEVELS.items():
         for data in ("signals", "tables", "several"):
@@ -167,13 +165,14 @@ def result_of(name):
 
 def record(path, names):
     logging.getLogger("fedsift").setLevel(logging.ERROR)
-    lines = []
+    results = json.loads(path.read_text()) if path.exists() else {}
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
             os.environ["FEDSIFT_CACHE"] = f"{folder}/cache"
             noise.discrete_gaussian = seed_noise()
-            lines.append(f"{json.dumps(name)}: {json.dumps(result_of(name))}")
+            results[name] = result_of(name)
+    lines = [f"{json.dumps(name)}: {json.dumps(result)}" for name, result in results.items()]
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 

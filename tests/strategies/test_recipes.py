@@ -11,6 +11,7 @@ from fedsift.errors import UserError
 from fedsift.storage.checkpoint import GroupWeights, PartState
 from fedsift.storage.models import open_model
 from fedsift.values import JOINT
+from server_app.catalogue import BUILT_IN
 from strategies import BaseRecipe, FedAdam, Part, Round, Strategy, Update
 from strategies.maths.averaging import norm
 from tests.strategies.rounds.test_budgets import least, sent_log
@@ -98,13 +99,15 @@ def test_fedadam_takes_adams_steps():
     assert part.weights(0)["running_mean"] == 6
 
 
-@pytest.mark.parametrize("name", ["scaffold", "ditto", "fedbn", "fedadam", "mfedmc"])
+@pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"harmony"}))
 def test_both_halves_go_on_after_a_restart_and_a_repeated_message(signals, name):
+    """Harmony is left out, since its second stage begins at a share of the first `rounds`."""
     run(signals, strategy=name, out="out", rounds=2)
     twice = meddling(lambda _, answer: answer() and answer())
     resumed = run(signals, strategy=name, out="out", rounds=4, resume=True, grid=twice)
     whole = run(signals, strategy=name, rounds=4)
-    np.testing.assert_equal(own(resumed, "s1"), own(whole, "s1"))
+    models = [open_model(done.out / "sites/s1/model") for done in (resumed, whole)]
+    np.testing.assert_equal(*(model.origin.weights for model in models))
 
 
 @pytest.mark.parametrize("way", ["up", "down"])

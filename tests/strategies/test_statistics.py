@@ -104,6 +104,53 @@ def test_the_owners_policy_holds_for_it(sites):
         run("wards", strategy=COUNTING, rounds=0, owners=[{"allow-code": False}])
 
 
+class ClassCounts(Statistic):
+    name = "class counts"
+
+    def fields(self, totals):
+        return {("", "counts"): Field((len(totals.schema.classes),), bound=1)}
+
+    def compute(self, site, totals):
+        return {("", "counts"): site.weights @ site.samples.targets(totals.schema.classes)}
+
+    def report(self, totals):
+        return {"class_counts": totals[self.name]["", "counts"]}
+
+
+def with_one(statistic):
+    return reference_to(type("WithOne", (Sift,), {"extra_statistics": (statistic,)}))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_class_that_is_too_small_is_in_no_statistic(sites, masked):
+    sites["a"].loc[:1, "label"] = "gangrene"
+    wards(a=sites["a"])
+    done = run("wards", strategy=with_one(ClassCounts), rounds=0, secure_sum=masked)
+    assert done.summary["classes"][0] == "gangrene"
+    assert done.summary["class_counts"][0] == 0 and sum(done.summary["class_counts"]) == 3 * 280 - 2
+    assert (
+        '"statistic": "class counts"'
+        in next(done.out.glob("sites/a/runs/*/sent.jsonl")).read_text()
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"name": "sizes"}, "are named 'sizes'"),
+        ({"report": lambda *_: {"classes": 1}}, "reports 'classes', which the summary has"),
+    ],
+)
+def test_a_name_that_is_taken_is_refused(sites, change, message):
+    with pytest.raises(UserError, match=message):
+        run(
+            "wards",
+            strategy=with_one(type("Taken", (ClassCounts,), change)),
+            rounds=0,
+            secure_sum=True,
+        )
+
+
 class Step(Statistic):
     """Each site adds one more than the last total."""
 

@@ -49,7 +49,7 @@ class Scores(Statistic):
     def compute(self, site: SiteData, totals: Totals) -> Arrays:
         scores = site.scores(totals.hyperparameters)
         tested = scores.histograms[0].sum()
-        comparable = tested if len(site.samples) else 0
+        comparable = tested if site.classes else 0
         counts = [*(getattr(scores, key) for key in self.COUNTS), tested, comparable]
         return {
             ("", "counts"): np.array(counts),

@@ -4,6 +4,8 @@ A mask hides a number only within a fixed range, and costs bits by the size of t
 first vote on each channel's size, and then sum its moments in steps of that size.
 """
 
+import math
+
 import numpy as np
 
 from fedsift.common.records import Array
@@ -15,6 +17,9 @@ from strategies.site import summaries
 from strategies.statistic import SiteData, Statistic, Totals
 
 FINE = 2.0**-20
+_FAR_OCTAVES = math.ceil(math.log2(frame.ODD))
+_LENIENT_OCTAVES = math.ceil(math.log2(frame.ODD * frame.LENIENT))
+"""How far from the median site's size a channel is odd, and how far where sites lack classes."""
 
 
 class Sizes(Statistic):
@@ -61,9 +66,8 @@ class Scales(Statistic):
         wide = summaries.wide_moments(site.samples, site.inputs(totals.schema).reading)
         arrays = {(name, "powers"): _powers(moments) for name, moments in wide.items()}
         for name, moments in _channel_moments(site, totals).items():
-            lenient = config.FAR_OCTAVES + config.LENIENT_OCTAVES
-            upwards = lenient if _is_partial(totals) else config.FAR_OCTAVES
-            downwards = upwards if _has_every_class(site, totals) else lenient
+            upwards = _LENIENT_OCTAVES if _is_partial(totals) else _FAR_OCTAVES
+            downwards = upwards if _has_every_class(site, totals) else _LENIENT_OCTAVES
             above = _octaves(moments) - np.log2(_usual_sizes(totals, name))
             is_telling = (moments.variance > 0) & (moments.count >= frame.FEWEST_VALUES)
             odd = (above > upwards) | ((above < -downwards) & is_telling)
@@ -95,7 +99,7 @@ def vote_bits(totals: Totals) -> int:
 
 
 def _has_every_class(site: SiteData, totals: Totals) -> bool:
-    return len(site.samples.classes) == len(totals.schema.classes)
+    return site.classes == len(totals.schema.classes)
 
 
 def _is_partial(totals: Totals) -> bool:
