@@ -18,8 +18,9 @@ from transformers import AutoModel, AutoTokenizer
 from benchmarks.tasks import print_table
 from fedsift.common.records import Array
 from fedsift.config.settings import Settings
+from fedsift.data.columns import Column, Media
 from fedsift.data.federation import open_federation, reading_of
-from fedsift.data.samples import Column, Media, Samples
+from fedsift.data.samples import Samples
 from fedsift.models import embedders
 from fedsift.models.pretrained.vision import IMAGENET, across_depth
 from strategies.maths.distances import overlap_aware

@@ -21,10 +21,11 @@ from fedsift.common import files
 from fedsift.common.records import Array
 from fedsift.common.words import size
 from fedsift.config.settings import Config, Settings
+from fedsift.data.columns import Column
 from fedsift.data.federation import open_federation
 from fedsift.data.formats.images import read_image
 from fedsift.data.formats.names import walk
-from fedsift.data.samples import Column, Samples
+from fedsift.data.samples import Samples
 from fedsift.export import export
 from fedsift.models.model import Model
 from fedsift.storage.models import open_model

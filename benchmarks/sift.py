@@ -18,9 +18,9 @@ from fedsift.api.runs import pooled_accuracy
 from fedsift.common.seeds import generator
 from fedsift.common.words import size
 from fedsift.config.settings import Config, Settings
+from fedsift.data.columns import Column
 from fedsift.data.federation import open_federation
 from fedsift.data.reading.arrays import write_npz
-from fedsift.data.samples import Column
 from fedsift.models.inputs import Inputs
 from fedsift.values import Terms
 from strategies import Cohort, Grouping, Sift

@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from fedsift.config.settings import DEMO, Config, Settings
+from fedsift.data.columns import Column
 from fedsift.data.federation import open_federation, prepare
 from fedsift.data.reading.arrays import write_npz
-from fedsift.data.samples import Column, Samples
+from fedsift.data.samples import Samples
 from fedsift.deploy.embedded import EmbeddedGrid, run_embedded, simulated_nodes
 
 SCRATCH = Path("runs/benchmarks")

@@ -7,7 +7,7 @@ from client_app.local_data import LocalData
 from client_app.screening import with_categories_of
 from client_app.summands import Summands
 from fedsift.config.policy import budget_of
-from fedsift.data.samples import Column
+from fedsift.data.columns import Column
 from fedsift.models import embedders
 from fedsift.privacy import noise
 from fedsift.schema import tables

@@ -54,7 +54,8 @@ class Release:
                 return reply.but(scores=None)
             case protocol.Signatures() if self._terms.noised and self._terms.standing:
                 return reply
-        assert isinstance(reply, protocol.Description | _AGGREGATED)
+        if not isinstance(reply, protocol.Description | _AGGREGATED):
+            raise UserError("A reply was held back: the run's privacy does not cover it.")
         return reply
 
     def _without_withheld(self, reply: Reply) -> Reply:

@@ -11,7 +11,8 @@ from scipy import sparse
 from fedsift.common.records import Array
 from fedsift.common.seeds import generator
 from fedsift.data.checks.outliers import tamed
-from fedsift.data.samples import Column, Samples
+from fedsift.data.columns import Column
+from fedsift.data.samples import Samples
 from fedsift.data.splits import kinds_of
 from fedsift.schema import tables
 from fedsift.schema.frame import TABLE_WIDTH

@@ -12,9 +12,10 @@ import numpy as np
 from fedsift.common.records import Array
 from fedsift.common.words import some
 from fedsift.data import checks
+from fedsift.data.columns import Column
 from fedsift.data.reading.forms import read_site
 from fedsift.data.reading.memory import read_memory
-from fedsift.data.samples import Column, Problem, Samples
+from fedsift.data.samples import Problem, Samples
 from fedsift.errors import UserError
 from fedsift.inference.deciding import Decider
 from fedsift.models.model import Model

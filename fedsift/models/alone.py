@@ -16,7 +16,8 @@ from scipy.linalg import eigh
 from fedsift.common import chunks
 from fedsift.common.records import Array
 from fedsift.data.checks.outliers import without_wild
-from fedsift.data.samples import Column, Samples
+from fedsift.data.columns import Column
+from fedsift.data.samples import Samples
 from fedsift.data.splits import FOLDS, folds
 from fedsift.maths import metrics
 from fedsift.maths.labelling import SELDOM, Labelling

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedsift.common.optional import require
 from fedsift.common.records import Array
-from fedsift.data.samples import Column
+from fedsift.data.columns import Column
 from fedsift.errors import UserError
 from fedsift.models.bank import ConvolutionBank, bank_for
 from fedsift.models.cache import Cache

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fedsift.common.records import Array
+from fedsift.data.columns import Column, resample
 from fedsift.data.formats.images import read_pixels
-from fedsift.data.samples import Column, Samples, resample
+from fedsift.data.samples import Samples
 from fedsift.models import layers
 from fedsift.models.embedders import embed
 from fedsift.models.embedding import Embedding, embedding_of

@@ -124,9 +124,8 @@ def _gather_again(session: Session) -> None:
 
         def all_are_here() -> bool:
             enrolment.admit(session, session.meet())
-            return session.expected() - closed_sites(session) <= link.online() or bool(
-                link.hopeless
-            )
+            awaited = session.expected() - closed_sites(session)
+            return awaited <= link.online() or bool(link.hopeless)
 
         wait_until(all_are_here, min(session.settings.deadline, founding.GRACE_SECONDS))
     elif not session.finished:

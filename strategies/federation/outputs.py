@@ -148,11 +148,8 @@ def _overall_scores(outcome: Outcome) -> dict[str, Any]:
 
 
 def _site_entry(outcome: Outcome, name: str) -> dict[str, Any]:
-    profile, scores, traffic = (
-        outcome.profiles[name],
-        outcome.scores.get(name),
-        outcome.traffic[name],
-    )
+    profile, traffic = outcome.profiles[name], outcome.traffic[name]
+    scores = outcome.scores.get(name)
     is_hidden = outcome.privacy is not None and scores is None
     entry: dict[str, Any] = {
         "n_train": None if is_hidden else profile.n_train,

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from client_app.screening import _stir, eligible, too_rare
-from fedsift.data.samples import Column
+from fedsift.data.columns import Column
 from fedsift.models import layers
 from fedsift.models.embedding import embedding_of
 from fedsift.schema import frame

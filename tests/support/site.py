@@ -7,7 +7,8 @@ import numpy as np
 
 from client_app.home import Home
 from fedsift import protocol
-from fedsift.data.samples import Column, Samples
+from fedsift.data.columns import Column
+from fedsift.data.samples import Samples
 from tests.support.data import CLASSES, waves
 
 RUN = "0" * 16

@@ -10,10 +10,11 @@ import numpy as np
 from fedsift import limits
 from fedsift.common.records import Array
 from fedsift.data.checks import outliers, within_site
+from fedsift.data.columns import Column
 from fedsift.data.formats.images import read_image
 from fedsift.data.formats.media import read_audio
 from fedsift.data.numbering import jointly_numbered, numbered
-from fedsift.data.samples import Column, Problem, Samples
+from fedsift.data.samples import Problem, Samples
 from fedsift.errors import UserError
 
 _MASK_NAME = re.compile(r"[_\-. ](mask|masks|seg|segmentation|gt)([_\-. ]?\d+)?$", re.IGNORECASE)

@@ -11,8 +11,9 @@ import numpy as np
 from fedsift.common import chunks
 from fedsift.common.records import Array
 from fedsift.data.checks.within_site import CELLS_PER_ROW
+from fedsift.data.columns import Column
 from fedsift.data.reading.table import is_personal
-from fedsift.data.samples import Column, Problem, Samples
+from fedsift.data.samples import Problem, Samples
 from fedsift.schema import tables
 
 

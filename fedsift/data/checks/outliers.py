@@ -9,7 +9,8 @@ import numpy as np
 
 from fedsift.common import chunks
 from fedsift.common.records import Array
-from fedsift.data.samples import Column, Labels, Problem, Samples
+from fedsift.data.columns import Column
+from fedsift.data.samples import Labels, Problem, Samples
 from fedsift.schema import agreement, frame
 
 GAP = 10.0

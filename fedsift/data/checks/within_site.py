@@ -9,9 +9,10 @@ import numpy as np
 from fedsift.common import chunks
 from fedsift.common.records import Array
 from fedsift.data.checks.outliers import bounds
+from fedsift.data.columns import Column
 from fedsift.data.reading.clocks import are_spreadsheet_dates
 from fedsift.data.reading.table import is_personal
-from fedsift.data.samples import Column, Problem, Samples
+from fedsift.data.samples import Problem, Samples
 from fedsift.schema import tables
 
 _MISSING_CODE = re.compile(r"0|-1|-?9+|-?[789]{2,}|-9+\.9+")

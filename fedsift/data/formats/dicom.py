@@ -11,8 +11,8 @@ import numpy as np
 from fedsift import limits
 from fedsift.common.optional import require
 from fedsift.common.records import Array
+from fedsift.data.columns import Column, Media
 from fedsift.data.formats.pixels import TOO_LARGE, chosen_frame, stretched
-from fedsift.data.samples import Column, Media
 from fedsift.errors import UserError
 
 _PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")

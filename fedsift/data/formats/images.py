@@ -9,9 +9,9 @@ from PIL import ExifTags, Image, ImageOps
 from fedsift import limits
 from fedsift.common.optional import require
 from fedsift.common.records import Array
+from fedsift.data.columns import Media
 from fedsift.data.formats.dicom import has_mark, is_dicom, read_dicom
 from fedsift.data.formats.pixels import TOO_LARGE, chosen_frame, stretched
-from fedsift.data.samples import Media
 from fedsift.errors import UserError
 
 _TAGS = ExifTags.Base

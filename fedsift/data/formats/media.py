@@ -7,8 +7,8 @@ import numpy as np
 
 from fedsift.common.optional import require
 from fedsift.common.records import Array
+from fedsift.data.columns import Media
 from fedsift.data.formats.dicom import is_dicom
-from fedsift.data.samples import Media
 from fedsift.errors import UserError
 from fedsift.values import Kind
 

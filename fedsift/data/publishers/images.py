@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedsift.data.columns import Column, Media
 from fedsift.data.formats.images import read_pixels
 from fedsift.data.formats.sheet import Sheet
 from fedsift.data.numbering import rows_by
 from fedsift.data.reading.folders import read_class_folders
-from fedsift.data.samples import Column, Media, Samples
+from fedsift.data.samples import Samples
 from fedsift.errors import UserError
 from fedsift.values import Reading
 

@@ -11,7 +11,8 @@ import pandas as pd
 
 from fedsift.common.optional import require
 from fedsift.common.records import Array
-from fedsift.data.samples import Column, Labels, Samples, resample
+from fedsift.data.columns import Column, resample
+from fedsift.data.samples import Labels, Samples
 from fedsift.errors import UserError
 from fedsift.values import Reading
 

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from fedsift.data.samples import Column, Media, Samples
+from fedsift.data.columns import Column, Media
+from fedsift.data.samples import Samples
 from fedsift.values import Reading
 
 _CLIPS = {

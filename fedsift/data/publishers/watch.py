@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsift.data.samples import Column, Samples
+from fedsift.data.columns import Column
+from fedsift.data.samples import Samples
 from fedsift.errors import UserError
 from fedsift.values import Reading
 

@@ -9,11 +9,12 @@ from numpy.lib import format as npy
 
 from fedsift import limits
 from fedsift.common.records import Array
+from fedsift.data.columns import Column
 from fedsift.data.formats.cells import Words
 from fedsift.data.formats.names import is_ignored, missing_numbers, parse_labels
 from fedsift.data.numbering import Numbered
 from fedsift.data.reading import roles
-from fedsift.data.samples import Column, Labels, Problem, Samples
+from fedsift.data.samples import Labels, Problem, Samples
 from fedsift.errors import UserError
 from fedsift.values import Reading
 

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from fedsift.data.columns import Column, Media
 from fedsift.data.formats.cells import Words
 from fedsift.data.formats.dicom import patients
 from fedsift.data.formats.grid import SUFFIXES
 from fedsift.data.formats.media import kind_of
 from fedsift.data.formats.names import entries, normal, walk
 from fedsift.data.reading.roles import held_out, side_of
-from fedsift.data.samples import Column, Media, Problem, Samples
+from fedsift.data.samples import Problem, Samples
 from fedsift.errors import UserError
 from fedsift.values import Reading
 

@@ -8,12 +8,12 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from fedsift.data.columns import Column, Media
 from fedsift.data.formats.cells import MISSING
 from fedsift.data.formats.media import KINDS, kind_of
 from fedsift.data.formats.names import is_ignored, normal
 from fedsift.data.formats.sheet import Sheet
 from fedsift.data.reading.signals import signal_column
-from fedsift.data.samples import Column, Media
 from fedsift.errors import UserError
 from fedsift.values import Kind
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fedsift import limits
+from fedsift.data.columns import Column
 from fedsift.data.formats.cells import Words
 from fedsift.data.formats.dicom import patients
 from fedsift.data.formats.names import is_named, normal
@@ -14,7 +15,7 @@ from fedsift.data.numbering import Numbered
 from fedsift.data.reading.links import Links
 from fedsift.data.reading.roles import held_out, read_roles
 from fedsift.data.reading.table import read_table, table_with, what_it_holds
-from fedsift.data.samples import Column, Samples
+from fedsift.data.samples import Samples
 from fedsift.errors import UserError
 from fedsift.schema import tables
 from fedsift.values import Shape

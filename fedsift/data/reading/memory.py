@@ -12,6 +12,7 @@ from PIL import Image
 
 from fedsift import limits
 from fedsift.common.records import Array
+from fedsift.data.columns import Column, Media, fill_gaps
 from fedsift.data.formats.grid import Text
 from fedsift.data.formats.names import missing_numbers, normal
 from fedsift.data.formats.pictures import encoded, picture
@@ -21,7 +22,7 @@ from fedsift.data.reading.recordings import cut_into_windows
 from fedsift.data.reading.signals import signal_column
 from fedsift.data.reading.streams import read_stream
 from fedsift.data.reading.table import table_with
-from fedsift.data.samples import Column, Media, Problem, Samples, fill_gaps
+from fedsift.data.samples import Problem, Samples
 from fedsift.errors import UserError
 from fedsift.schema import tables
 from fedsift.values import Reading, Shape

@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from fedsift import limits
 from fedsift.common import chunks
 from fedsift.common.records import Array
+from fedsift.data.columns import Column, fill_gaps
 from fedsift.data.formats.cells import Words
 from fedsift.data.formats.sheet import Sheet
 from fedsift.data.numbering import Numbered
@@ -19,7 +20,7 @@ from fedsift.data.reading.joining import join
 from fedsift.data.reading.roles import held_out
 from fedsift.data.reading.signals import resampled, rows_per_step, usual_rate
 from fedsift.data.reading.streams import Stream, in_one_unit, read_stream
-from fedsift.data.samples import Column, Problem, Samples, fill_gaps
+from fedsift.data.samples import Problem, Samples
 from fedsift.errors import UserError
 from fedsift.values import Reading, Shape
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from fedsift import limits
 from fedsift.common.records import Array
+from fedsift.data.columns import Column, fill_gaps
 from fedsift.data.formats.sheet import Sheet
 from fedsift.data.reading.clocks import find_clocks
-from fedsift.data.samples import Column, fill_gaps
 from fedsift.errors import UserError
 from fedsift.values import Reading, same_rate
 

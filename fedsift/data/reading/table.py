@@ -11,11 +11,11 @@ import numpy as np
 
 from fedsift import limits
 from fedsift.common.records import Array
+from fedsift.data.columns import Column
 from fedsift.data.formats.cells import BOUND, MISSING, NO_NUMBER, Words, is_number
 from fedsift.data.formats.names import is_named, missing_codes
 from fedsift.data.formats.sheet import Sheet
 from fedsift.data.reading.clocks import is_time
-from fedsift.data.samples import Column
 from fedsift.errors import UserError
 from fedsift.schema import tables
 

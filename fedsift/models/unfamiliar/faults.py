@@ -13,7 +13,8 @@ import numpy as np
 
 from fedsift.common.records import Array
 from fedsift.common.seeds import generator
-from fedsift.data.samples import Column, Samples
+from fedsift.data.columns import Column
+from fedsift.data.samples import Samples
 from fedsift.models.gaussian import Gaussian
 from fedsift.models.inputs import Inputs
 from fedsift.schema import frame

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.ndimage import uniform_filter1d
 
 from fedsift.common.records import Array
-from fedsift.data.samples import Column
+from fedsift.data.columns import Column
 from fedsift.schema import frame, tables
 from fedsift.values import Moments, Shape
 from strategies.sift import config

@@ -11,11 +11,12 @@ from PIL import Image
 from fedsift import limits
 from fedsift.config.settings import Settings
 from fedsift.data import checks
+from fedsift.data.columns import Column, Media
 from fedsift.data.federation import open_federation, prepare, reading_of
 from fedsift.data.formats.images import read_image
 from fedsift.data.reading.forms import read_site
 from fedsift.data.reading.signals import read_signal
-from fedsift.data.samples import Column, Media, Samples
+from fedsift.data.samples import Samples
 from fedsift.data.splits import dirichlet_sites, hold_out
 from fedsift.errors import UserError
 from tests.support.data import picture, write_images, write_site

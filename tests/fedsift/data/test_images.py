@@ -10,9 +10,9 @@ from PIL import Image
 from pydicom import uid
 
 from fedsift.config.settings import Settings
+from fedsift.data.columns import Media
 from fedsift.data.federation import open_federation
 from fedsift.data.formats.images import read_image
-from fedsift.data.samples import Media
 from fedsift.errors import UserError
 from tests.support.data import picture
 from tests.support.runs import TINY, meddling, run

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from fedsift.common.references import is_reference
-from fedsift.data.samples import Media
+from fedsift.data.columns import Media
 from fedsift.errors import UserError
 from fedsift.models.precision import Int8Linear
 from fedsift.models.pretrained import Pretrained

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import fedsift
-from fedsift.data.samples import Media
+from fedsift.data.columns import Media
 from fedsift.errors import UserError
 from fedsift.models.bank import bank_for
 from fedsift.models.precision import Int8Linear
