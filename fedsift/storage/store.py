@@ -85,12 +85,18 @@ class Store:
         """Drop the state of old runs, and this one's model from its enrolment."""
         shutil.rmtree(self.folder / "model", ignore_errors=True)
         others = {path.parent for path in self.root.glob("runs/*/agreement")} - {self.folder}
-        newest_first = sorted(others, key=lambda folder: -folder.stat().st_mtime)
+        newest_first = sorted(others, key=_last_reply, reverse=True)
         for folder in newest_first[RUNS_KEPT - 1 :]:
             _clear(folder)
 
     def _path(self, kind: type[Record], name: str) -> Path:
         return self.folder / (name or kind.__name__.lower())
+
+
+def _last_reply(folder: Path) -> float:
+    """When the site last answered in a run. A migration changes the folder's own time."""
+    sent_log = folder / "sent.jsonl"
+    return sent_log.stat().st_mtime if sent_log.exists() else 0.0
 
 
 def _clear(folder: Path) -> None:

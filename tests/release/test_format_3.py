@@ -1,6 +1,7 @@
 """What commit 0f3d7d2 stored keeps opening. `write_format_3.py` wrote the archive there."""
 
 import json
+import os
 import shutil
 import zipfile
 from pathlib import Path
@@ -13,6 +14,7 @@ from client_app import consent
 from fedsift.common import files
 from fedsift.deploy.credentials import Bundle, Roster
 from fedsift.storage import records
+from fedsift.storage.store import Store
 from fedsift.values import Terms
 from tests.support.runs import ROOT, Outputs, cli, deployed, run
 from tests.support.visits import Fleet
@@ -112,6 +114,31 @@ def test_a_store_keeps_its_approval_and_the_study_that_waits(capsys):
     assert "a" in run("listing", EXPECTED["approved"], owners=owners).summary["sites"]
     assert cli(capsys, "approve", "stores/a", held.name)[0] == 0
     assert "a" in run("listing", EXPECTED["approved"], seed=1, owners=owners).summary["sites"]
+
+
+def test_a_moved_approval_leaves_no_file_whose_deletion_would_withdraw_nothing():
+    (old,) = Path("stores/a/approved").iterdir()
+    consent.held(Path("stores/a"))
+    (new,) = Path("stores/a/approved").iterdir()
+    assert new != old
+
+
+def test_a_migrated_store_drops_its_oldest_runs_first():
+    root = Path("standing-noised-stores/a")
+    (standing,) = (root / "runs").iterdir()
+    for age in range(1, 7):
+        shutil.copytree(standing, root / "runs" / f"{age:016}")
+        os.utime(root / "runs" / f"{age:016}" / "sent.jsonl", (1000 - age, 1000 - age))
+    Store(root, "f" * 16).prune()
+    kept = {path.parent.name for path in root.glob("runs/*/agreement")}
+    assert kept == {standing.name, f"{1:016}"}
+
+
+def test_a_visitor_keeps_its_noised_sums_and_no_exact_ones():
+    root = Path("standing-noised-stores/a")
+    Store(root, "f" * 16)
+    assert list(root.glob("runs/*/noised-*"))
+    assert not list(root.glob("runs/*/exact-*"))
 
 
 def test_a_roster_and_a_bundle_open():

@@ -12,7 +12,7 @@ from fedsift.storage import formats, records
 from fedsift.storage.formats import Content
 from fedsift.storage.migrations import format_3_values as values
 from fedsift.storage.site import Agreement, Enrolment, Received, Vector, study_id
-from fedsift.values import Schema
+from fedsift.values import Schema, Terms
 
 
 def upgrade(root: Path) -> None:
@@ -25,10 +25,12 @@ def upgrade(root: Path) -> None:
                 records.save(path.with_name(study_id(terms)), terms)
             path.unlink()
 
-    for path in list(root.glob("runs/*/terms")):
+    old_runs = list(root.glob("runs/*/terms"))
+    _move_approvals(root / "approved", old_runs)
+    for path in old_runs:
         folder = path.parent
         with suppress(UserError), formats.reading(path):
-            _upgrade_run(root, folder)
+            _upgrade_run(folder)
         # `terms` goes first, so that a crash either repeats all of this or none.
         for old in [path, *(folder / name for name in ("sign", "enrol", "told"))]:
             old.unlink(missing_ok=True)
@@ -36,17 +38,32 @@ def upgrade(root: Path) -> None:
             old.unlink()
 
 
-def _upgrade_run(root: Path, folder: Path) -> None:
-    old, setup = _read(folder / "terms"), _read(folder / "sign")
-    study = old.get("study", {})
-    standing = (folder / "visit").exists()
-    terms = values.terms(study.get("plan") or setup["plan"], old["reading"], study, standing)
-    if study and (root / "approved" / _old_id(study)).exists():
-        files.write(root / "approved" / study_id(terms), b"")
+def _move_approvals(approved: Path, old_runs: list[Path]) -> None:
+    """Give approvals their new IDs. The old files go, since deleting them would withdraw none."""
+    moved = []
+    for path in old_runs:
+        with suppress(UserError), formats.reading(path):
+            study = _read(path).get("study")
+            if study and (approved / _old_id(study)).exists():
+                files.write(approved / study_id(_terms(path.parent)), b"")
+                moved.append(approved / _old_id(study))
+    for approval in moved:
+        approval.unlink(missing_ok=True)
 
+
+def _terms(folder: Path) -> Terms:
+    old = _read(folder / "terms")
+    study = old.get("study", {})
+    plan = study.get("plan") or _read(folder / "sign")["plan"]
+    return values.terms(plan, old["reading"], study, standing=(folder / "visit").exists())
+
+
+def _upgrade_run(folder: Path) -> None:
+    old, setup, terms = _read(folder / "terms"), _read(folder / "sign"), _terms(folder)
     for path in folder.glob("drawn-*"):
         drawn, name = _read(path), path.name.removeprefix("drawn-")
-        records.save(folder / f"exact-{name}", Vector(packed=drawn["plain"]))
+        if not terms.standing:
+            records.save(folder / f"exact-{name}", Vector(packed=drawn["plain"]))
         if terms.noised:
             records.save(folder / f"noised-{name}", Vector(packed=drawn["noised"]))
     if told := _read(folder / "told"):
