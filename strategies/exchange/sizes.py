@@ -20,7 +20,7 @@ MANY = limits.SAMPLES
 class Sizes:
     def __init__(self, schema: Schema, method: Method) -> None:
         self._schema, self._method = schema, method
-        trials = _zeros(method.most_trials[0])
+        trials = None if method.terms.privacy else _zeros(method.most_trials[0])
         self.scores = len(protocol.Scores(correct=MANY, trials=trials).pack())
         scores = None if method.terms.privacy else _largest_scores(schema)
         self.closed = len(protocol.Closed(scores=scores, rho=1).pack())

@@ -44,9 +44,11 @@ def run(strategy: Hooks, grid: Grid, out: Path) -> dict[str, Any]:
                 session = _begin(strategy, grid, journal)
             else:
                 session = _resume(strategy, grid, journal, state)
+                arrivals = session.meet()  # a site that is here also checks its data
                 if _is_over(session):
                     write_report(out)
                     return files.read_json(out / "summary.json")
+                enrolment.admit(session, arrivals)
                 _gather_again(session)
             return _finish(session)
     except OSError as error:
@@ -67,7 +69,9 @@ def _finish(session: Session) -> dict[str, Any]:
     sum_statistics(session, Phase.AFTER_ENROLMENT)
     _play_rounds(session)
 
-    _gather(session, everyone=True, excused=closed_sites(session))
+    if not session.terms.privacy:  # otherwise the totals hold the model, whoever is still here
+        _await_quorum(session, excused=closed_sites(session))
+    _await_everyone(session, excused=closed_sites(session))
     scores = close(session)
     sum_statistics(session, Phase.AFTER_CLOSE)
 
@@ -98,15 +102,17 @@ def _resume(strategy: Hooks, grid: Grid, journal: Journal, state: Checkpoint) ->
             f"The run in {journal.out} cannot go on: 'rounds' is {state.terms.rounds}, but"
             f" {state.round} are done. Set it back, or choose another --out."
         )
-    session = Session(strategy, state, Link(grid, journal, state.run), journal)
-    enrolment.admit(session, session.meet())  # a site that is here also checks its data
-    return session
+    return Session(strategy, state, Link(grid, journal, state.run), journal)
 
 
 def _is_over(session: Session) -> bool:
     """Whether the summary is of the last round, and every member has had the close."""
     closed = closed_sites(session)
-    if not session.finished or (closed and not session.expected() <= closed):
+    if session.terms.privacy:  # a newcomer gets the model too, which changes no total
+        is_closed = session.expected() | session.link.online() <= closed
+    else:
+        is_closed = not closed or session.expected() <= closed
+    if not (session.finished and is_closed):
         return False
     with suppress(FileNotFoundError, files.DamagedError):
         summary = files.read_json(session.journal.out / "summary.json")
@@ -129,7 +135,8 @@ def _gather_again(session: Session) -> None:
 
         wait_until(all_are_here, min(session.settings.deadline, founding.GRACE_SECONDS))
     elif not session.finished:
-        _gather(session, everyone=True)
+        _await_quorum(session)
+        _await_everyone(session)
         if (session.journal.out / "summary.json").exists():  # it was closed, and gets more rounds
             for name in state.members:
                 if not session.budgets.can_close(name):
@@ -147,7 +154,8 @@ def _play_rounds(session: Session) -> None:
             write_report(session.journal.out)
             report_due = time.monotonic() + max(5.0, 20 * (time.monotonic() - began))
         for _ in range(ATTEMPTS):
-            _gather(session, everyone=False)
+            _await_quorum(session)
+            _note_absent(session)
             if entry := play(session, state.round + 1):
                 break
         else:
@@ -158,24 +166,38 @@ def _play_rounds(session: Session) -> None:
         log.info("No more rounds: no held-out training samples show a gain from them.")
 
 
-def _gather(session: Session, everyone: bool, excused: Collection[str] = ()) -> None:
-    """Enrol whoever has connected, and wait for a quorum; for a short while, for `everyone`."""
-    settings, link = session.settings, session.link
+def _await_quorum(session: Session, excused: Collection[str] = ()) -> None:
+    def is_quorate() -> bool:
+        here = _enrol_arrivals(session) | set(excused)
+        needed = max(1, math.ceil(session.settings.quorum * len(session.expected() | here)))
+        if len(here) < needed:
+            founding.give_up_if_hopeless(session.link)
+        return len(here) >= needed or bool(session.link.hopeless)
 
-    def are_here(share: float) -> bool:
-        enrolment.admit(session, session.meet())
-        enrolment.enrol_waiting(session)
-        here = {*session.enrolled(), *excused}
-        enough = len(here) >= max(1, math.ceil(share * len(session.expected() | here)))
-        if not enough and share == settings.quorum:
-            founding.give_up_if_hopeless(link)
-        return enough or bool(link.hopeless)
-
-    if not wait_until(lambda: are_here(settings.quorum), settings.wait):
+    if not wait_until(is_quorate, session.settings.wait):
         raise _no_quorum(session)
-    if everyone and not session.expected() <= {*session.enrolled(), *excused}:
-        wait_until(lambda: are_here(1), min(settings.deadline, founding.GRACE_SECONDS))
-    for name in sorted(session.expected() - link.online() - set(excused)):
+
+
+def _await_everyone(session: Session, excused: Collection[str] = ()) -> None:
+    """Wait a short while for all members, and go on without those that do not come."""
+
+    def all_are_here() -> bool:
+        here = _enrol_arrivals(session) | set(excused)
+        return session.expected() <= here or bool(session.link.hopeless)
+
+    wait_until(all_are_here, min(session.settings.deadline, founding.GRACE_SECONDS))
+    _note_absent(session, excused)
+
+
+def _enrol_arrivals(session: Session) -> set[str]:
+    """Enrol whoever has connected, and return all who are here and enrolled."""
+    enrolment.admit(session, session.meet())
+    enrolment.enrol_waiting(session)
+    return set(session.enrolled())
+
+
+def _note_absent(session: Session, excused: Collection[str] = ()) -> None:
+    for name in sorted(session.expected() - session.link.online() - set(excused)):
         session.journal.trouble(name, "dropped out", "it is not connected")
 
 

@@ -111,7 +111,12 @@ class Budgets:
         }
 
     def _reserve(self, site: Profile) -> tuple[int, int]:
-        """The close, with room to reconnect twice and to do it again after a crash."""
+        """The close, with room to reconnect twice and to do it again after a crash.
+
+        A site that has given its sums is not denied its model for the sake of that room.
+        """
+        if self._state.terms.privacy:
+            return self.sizes.closed, self._close
         description = protocol.Description(profile=site.but(wide={}), spent=(2**40, 2**40))
         return 2 * (self.sizes.closed + len(description.pack())), 2 * (self._close + self._describe)
 

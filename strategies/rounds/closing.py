@@ -39,7 +39,7 @@ def close(session: Session) -> dict[str, FinalScores]:
     if scores:
         closing = Closing(run=state.run, round=state.round, scores=scores)
         records.save(journal.out / "closing", closing)
-    elif state.served:
+    elif session.terms.privacy:
         journal.save(state)
     else:
         raise RunError("No site answered at the close. When they are back, add --resume.")

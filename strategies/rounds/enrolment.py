@@ -63,17 +63,18 @@ def enrol_founders(session: Session) -> Groupings:
     state, settings = session.state, session.settings
     seconds = settings.deadline if state.sums.totals else settings.wait  # to embed takes longer
     founders = sorted(session.link.online())
-    drafts = drafting.Drafts({}, {})
-    if not session.terms.privacy:
+    groupings = {}
+    if session.terms.privacy:
+        signed = _sign(session, _needs(session, founders, {}), seconds)
+    else:
         drafts = drafting.initial_weights(session, founders)
-    needs = _needs(session, founders, drafts.sizes)
-    _check_study_budget(session, needs)
-
-    signed = _sign(session, needs, seconds)
-    if not session.terms.privacy and not any(state.members[s].profile.n_train for s in signed):
-        raise RunError("No labelled site could be enrolled. The messages above say why.")
-    groupings = placing.make_groups(session, drafts.weights)
-    placing.place(session, signed)
+        needs = _needs(session, founders, drafts.sizes)
+        _check_study_budget(session, needs)
+        signed = _sign(session, needs, seconds)
+        if not any(state.members[site].profile.n_train for site in signed):
+            raise RunError("No labelled site could be enrolled. The messages above say why.")
+        groupings = placing.make_groups(session, drafts.weights)
+        placing.place(session, signed)
     trials = _enrol(session, signed, seconds)
     state.hyperparameters = session.method.tune(trials)
     session.method.review(state, 0, trials)

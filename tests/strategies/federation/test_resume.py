@@ -5,6 +5,7 @@ import random
 import pytest
 
 from fedsift.common import files
+from fedsift.deploy.embedded import EmbeddedGrid
 from fedsift.errors import RunError, UserError
 from tests.support.data import write_site
 from tests.support.processes import Processes, until
@@ -110,3 +111,17 @@ def test_a_checkpoint_that_cannot_be_read_is_named(signals, spoil, message):
 
 def test_a_store_keeps_only_the_generations_that_may_be_needed(signals):
     assert len(list(run(signals, rounds=12).out.glob("sites/s0/runs/*/generation-*"))) <= 3
+
+
+@pytest.mark.parametrize("secure_sum", [False, True])
+def test_a_newcomer_changes_no_finished_run_but_may_have_a_model_from_totals(
+    signals, secure_sum, narrow
+):
+    def first_three(nodes):
+        return EmbeddedGrid(dict(list(nodes.items())[:3]))
+
+    settings = {"secure-sum": secure_sum, "rounds": 0, "wait": 1, "deadline": 0.2, "out": "out"}
+    before = run(signals, settings, grid=first_three).summary
+    after = run(signals, settings, resume=True).summary
+    assert len(after["sites"]) == (4 if secure_sum else 3)
+    assert secure_sum or after == before
