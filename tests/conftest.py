@@ -42,6 +42,12 @@ def signals(tmp_path):
     return write_signals(tmp_path / "signals")
 
 
+@pytest.fixture
+def two_sites(tmp_path):
+    """For tests that repeat a run under many strategies. A run's time is nearly all its sites'."""
+    return write_signals(tmp_path / "two-sites", 2)
+
+
 _narrow_directions = cache(probe._directions.__wrapped__)
 
 

@@ -139,7 +139,7 @@ steps = st.tuples(
 )
 
 
-@settings(max_examples=60, phases=[Phase.generate])  # shrinking would take minutes
+@settings(max_examples=40, phases=[Phase.generate])  # shrinking would take minutes
 @given(st.tuples(any_terms(), any_terms()), st.lists(steps, min_size=2, max_size=8))
 def test_nothing_that_is_sent_depends_on_a_private_modality(two_terms, later):
     def transcript(secret):

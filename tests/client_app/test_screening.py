@@ -69,13 +69,13 @@ def test_a_site_with_no_value_does_not_count_as_zeros(tmp_path):
 
 
 @pytest.mark.parametrize("strategy", ["sift", "fedavg", "mmfed"])
-def test_a_modality_or_channel_that_too_few_samples_hold_is_in_no_update(signals, strategy):
+def test_a_modality_or_channel_that_too_few_samples_hold_is_in_no_update(two_sites, strategy):
     def sent(level):
         labels, rng = np.arange(45) % 3, np.random.default_rng(0)
         acc, gyro = waves(rng, labels), np.full((45, 32, 2), np.nan)
         gyro[:2], acc[:2, :, 0], acc[2:, :, 0] = level, level, np.nan
-        write_site(signals / "s0.npz", 0, acc=acc, gyro=gyro, split=["train"] * 45)
-        done = run(signals, {"sift.share": 1}, strategy=strategy)
+        write_site(two_sites / "s0.npz", 0, acc=acc, gyro=gyro, split=["train"] * 45)
+        done = run(two_sites, {"sift.share": 1}, strategy=strategy)
         return [part.encoders[0].weights for part in done.state.parts.values()]
 
     np.testing.assert_equal(sent(1.0), sent(7.0))

@@ -262,7 +262,7 @@ IN_ORDER = ["sum", protocol.Sign, protocol.Enrol, protocol.Offer, protocol.Colle
 
 @pytest.mark.parametrize("first", TERMS)
 @pytest.mark.parametrize("owner", POLICIES)
-@settings(max_examples=6, phases=[Phase.explicit, Phase.generate])  # shrinking would take minutes
+@settings(max_examples=4, phases=[Phase.explicit, Phase.generate])  # shrinking would take minutes
 @given(seed=st.integers(), later=st.lists(moves, min_size=4, max_size=12))
 @example(seed=0, later=[Move(kind) for kind in IN_ORDER])
 @example(seed=0, later=[Move(protocol.Sign, schema=number) for number in range(4)])

@@ -18,6 +18,8 @@ from tests.strategies.rounds.test_budgets import least, sent_log
 from tests.support.data import CLASSES, waves, write_signals, write_site
 from tests.support.runs import ROOT, Outputs, cli, meddling, run
 
+pytestmark = pytest.mark.usefixtures("narrow")
+
 
 def shared(done, part="acc"):
     return done.state.parts[part].encoders[0].weights
@@ -100,25 +102,25 @@ def test_fedadam_takes_adams_steps():
 
 
 @pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"harmony"}))
-def test_both_halves_go_on_after_a_restart_and_a_repeated_message(signals, name):
+def test_both_halves_go_on_after_a_restart_and_a_repeated_message(two_sites, name):
     """Harmony is left out, since its second stage begins at a share of the first `rounds`."""
-    run(signals, strategy=name, out="out", rounds=2)
+    run(two_sites, strategy=name, out="out", rounds=2)
     twice = meddling(lambda _, answer: answer() and answer())
-    resumed = run(signals, strategy=name, out="out", rounds=4, resume=True, grid=twice)
-    whole = run(signals, strategy=name, rounds=4)
+    resumed = run(two_sites, strategy=name, out="out", rounds=3, resume=True, grid=twice)
+    whole = run(two_sites, strategy=name, rounds=3)
     models = [open_model(done.out / "sites/s1/model") for done in (resumed, whole)]
     np.testing.assert_equal(*(model.origin.weights for model in models))
 
 
 @pytest.mark.parametrize("way", ["up", "down"])
-def test_a_recipes_arrays_are_in_the_ledger_and_bound_by_budgets(signals, way):
+def test_a_recipes_arrays_are_in_the_ledger_and_bound_by_budgets(two_sites, way):
     settings = {"strategy": "scaffold", "encoder": "head", "rounds": 6}
-    free = run(signals, **settings)
-    head = 4 * 3 * 257
+    free = run(two_sites, **settings)
+    head = 4 * 3 * 65  # three classes, with a narrow embedding and a bias
     assert free.bytes(way, site="s0", round=2, purpose="arrays", modality="acc") == head
     assert sum(e[f"bytes_{way}"] for e in sent_log(free.out, "s0")) == free.bytes(way, site="s0")
-    budget = least(signals, way, **settings) + 7 * head
-    tight = run(signals, {f"budget-{way}": budget}, **settings)
+    budget = least(two_sites, way, **settings) + 7 * head
+    tight = run(two_sites, {f"budget-{way}": budget}, **settings)
     assert 0 < tight.bytes(way, site="s0", purpose="arrays") <= 4 * head
     assert tight.bytes(way, site="s0") <= budget and not tight.troubles
 

@@ -14,6 +14,7 @@ from tests.support.runs import ROOT, run
 from tests.support.sheets import ward, wards
 from tests.support.visits import Fleet
 
+pytestmark = pytest.mark.usefixtures("narrow")
 COUNTING = "categories:Counting"
 JOBS = ["farmer", "driver", "clerk"]
 NOISE = {"epsilon": 30, "classes": "septic,stable"}

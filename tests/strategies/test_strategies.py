@@ -14,6 +14,7 @@ from strategies.maths.averaging import norm
 from tests.support.data import waves, write_images, write_signals, write_site
 from tests.support.runs import TINY, meddling, run
 
+pytestmark = pytest.mark.usefixtures("narrow")
 HALVES = [["s0", "s2", "s4"], ["s1", "s3", "s5"]]
 
 
@@ -28,12 +29,12 @@ def relabelled(tmp_path):
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_every_strategy_runs_when_a_site_lacks_a_modality(name, signals):
-    write_site(signals / "s3.npz", 3, gyro=None)
-    done = run(signals, strategy=name)
+def test_every_strategy_runs_when_a_site_lacks_a_modality(name, two_sites):
+    write_site(two_sites / "s2.npz", 2, gyro=None)
+    done = run(two_sites, strategy=name)
     assert not done.troubles
     assert done.bytes("up") == done.summary["bytes_up"]
-    assert done.bytes("down", site="s3") == done.summary["sites"]["s3"]["bytes_down"]
+    assert done.bytes("down", site="s2") == done.summary["sites"]["s2"]["bytes_down"]
 
 
 def never_labelled(tmp_path, name, owners=()):
@@ -207,9 +208,9 @@ def test_the_codec_shrinks_both_directions(signals, name):
 
 
 @pytest.mark.parametrize("encoder", ["cnn", "head"])
-def test_fedprox_stays_nearer_the_shared_weights(signals, encoder):
+def test_fedprox_stays_nearer_the_shared_weights(two_sites, encoder):
     def weights(rounds, **config):
-        done = run(signals, config, rounds=rounds, encoder=encoder, epochs=5)
+        done = run(two_sites, config, rounds=rounds, encoder=encoder, epochs=5)
         return done.state.parts["acc"].encoders[0].weights
 
     start = weights(0, strategy="fedavg")

@@ -17,6 +17,8 @@ from tests.support.data import write_signals, write_site
 from tests.support.runs import cli, run
 from tests.support.sheets import save, ward, wards
 
+pytestmark = pytest.mark.usefixtures("narrow")
+
 
 @pytest.fixture
 def model():

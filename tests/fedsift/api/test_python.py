@@ -48,8 +48,8 @@ def test_a_mistake_is_an_exception_that_names_the_setting(signals):
         fedsift.run(signals, min_class=2)
 
 
-def test_compare_gives_a_table_and_every_run(signals):
-    found = fedsift.compare(signals, [FedProx, "fedavg,codec=int4"], seeds=2, **QUICK)
+def test_compare_gives_a_table_and_every_run(two_sites):
+    found = fedsift.compare(two_sites, [FedProx, "fedavg,codec=int4"], seeds=2, **QUICK)
     assert list(found.table.index) == ["fedprox", "fedavg,codec=int4"]
     scores = [each.summary["accuracy"] for each in found.runs["fedprox"]]
     assert found.table.loc["fedprox", "accuracy"] == pytest.approx(sum(scores) / 2)

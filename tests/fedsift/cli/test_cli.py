@@ -175,9 +175,9 @@ def test_any_two_names_get_two_folders_of_their_own(names):
     assert len(first.name.encode()) < 255
 
 
-def test_compare_tabulates_and_keeps_finished_runs(capsys, signals):
+def test_compare_tabulates_and_keeps_finished_runs(capsys, two_sites):
     strategies = ["--strategy", "sift", "--strategy", "fedavg,codec=int4"]
-    command = ["compare", "--data", signals, "--rounds", 1, "--out", "out", *strategies]
+    command = ["compare", "--data", two_sites, "--rounds", 1, "--out", "out", *strategies]
     assert cli(capsys, *command, "--seeds", 1)[0] == 0
     first = Path("out/sift/seed-0/summary.json").stat().st_mtime_ns
     assert "already holds runs" in cli(capsys, *command, "--seeds", 2)[2]

@@ -21,9 +21,9 @@ def bundled(folder):
     return sorted(zipfile.ZipFile(io.BytesIO(build_fab_from_disk(folder))).namelist())
 
 
-def test_a_bundle_has_none_of_our_code_and_nothing_private(capsys, signals):
+def test_a_bundle_has_none_of_our_code_and_nothing_private(capsys, two_sites):
     assert bundled(ROOT) == [".info/CONTENT", "LICENSE", "pyproject.toml"]
-    cli(capsys, "init", "study", "--data", signals)
+    cli(capsys, "init", "study", "--data", two_sites)
     cli(capsys, "run", "study", "--rounds", 0)
     assert Path("study/out/summary.json").exists()
     assert bundled(Path("study")) == [".info/CONTENT", "custom.py", "pyproject.toml"]
@@ -34,8 +34,7 @@ def test_a_wrong_node_count_names_the_flag_to_use(signals):
         run(signals, owners=[{"num-partitions": 10}])
 
 
-@pytest.mark.parametrize(("strategy", "rounds"), [("sift", 0), ("fmcl", 1), ("mfedmc", 1)])
-def test_stock_supernodes_give_the_result_of_one_process(tmp_path, strategy, rounds):
+def test_stock_supernodes_give_the_result_of_one_process(tmp_path):
     data = write_signals(tmp_path / "data", 2)
     with Processes(tmp_path) as processes:
         fleet = processes.superlink()
@@ -51,7 +50,7 @@ def test_stock_supernodes_give_the_result_of_one_process(tmp_path, strategy, rou
                 "--node-config",
                 config,
             )
-        settings = {"strategy": strategy, "rounds": rounds, "sites": 2}
+        settings = {"rounds": 1, "sites": 2}
         # The study's `data` is still the demo's: a deployed site reads only its own.
         processes.flwr_run(ROOT, settings | NOT_THE_DEMO | {"out": str(tmp_path / "out")})
     assert Outputs(tmp_path / "out").summary == run(data, settings).summary

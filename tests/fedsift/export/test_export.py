@@ -14,6 +14,7 @@ from tests.support.data import hums, picture, waves, write_images, write_signals
 from tests.support.runs import ROOT, TINY, cli, run
 from tests.support.sheets import save, ward, wards
 
+pytestmark = pytest.mark.usefixtures("narrow")
 SEVERAL = {"label": np.random.default_rng(0).random((45, 3)) < 0.5}
 PARTIAL = {"classes_per_site": 2, "prior": "uniform"}
 HEAD = {"strategy": "fedavg", "encoder": "head"}
@@ -63,7 +64,7 @@ def with_faults():
 @pytest.mark.parametrize(("settings", "arrays"), CASES.values(), ids=CASES)
 def test_signals_and_tables_with_faults(capsys, settings, arrays):
     lab = np.random.default_rng(0).normal(np.arange(45)[:, None] % 3, 1, (45, 4))
-    data = write_signals(Path("data"), 3, lab=lab, **arrays)
+    data = write_signals(Path("data"), 2, lab=lab, **arrays)
     folder = run(data, **{"rounds": 1} | settings).out / "sites/s0/model"
     session = exported(capsys, folder)
     agrees(session, folder, with_faults())

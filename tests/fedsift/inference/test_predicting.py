@@ -16,6 +16,8 @@ from tests.support.data import waves, write_images, write_signals
 from tests.support.runs import TINY, cli, run
 from tests.support.sheets import save, ward, wards
 
+pytestmark = pytest.mark.usefixtures("narrow")
+
 
 def recording(seed, label, rows=200, rate=50):
     values = waves(np.random.default_rng(seed), [label], 3, rows)[0].round(3)

@@ -11,6 +11,7 @@ from PIL import Image
 from tests.support.data import write_signals
 from tests.support.runs import cli, meddling, run
 
+pytestmark = pytest.mark.usefixtures("narrow")
 CHROMIUM = (
     shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 )

@@ -81,10 +81,10 @@ def shorten_vectors(path):
 
 
 @pytest.mark.parametrize("spoil", [halve, shorten_vectors, lambda p: p.write_text("?" * 9000)])
-def test_a_damaged_cache_changes_nothing(signals, spoil):
-    expected = run(signals, rounds=0).summary
+def test_a_damaged_cache_changes_nothing(two_sites, spoil):
+    expected = run(two_sites, rounds=0).summary
     spoil(Path("cache/embeddings-1.sqlite"))
-    assert run(signals, rounds=0).summary == expected
+    assert run(two_sites, rounds=0).summary == expected
 
 
 def test_the_cache_drops_its_oldest_entries(monkeypatch):
@@ -97,10 +97,10 @@ def test_the_cache_drops_its_oldest_entries(monkeypatch):
     assert Path("cache/embeddings-1.sqlite").stat().st_size < 300_000
 
 
-def test_a_store_keeps_only_the_log_of_old_runs(signals):
-    owners = deployed(signals)
+def test_a_store_keeps_only_the_log_of_old_runs(two_sites):
+    owners = deployed(two_sites)
     for seed in range(5):
-        run(signals, rounds=0, seed=seed, sites=4, owners=owners)
+        run(two_sites, rounds=0, seed=seed, sites=2, owners=owners)
     counts = sorted(len(list(each.iterdir())) for each in Path("stores/s0/runs").iterdir())
     assert counts[:2] == [1, 1] and min(counts[2:]) > 3
     assert len(list(Path("stores/s0").glob("runs/*/sent.jsonl"))) == 5

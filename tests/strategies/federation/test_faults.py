@@ -57,7 +57,7 @@ def test_a_bad_update_is_reported_and_never_averaged(signals, spoil, cause):
             bids = protocol.Bids.unpack(answer())
             return bids.but(updates=change(bids.updates))
 
-        return run(signals, strategy="fedavg", rounds=1, grid=meddling(meddle, only=1))
+        return run(signals, strategy="fedavg", rounds=1, epochs=1, grid=meddling(meddle, only=1))
 
     bad = sending(lambda updates: {part: spoil(blob) for part, blob in updates.items()})
     assert bad.troubles and all(t["site"] == "s1" and cause in t["cause"] for t in bad.troubles)
@@ -141,7 +141,7 @@ def test_class_folders_are_matched_by_name(tmp_path):
 
 
 @pytest.mark.parametrize("strategy", ["sift", "fmcl", "mfedmc"])
-def test_node_ids_and_the_order_of_replies_change_nothing(signals, strategy):
+def test_node_ids_and_the_order_of_replies_change_nothing(two_sites, strategy):
     class Shuffled(EmbeddedGrid):
         def __init__(self, nodes):
             super().__init__({random.getrandbits(60): node for node in nodes.values()})
@@ -149,10 +149,10 @@ def test_node_ids_and_the_order_of_replies_change_nothing(signals, strategy):
         def pull_messages(self, message_ids):
             return super().pull_messages(random.sample(list(message_ids), min(3, len(message_ids))))
 
-    first, second = (run(signals, strategy=strategy, grid=g) for g in (EmbeddedGrid, Shuffled))
+    first, second = (run(two_sites, strategy=strategy, grid=g) for g in (EmbeddedGrid, Shuffled))
     assert first.summary == second.summary
     np.testing.assert_equal(*(r.state.parts["acc"].encoders[0].weights for r in (first, second)))
-    assert run(signals, strategy=strategy, seed=1).summary != first.summary
+    assert run(two_sites, strategy=strategy, seed=1).summary != first.summary
 
 
 def test_a_repeated_message_changes_nothing(signals):
@@ -166,7 +166,7 @@ def test_a_repeated_message_changes_nothing(signals):
 @pytest.mark.parametrize("strategy", BUILT_IN)
 def test_test_samples_steer_nothing(tmp_path, strategy):
     split = np.array(["train"] * 36 + ["test"] * 9)
-    clean = write_signals(tmp_path / "clean", split=split)
+    clean = write_signals(tmp_path / "clean", 2, split=split)
     for path in clean.iterdir():
         arrays = dict(np.load(path))
         arrays["acc"][36:] *= -7

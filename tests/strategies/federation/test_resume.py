@@ -17,7 +17,7 @@ class Crash(BaseException):
 
 
 @pytest.mark.parametrize("strategy", ["sift", "mfedmc", "harmony", "local"])
-def test_a_crash_at_a_write_changes_nothing(signals, strategy, monkeypatch, narrow):
+def test_a_crash_at_a_write_changes_nothing(two_sites, strategy, monkeypatch, narrow):
     writes, fatal, sync = [], None, os.fsync
 
     def counted(descriptor):
@@ -27,19 +27,19 @@ def test_a_crash_at_a_write_changes_nothing(signals, strategy, monkeypatch, narr
         sync(descriptor)
 
     monkeypatch.setattr(os, "fsync", counted)
-    unbroken = run(signals, strategy=strategy, rounds=3)
+    unbroken = run(two_sites, strategy=strategy, rounds=3)
     total = len(writes)
     for fatal in [1, *random.Random(0).sample(range(2, total - 1), 5), total - 1, total]:
         writes.clear()
         with pytest.raises(Crash):
-            run(signals, strategy=strategy, rounds=3, out=f"broken-{fatal}")
-        resumed = run(signals, strategy=strategy, rounds=3, out=f"broken-{fatal}", resume=True)
+            run(two_sites, strategy=strategy, rounds=3, out=f"broken-{fatal}")
+        resumed = run(two_sites, strategy=strategy, rounds=3, out=f"broken-{fatal}", resume=True)
         assert resumed.summary == unbroken.summary
         assert resumed.ledger() == unbroken.ledger()
 
 
-def test_sigkill_and_resume(signals, tmp_path):
-    command = ["fedsift", "run", "--data", signals, "--rounds", 40, "--out", "out", "--resume"]
+def test_sigkill_and_resume(two_sites, tmp_path):
+    command = ["fedsift", "run", "--data", two_sites, "--rounds", 40, "--out", "out", "--resume"]
     with Processes(tmp_path) as processes:
         for moment in (" 0/40", " 9/40", "23/40"):
             process = processes.start(*command)
@@ -47,7 +47,7 @@ def test_sigkill_and_resume(signals, tmp_path):
             process.kill()
             process.wait()
         assert processes.start(*command).wait() == 0
-    assert Outputs(tmp_path / "out").summary == run(signals, rounds=40).summary
+    assert Outputs(tmp_path / "out").summary == run(two_sites, rounds=40).summary
 
 
 def test_a_finished_run_resumes_to_itself_or_to_more_rounds(signals):
@@ -84,8 +84,8 @@ def test_changed_data_is_refused_on_resume(signals, rounds):
     assert (out / "summary.json").exists()
 
 
-def test_a_full_disk_leaves_the_checkpoint_whole(signals, monkeypatch):
-    done = run(signals, out="out")
+def test_a_full_disk_leaves_the_checkpoint_whole(two_sites, monkeypatch):
+    done = run(two_sites, out="out")
 
     def full(_):
         if (done.out / ".checkpoint.draft").exists():
@@ -93,9 +93,11 @@ def test_a_full_disk_leaves_the_checkpoint_whole(signals, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
         patch.setattr(os, "fsync", full)
-        run(signals, out="out", resume=True, rounds=4)
+        run(two_sites, out="out", resume=True, rounds=4)
     assert done.state.round == 2
-    assert run(signals, out="out", resume=True, rounds=4).summary == run(signals, rounds=4).summary
+    assert (
+        run(two_sites, out="out", resume=True, rounds=4).summary == run(two_sites, rounds=4).summary
+    )
 
 
 @pytest.mark.parametrize(
@@ -109,8 +111,8 @@ def test_a_checkpoint_that_cannot_be_read_is_named(signals, spoil, message):
         run(signals, out="out", resume=True)
 
 
-def test_a_store_keeps_only_the_generations_that_may_be_needed(signals):
-    assert len(list(run(signals, rounds=12).out.glob("sites/s0/runs/*/generation-*"))) <= 3
+def test_a_store_keeps_only_the_generations_that_may_be_needed(two_sites):
+    assert len(list(run(two_sites, rounds=12).out.glob("sites/s0/runs/*/generation-*"))) <= 3
 
 
 @pytest.mark.parametrize("secure_sum", [False, True])

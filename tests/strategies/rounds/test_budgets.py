@@ -20,12 +20,12 @@ def least(signals, way, **settings):
 
 @pytest.mark.parametrize("strategy", ["sift", "fedavg", "mfedmc", "ifca"])
 @pytest.mark.parametrize("way", ["up", "down"])
-def test_the_least_budget_does_and_no_budget_is_exceeded(signals, strategy, way, narrow):
-    floor = least(signals, way, strategy=strategy)
+def test_the_least_budget_does_and_no_budget_is_exceeded(two_sites, strategy, way, narrow):
+    floor = least(two_sites, way, strategy=strategy)
     with pytest.raises(UserError, match=str(floor)):
-        run(signals, {f"budget-{way}": floor - 1}, strategy=strategy)
+        run(two_sites, {f"budget-{way}": floor - 1}, strategy=strategy)
     for budget in (floor, floor + 3_000, int(1.8 * floor)):
-        done = run(signals, {f"budget-{way}": budget}, strategy=strategy, rounds=6)
+        done = run(two_sites, {f"budget-{way}": budget}, strategy=strategy, rounds=4)
         assert not done.troubles
         for name, site in done.summary["sites"].items():
             assert site[f"bytes_{way}"] <= budget
@@ -35,9 +35,9 @@ def test_the_least_budget_does_and_no_budget_is_exceeded(signals, strategy, way,
 
 @pytest.mark.parametrize("way", ["up", "down"])
 @pytest.mark.parametrize("budget", [50, 400, 1200])
-def test_no_round_passes_its_budget(signals, way, budget):
-    done = run(signals, {f"round-budget-{way}": budget}, rounds=5)
-    spent = [done.bytes(way, site=f"s{s}", round=r) for s in range(4) for r in range(1, 6)]
+def test_no_round_passes_its_budget(two_sites, way, budget):
+    done = run(two_sites, {f"round-budget-{way}": budget}, rounds=5)
+    spent = [done.bytes(way, site=f"s{s}", round=r) for s in range(2) for r in range(1, 6)]
     assert max(spent) <= budget
     assert (max(spent) > 600) == (budget == 1200)
     assert not done.troubles

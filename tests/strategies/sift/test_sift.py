@@ -15,9 +15,9 @@ from tests.support.data import waves, write_images, write_signals, write_site
 from tests.support.runs import run
 
 
-def test_alone_is_the_same_for_every_strategy(signals):
+def test_alone_is_the_same_for_every_strategy(two_sites):
     found = [
-        run(signals, strategy=name, rounds=1).summary
+        run(two_sites, strategy=name, rounds=1).summary
         for name in ("sift", "local", "mfedmc", "fl-fd")
     ]
     assert len({str([s["alone_accuracy"] for s in each["sites"].values()]) for each in found}) == 1
@@ -51,13 +51,13 @@ def test_sift_answers_classes_that_a_site_never_labelled_before_any_round(tmp_pa
     assert summary["accuracy"] > 0.95
 
 
-def test_rounds_stop_by_themselves_where_they_do_not_help_and_change_nothing(signals):
-    none, auto, five = (run(signals, rounds=rounds) for rounds in (0, "auto", 5))
+def test_rounds_stop_by_themselves_where_they_do_not_help_and_change_nothing(two_sites):
+    none, auto, five = (run(two_sites, rounds=rounds) for rounds in (0, "auto", 5))
     assert (auto.summary["rounds"], five.summary["rounds"]) == (3, 5)
     assert not auto.history[3]["uploads"] and five.history[5]["uploads"]
-    assert run(signals, out=auto.out, rounds="auto", resume=True).summary == auto.summary
+    assert run(two_sites, out=auto.out, rounds="auto", resume=True).summary == auto.summary
     assert none.summary["confusion"] == auto.summary["confusion"] == five.summary["confusion"]
-    assert run(signals, strategy="fedavg", encoder="head", rounds="auto").summary["rounds"] == 30
+    assert run(two_sites, strategy="fedavg", encoder="head", rounds="auto").summary["rounds"] == 30
 
 
 def test_rounds_go_on_while_held_out_samples_gain_and_encoders_count_only_if_that_is_clear():
