@@ -31,8 +31,9 @@ def write_clinics(root, loads):
             {"label": labels, "glucose": rng.normal(5 + 3 * labels), "load": np.nan}
         )
         table["split"] = ["train"] * 48 + ["test"] * 12
-        for row, load in loads.items() if name == "north" else ():
-            table.loc[row, "load"] = load
+        if name == "north":
+            for row, load in loads.items():
+                table.loc[row, "load"] = load
         (root / name).mkdir(parents=True)
         table.to_csv(root / name / "samples.csv", index=False, na_rep="NA")
     return root
