@@ -141,7 +141,7 @@ def test_class_folders_are_matched_by_name(tmp_path):
 
 
 @pytest.mark.parametrize("strategy", ["sift", "fmcl", "mfedmc"])
-def test_node_ids_and_the_order_of_replies_change_nothing(two_sites, strategy):
+def test_node_ids_and_the_order_of_replies_change_nothing(signals, strategy):
     class Shuffled(EmbeddedGrid):
         def __init__(self, nodes):
             super().__init__({random.getrandbits(60): node for node in nodes.values()})
@@ -149,10 +149,10 @@ def test_node_ids_and_the_order_of_replies_change_nothing(two_sites, strategy):
         def pull_messages(self, message_ids):
             return super().pull_messages(random.sample(list(message_ids), min(3, len(message_ids))))
 
-    first, second = (run(two_sites, strategy=strategy, grid=g) for g in (EmbeddedGrid, Shuffled))
+    first, second = (run(signals, strategy=strategy, grid=g) for g in (EmbeddedGrid, Shuffled))
     assert first.summary == second.summary
     np.testing.assert_equal(*(r.state.parts["acc"].encoders[0].weights for r in (first, second)))
-    assert run(two_sites, strategy=strategy, seed=1).summary != first.summary
+    assert run(signals, strategy=strategy, seed=1).summary != first.summary
 
 
 def test_a_repeated_message_changes_nothing(signals):
