@@ -169,9 +169,7 @@ class Summands:
                     self._inputs = key, data.inputs_to_summarise(screened, modalities, schema)
             return self._inputs[1]
 
-        classes = len(
-            {label for row in data.samples.train_rows for label in data.samples.labels[row]}
-        )
+        classes = len(data.training.samples.classes)
         return SiteData(samples, classes, weights, inputs, trials, scores)
 
 
