@@ -76,10 +76,8 @@ class Screened:
         samples = self.only(
             {name: rows for name, rows in self.summarised.items() if name in modalities}
         )
-        has_any = np.zeros(len(samples), bool)
-        for column in samples.columns.values():
-            has_any |= column.present
-        return samples if has_any.all() else samples.take(np.flatnonzero(has_any), keep_empty=True)
+        present = samples.present
+        return samples if present.all() else samples.take(np.flatnonzero(present), keep_empty=True)
 
     def stirred(self, modalities: Collection[str], schema: Schema) -> Samples:
         """The same, with the rows of each small class of a framed table mixed among themselves.

@@ -74,6 +74,14 @@ class Samples:
         return known if self.hidden is None else known & ~self.hidden
 
     @property
+    def present(self) -> Array:
+        """(n,): whether a sample has any modality."""
+        present = np.zeros(len(self), bool)
+        for column in self.columns.values():
+            present |= column.present
+        return present
+
+    @property
     def only_text_and_tables(self) -> bool:
         """If so, two samples may well be equal by chance."""
         return all(column.kind in ("text", "table") for column in self.columns.values())

@@ -225,5 +225,5 @@ def _drop_modalities(samples: Samples, chance: float, rng: np.random.Generator) 
     draws = {name: rng.random() for name in samples.columns}
     threshold = min(chance, max(draws.values()))
     columns = {name: column for name, column in samples.columns.items() if draws[name] >= threshold}
-    usable = np.any([column.present for column in columns.values()], axis=0)
-    return replace(samples, columns=columns).take(np.flatnonzero(usable))
+    thinned = replace(samples, columns=columns)
+    return thinned.take(np.flatnonzero(thinned.present))

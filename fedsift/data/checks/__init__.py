@@ -46,9 +46,8 @@ def empty(samples: Samples) -> list[Problem]:
     """A problem for each sample that has no modality."""
     if not samples.columns:
         return []
-    present = np.any([column.present for column in samples.columns.values()], axis=0)
     cause = "the sample has no modality at all. Fill it in or remove it."
-    rows = np.flatnonzero(~present)[:MOST_PLACES].tolist()
+    rows = np.flatnonzero(~samples.present)[:MOST_PLACES].tolist()
     return [Problem(samples.where(row), cause, rows=(row,)) for row in rows]
 
 
