@@ -4,7 +4,7 @@ Each function imports what it needs when it is called, so opening a model loads 
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,7 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _PathLike = str | os.PathLike[str]
+_Data = _PathLike | Mapping[str, Any]
 USUAL_COMPARISON = ("sift", "fmcl", "mfedmc", "fedavg", "local")
 
 
@@ -35,21 +36,24 @@ def load(path: _PathLike) -> "Predictor":
 
 
 def run(
-    data: _PathLike | None = None, *, study: _PathLike | None = None, **settings: Any
+    data: _Data | None = None, *, study: _PathLike | None = None, **settings: Any
 ) -> "RunResult":
     """Simulate a federation in this process, as `fedsift run` does. With no data, the demo.
+
+    `data` is a path, or a dict with a data frame or a dict of arrays for each site.
 
     A keyword is any setting, with underscores for hyphens. `strategy` may be a class, and a
     strategy's options are a dict under its name: `strategy="fedprox", fedprox={"mu": 1}`.
     """
     from fedsift.api import runs, studies
 
-    overrides = studies.config_from({"data": data, **settings})
-    return runs.run(Path(study) if study else None, overrides)
+    with studies.data_setting(data) as source:
+        overrides = source | studies.config_from(settings)
+        return runs.run(Path(study) if study else None, overrides)
 
 
 def compare(
-    data: _PathLike | None = None,
+    data: _Data | None = None,
     strategies: Sequence[str | type] = USUAL_COMPARISON,
     *,
     seeds: int = 3,
@@ -70,7 +74,8 @@ def compare(
         if isinstance(strategy, str):
             entries[strategy] = runs.entry_of(strategy)
         else:
-            name = getattr(strategy, "name", repr(strategy))
+            name = getattr(strategy, "name", getattr(strategy, "__name__", repr(strategy)))
             entries[name] = studies.config_from({"strategy": strategy})
-    overrides = studies.config_from({"data": data, **settings})
-    return runs.compare(Path(study) if study else None, overrides, entries, seeds, link_speed)
+    with studies.data_setting(data) as source:
+        overrides = source | studies.config_from(settings)
+        return runs.compare(Path(study) if study else None, overrides, entries, seeds, link_speed)

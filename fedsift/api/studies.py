@@ -1,7 +1,8 @@
 """From a study's folder and the settings laid over it, to checked settings and an output folder."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 from fedsift.common.references import is_reference, reference_to
 from fedsift.config.settings import DEMO, Config, Settings
 from fedsift.config.study import Study, read_study
-from fedsift.data.federation import open_federation
+from fedsift.data.federation import HELD, holding, open_federation
+from fedsift.errors import UserError
 from fedsift.models.designs import architecture
 from fedsift.values import Kind, Terms
 from server_app.catalogue import configure
@@ -58,6 +60,21 @@ def out_folder(config: Config, stem: str) -> Path:
     numbers = [path.name.removeprefix(f"{stem}-") for path in Path("runs").glob(f"{stem}-*")]
     latest = max((int(number) for number in numbers if number.isdigit()), default=0)
     return Path("runs") / f"{stem}-{latest if config['resume'] and latest else latest + 1}"
+
+
+@contextmanager
+def data_setting(data: object) -> Iterator[Config]:
+    """The setting for a program's `data`: nothing, a path, or a dict of sites."""
+    if isinstance(data, Mapping):
+        with holding(data):
+            yield {"data": HELD}
+    elif isinstance(data, str | os.PathLike | None):
+        yield config_from({"data": data})
+    else:
+        raise UserError(
+            f"The data cannot be a {type(data).__name__}. Give a path, or a dict of sites, as in"
+            " {'site-a': frame, 'site-b': other}."
+        )
 
 
 def config_from(keywords: Mapping[str, Any], prefix: str = "") -> Config:

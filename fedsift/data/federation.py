@@ -1,9 +1,11 @@
 """From the `data` setting to each site's samples, split and ready to train on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 from fedsift import limits
 from fedsift.common.seeds import generator
@@ -13,6 +15,7 @@ from fedsift.data.checks import between_sites
 from fedsift.data.formats.names import entries, is_named, normal
 from fedsift.data.publishers.watch import read_watch
 from fedsift.data.reading.forms import is_site, read_site
+from fedsift.data.reading.held import read_held
 from fedsift.data.samples import Problem, Samples
 from fedsift.data.splits import dirichlet_sites, hold_out, thin
 from fedsift.errors import UserError, nearest
@@ -24,6 +27,9 @@ _DATA_SETTINGS = {
     *("labels_per_class", "classes_per_site", "missing_modalities"),
     *("keep_unlabelled", "unlabelled_sites", "epsilon"),
 }
+HELD = "(from a program)"
+"""The `data` setting for the sites that `holding` was given."""
+_held: dict[str, Any] = {}
 
 
 def reading_of(settings: Settings, rules: int = RULES) -> Reading:
@@ -126,11 +132,31 @@ def forget() -> None:
     _open.cache_clear()
 
 
+@contextmanager
+def holding(sites: Mapping[Any, Any]) -> Iterator[None]:
+    """Within this, the data `HELD` are these sites. Nothing of them is written to a file."""
+    _check_site_count("The data", len(sites))
+    names = {normal(str(name)): data for name, data in sites.items()}
+    if len(names) < len(sites) or not all(0 < len(name) <= limits.NAME_LENGTH for name in names):
+        raise UserError(f"Each site needs a name of its own, of 1 to {limits.NAME_LENGTH} letters.")
+    if not names:
+        raise UserError("The data has no sites. Give a data frame or a dict of arrays for each.")
+    _held.update(names)
+    try:
+        yield
+    finally:
+        _held.clear()
+        forget()
+
+
 @lru_cache(maxsize=2)  # a resumed run may read by earlier rules
 def _open(settings: Settings, rules: int) -> Federation:
     reading = reading_of(settings, rules)
     if not settings.data:
         raise UserError("No data is set. Give --data PATH, or set 'data' in the study.")
+    if settings.data == HELD:
+        readers = {name: partial(read_held, name, data, reading) for name, data in _held.items()}
+        return Federation(settings, {**readers})
     if settings.data == "watch":
         return _in_memory(settings, read_watch(reading))
     root = Path(settings.data).expanduser()
@@ -172,8 +198,7 @@ def site_paths(settings: Settings) -> dict[str, Path]:
         raise UserError(f"'{settings.data}' is not a folder with one entry per site. Set 'data'.")
     inside = entries(root, listed(settings.ignore))
     sites = [path for path in inside if path.is_dir() or path.suffix.lower() == ".npz"]
-    if len(sites) > limits.SITES:
-        raise UserError(f"{root} has {len(sites)} sites; the limit is {limits.SITES}.")
+    _check_site_count(str(root), len(sites))
     paths: dict[str, Path] = {}
     for path in sites:
         name = site_name(path)
@@ -181,6 +206,11 @@ def site_paths(settings: Settings) -> dict[str, Path]:
             raise UserError(f"{path}: the site's name is taken or is too long. Rename it.")
         paths[name] = path
     return paths
+
+
+def _check_site_count(source: str, count: int) -> None:
+    if count > limits.SITES:
+        raise UserError(f"{source} has {count} sites; the limit is {limits.SITES}.")
 
 
 def _from_entries(settings: Settings, root: Path, reading: Reading) -> Federation:

@@ -2,6 +2,7 @@
 
 import math
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,13 @@ from fedsift.values import Reading
 
 
 def read_npz(path: Path, reading: Reading) -> Samples:
-    arrays = _load_arrays(path, reading.ignore)
+    return read_arrays(str(path), _load_arrays(path, reading.ignore), reading, {})
+
+
+def read_arrays(
+    source: str, arrays: Mapping[str, Array], reading: Reading, images: Mapping[str, Column]
+) -> Samples:
+    """Read an array for each modality and role, beside any modalities of images."""
     by_folded_name = {name.casefold(): array for name, array in arrays.items()}
     role_names = roles.role_names(by_folded_name, reading)
     if "classes" in by_folded_name:
@@ -28,23 +35,25 @@ def read_npz(path: Path, reading: Reading) -> Samples:
     meta = {role: by_folded_name[name] for role, name in role_names.items()}
     reserved = {"label", "split", "group", *role_names.values()}
     arrays = {name: array for name, array in arrays.items() if name.casefold() not in reserved}
-    if not arrays:
-        raise UserError(f"{path} has no modality. Add an array beside 'label'.")
+    if not arrays and not images:
+        raise UserError(f"{source} has no modality. Add an array beside 'label'.")
     rows = {name: array.shape[:1] for name, array in (arrays | meta).items() if name != "classes"}
+    rows |= {name: (len(column.values),) for name, column in images.items()}
     if len(set(rows.values())) > 1 or () in rows.values():
         listed = ", ".join(f"'{name}' has {math.prod(shape)}" for name, shape in rows.items())
-        raise UserError(f"{path}: every array needs one row per sample, but {listed}.")
+        raise UserError(f"{source}: every array needs one row per sample, but {listed}.")
     for name, array in arrays.items():
         if array.ndim not in (2, 3) or array.dtype.kind not in "fiub" or not array.size:
             raise UserError(
-                f"{path}: '{name}' is {array.dtype} of shape {array.shape}. A modality is numbers"
+                f"{source}: '{name}' is {array.dtype} of shape {array.shape}. A modality is numbers"
                 " of shape (n, time, channels) or (n, features). Set ignore or label-column to it."
             )
         if codes := missing_numbers(name, reading):
             arrays[name] = np.where(np.isin(array, codes), np.float32("nan"), array)
-    numbers = np.arange(len(next(iter(arrays.values()))))
-    places = Numbered([f"{path}, row "], numbers)
-    problems = roles.absent_roles(str(path), role_names, reading)
+    columns = {name: Column.of_array(array) for name, array in arrays.items()} | dict(images)
+    numbers = np.arange(*max(rows.values()))
+    places = Numbered([f"{source}, row "], numbers)
+    problems = roles.absent_roles(source, role_names, reading)
     test = None
     if "split" in meta:
         sides = _as_words(meta["split"]).map(roles.side_of)
@@ -54,13 +63,13 @@ def read_npz(path: Path, reading: Reading) -> Samples:
     labels: list[Labels] = [()] * len(numbers)
     multi_label = False
     if "label" in meta:
-        labels, multi_label = _labels(path, meta, reading, problems)
+        labels, multi_label = _labels(source, meta, reading, problems)
     return Samples(
-        source=str(path),
+        source=source,
         ids=Numbered([""], numbers),
         places=places,
         labels=labels,
-        columns={name: Column.of_array(arrays[name]) for name in sorted(arrays)},
+        columns=dict(sorted(columns.items())),
         test=test,
         groups=_as_words(meta["group"]).tolist() if "group" in meta else None,
         multi_label=multi_label,
@@ -77,21 +86,21 @@ def write_npz(path: Path, samples: Samples) -> None:
 
 
 def _labels(
-    path: Path, meta: dict[str, Array], reading: Reading, problems: list[Problem]
+    source: str, meta: dict[str, Array], reading: Reading, problems: list[Problem]
 ) -> tuple[list[Labels], bool]:
     """Read each sample's labels, and whether it may have several. Adds to `problems`."""
     label = meta["label"]
     if label.size == len(label):
         words = _as_words(label)
         if not reading.legacy:
-            problems += roles.merged_labels(str(path), words.texts)
+            problems += roles.merged_labels(source, words.texts)
         missing = roles.missing_labels("label", reading)
         parsed = [parse_labels(text, reading.multi_label) for text in words.texts]
         known = [() if "".join(labels).casefold() in missing else labels for labels in parsed]
         return words.spread(known), reading.multi_label
     names = _as_words(meta.get("classes", np.arange(label.shape[1]))).tolist()
     if label.shape[1:] != (len(names),) or not np.isin(label, (0, 1)).all():
-        raise UserError(f"{path}: 'label' must be one label per sample, or 0 and 1 per class.")
+        raise UserError(f"{source}: 'label' must be one label per sample, or 0 and 1 per class.")
     labels = [tuple(sorted(names[index] for index in np.flatnonzero(row))) for row in label]
     return labels, reading.multi_label or any(len(row) != 1 for row in labels)
 
@@ -133,10 +142,10 @@ def _check_sizes(path: Path, archive: zipfile.ZipFile, ignore: list[str]) -> Non
 
 def _as_words(array: Array) -> Words:
     distinct, codes = np.unique(array.ravel(), return_inverse=True)
-    return Words([_as_text(value) for value in distinct.tolist()], codes)
+    return Words([as_text(value) for value in distinct.tolist()], codes)
 
 
-def _as_text(value: object) -> str:
+def as_text(value: object) -> str:
     if value != value:  # NaN
         return ""
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
