@@ -62,7 +62,8 @@ def embed(
     def compute(embedder: Embedder, batch: list[int]) -> None:
         values = [column.values[row] for row in batch]
         if shape.kind == "signal":
-            values = [standardise(value, moments) for value in values]
+            ends = np.cumsum([len(signal) for signal in values])
+            values = np.split(standardise(np.concatenate(values), moments), ends[:-1])
         embeddings[batch] = embedder.embed(values)
         if not np.isfinite(embeddings[batch]).all():
             raise UserError("The embedder gave NaN or infinity. Try precision=float32.")
