@@ -73,5 +73,6 @@ def missed_words(scores: Scores) -> str:
         how_often = "mostly" if 2 * hits < samples else "often"
         text += f" {name!r} is {how_often} missed: {hits} of {samples} are found."
     if len(weak) > _MAX_NAMES:
-        text += f" So are {len(weak) - _MAX_NAMES} more classes."
+        more = len(weak) - _MAX_NAMES
+        text += f" So are {more} more classes." if more > 1 else " So is one more class."
     return text
