@@ -1,5 +1,6 @@
 # The demo as a real deployment: a coordinator and six sites, over gRPC with TLS and a key per site.
 #   docker compose up --build     leaves the report in runs/compose/report.html
+#   STRATEGY=fmcl-mfedmc docker compose up --build     runs/compose-fmcl-mfedmc/report.html
 #   docker compose down --volumes removes the credentials and the sites' stores
 name: fedsift
 
@@ -39,7 +40,7 @@ services:
     network_mode: none
     entrypoint: [python3, /opt/fedsift/docker/prepare_demo.py]
     volumes:
-      - ${OUT_DIR:-./runs/compose}:/out
+      - ${OUT_DIR:-./runs/compose${STRATEGY:+-$STRATEGY}}:/out
       - coordinator:/volumes/coordinator
       - subject-05-left:/volumes/sites/subject-05-left
       - subject-05-right:/volumes/sites/subject-05-right
@@ -50,13 +51,22 @@ services:
 
   coordinator:
     <<: *fedsift
-    command: [serve, /keys, /opt/fedsift, --out, /out, --resume, --rounds, "${ROUNDS:-10}"]
+    command:
+      - serve
+      - /keys
+      - /opt/fedsift
+      - --out=/out
+      - --resume
+      - --rounds=${ROUNDS:-10}
+      - --strategy=${STRATEGY:-sift}
+      - --set=fmcl.overlap=false  # each site needs the classes that it lacks from the others
+      - --set=mfedmc.delta=0.5  # a fifth of six sites would be one upload a round
     restart: on-failure:5
     healthcheck:  # listening on port 9092
       test: [CMD, grep, -qE, ":2384 0+:0000 0A", /proc/net/tcp, /proc/net/tcp6]
       interval: 10s
       start_period: 60s
-    volumes: ["coordinator:/keys:ro", "${OUT_DIR:-./runs/compose}:/out"]
+    volumes: ["coordinator:/keys:ro", "${OUT_DIR:-./runs/compose${STRATEGY:+-$STRATEGY}}:/out"]
 
   subject-05-left:
     <<: *site

@@ -20,8 +20,11 @@ from strategies.baselines.ifca import IFCA
 from strategies.baselines.local import Local
 from strategies.baselines.mmfed import MMFed
 from strategies.baselines.pacfl import PACFL
+from strategies.baselines.random_selection import RandomSelection
 from strategies.baselines.scaffold import Scaffold
+from strategies.flower import FlowerAggregation
 from strategies.fmcl import FMCL
+from strategies.fmcl_mfedmc import FMCLMFedMC, WithinGroups
 from strategies.hooks import Bid, Cohort, Round, Update
 from strategies.maths.grouping import Grouping
 from strategies.mfedmc import MFedMC
@@ -33,7 +36,8 @@ from strategies.statistic import SiteData, Statistic, Totals
 
 __all__ = [
     "CFL", "FECFL", "FLFD", "FMCL", "IFCA", "PACFL", "BaseOptions", "BaseRecipe", "Bid", "Cohort",
-    "Ditto", "FedAdam", "FedAvg", "FedBN", "FedMultimodal", "FedProx", "Field", "Flash", "Grouping",
-    "Harmony", "Local", "MFedMC", "MMFed", "Part", "Plan", "Round", "Scaffold", "Sift", "SiteData",
-    "Statistic", "Strategy", "Task", "Totals", "Update", "setting",
+    "Ditto", "FMCLMFedMC", "FedAdam", "FedAvg", "FedBN", "FedMultimodal", "FedProx", "Field",
+    "Flash", "FlowerAggregation", "Grouping", "Harmony", "Local", "MFedMC", "MMFed", "Part", "Plan",
+    "RandomSelection", "Round", "Scaffold", "Sift", "SiteData", "Statistic", "Strategy", "Task",
+    "Totals", "Update", "WithinGroups", "setting",
 ]  # fmt: skip

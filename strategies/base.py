@@ -20,6 +20,7 @@ from fedsift.data.federation import reading_of
 from fedsift.errors import UserError
 from fedsift.values import Plan, Terms, Training
 from strategies import recipe
+from strategies.composition import joined_options, joined_recipe
 from strategies.federation import cohort
 from strategies.hooks import Bid, Cohort, Round, Update
 from strategies.maths.averaging import weighted_mean
@@ -46,7 +47,20 @@ class Strategy(flower.Strategy):
     """`rounds` is 'auto'. To hooks, `settings.rounds` is a number all the same."""
 
     def __init_subclass__(cls) -> None:
+        """A strategy with several parents has the options and the recipe of each."""
         cls.name = vars(cls).get("name", cls.__name__.lower())
+        parents = [parent for parent in cls.__bases__ if issubclass(parent, Strategy)]
+        for parent in set(cls.__bases__) - set(parents):
+            if issubclass(parent, flower.FedAvg):
+                raise UserError(
+                    f"{cls.__name__} cannot derive from Flower's {parent.__name__}. Derive it from"
+                    " strategies.FlowerAggregation, and return one from `flower_strategy`."
+                )
+        if len(parents) < 2:
+            return
+        cls.Options = joined_options(cls, [parent.Options for parent in parents])
+        if "Recipe" not in vars(cls):
+            cls.Recipe = joined_recipe(cls, [parent.Recipe for parent in parents])
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         """`config` is a Flower run config: the core settings, and this strategy's options."""
@@ -93,9 +107,13 @@ class Strategy(flower.Strategy):
     def average(self, round: Round, part: Part, updates: list[Update]) -> None:
         """Move each group's encoder by the mean of its updates, weighted by their samples."""
         for group, members in by_group(part, updates).items():
-            part.move(group, mean_difference(members))
+            self.move_group(round, part, group, members)
 
     # ---- What built-in strategies also override ----
+
+    def move_group(self, round: Round, part: Part, group: int, updates: list[Update]) -> None:
+        """The rule within `average`, for one group. Parts that add to `average` keep working."""
+        part.move(group, mean_difference(updates))
 
     def encoder_training(self) -> Training:
         """Which encoders sites have. Change it with `super().encoder_training().but(...)`."""

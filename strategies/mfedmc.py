@@ -11,19 +11,21 @@ all their encoders.
 
 import logging
 from collections.abc import Iterable
+from functools import cached_property
 from statistics import fmean
 from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
 
+from fedsift.common.records import Array
 from fedsift.config import settings
 from fedsift.config.settings import Count, Share, listed, setting
 from fedsift.errors import UserError, nearest
 from fedsift.values import Plan
 from strategies.base import Strategy, by_site
 from strategies.hooks import Bid, Round
-from strategies.maths.selection import best, priority, scaled
+from strategies.maths.selection import Numbers, best, priority, scaled, share_of
 
 log = logging.getLogger("fedsift")
 Weight = Annotated[float, Field(ge=0, le=1)]
@@ -49,8 +51,9 @@ class MFedMC(Strategy):
         return super().plan().but(impact=True, fusion="forest")
 
     def check(self, sites: dict[str, list[str]], complete: bool) -> None:
+        super().check(sites, complete)
         modalities = {name for held in sites.values() for name in held}
-        for site, allowed in self._allowed().items():
+        for site, allowed in self._allowed.items():
             if site not in sites and site and not complete:
                 log.warning("mfedmc.allowed names the site %r, which has not come yet.", site)
             elif site not in sites:
@@ -64,37 +67,51 @@ class MFedMC(Strategy):
         if not offers:
             return []
         offering = [sites[offer[0].site] for offer in offers]
-        loss = scaled([fmean(bid.loss for bid in bids) for bids in offering])
-        merit = {
-            "lowest-loss": 1 - loss,
-            "highest-loss": loss,
-            "random": round.rng.random(len(offers)),
-        }[self.options.sites]
+        merits = self.merits(round, [fmean(bid.loss for bid in bids) for bids in offering])
         waits = np.array([min(bid.waited for bid in bids) for bids in offering])
         weight = self.options.staleness_weight
-        scores = (1 - weight) * merit + weight * waits / round.number
-        count = max(1, int(np.rint(self.options.delta * len(sites))))
-        return [bid for index in best(scores, count) for bid in offers[index]]
+        scores = (1 - weight) * merits + weight * waits / round.number
+        return [bid for index in best(scores, self.sites_to_upload(round)) for bid in offers[index]]
+
+    def priorities(self, round: Round, impacts: Numbers, sizes: Numbers, recency: Numbers) -> Array:
+        """Of encoders that compete for an upload."""
+        options = self.options
+        if options.modalities == "random":
+            return round.rng.random(len(impacts))
+        weights = options.impact_weight, options.size_weight, options.recency_weight
+        return priority(impacts, sizes, recency, weights)
+
+    def merits(self, round: Round, losses: Numbers) -> Array:
+        """Of sites that compete for an upload, from 0 to 1."""
+        loss = scaled(losses)
+        by_rule = {
+            "lowest-loss": 1 - loss,
+            "highest-loss": loss,
+            "random": round.rng.random(len(losses)),
+        }
+        return by_rule[self.options.sites]
+
+    def sites_to_upload(self, round: Round) -> int:
+        return share_of(len(by_site(round.bids)), self.options.delta)
+
+    def is_allowed(self, bid: Bid) -> bool:
+        return bid.site not in self._allowed or bid.modality in self._allowed[bid.site]
 
     def _offer(self, round: Round, bids: list[Bid]) -> list[Bid]:
-        options, site = self.options, bids[0].site
-        offered = round.memory.setdefault("offered", {}).setdefault(site, {})
+        offered = round.memory.setdefault("offered", {}).setdefault(bids[0].site, {})
         waits = [min(bid.waited, round.number - offered.get(bid.modality, 0)) for bid in bids]
-        scores = priority(
-            [bid.impact for bid in bids],
-            [bid.size for bid in bids],
-            [wait / round.number for wait in waits],
-            (options.impact_weight, options.size_weight, options.recency_weight),
+        scores = self.priorities(
+            round,
+            impacts=[bid.impact for bid in bids],
+            sizes=[bid.size for bid in bids],
+            recency=[wait / round.number for wait in waits],
         )
-        if options.modalities == "random":
-            scores = round.rng.random(len(bids))
         ranked = [bids[index] for index in best(scores, len(bids))]
-        allowed = self._allowed().get(site)
-        permitted = [bid for bid in ranked if allowed is None or bid.modality in allowed]
-        offer = permitted[: options.gamma]
+        offer = list(filter(self.is_allowed, ranked))[: self.options.gamma]
         offered |= {bid.modality: round.number for bid in offer}
         return offer
 
+    @cached_property
     def _allowed(self) -> dict[str, set[str]]:
         rules = [rule.rpartition(":") for rule in self.options.allowed.split(";") if rule.strip()]
         return {site.strip(): set(listed(modalities)) for site, _, modalities in rules}

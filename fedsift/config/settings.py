@@ -237,7 +237,7 @@ class Settings(Layout, Limits):
         "local", "'uniform' if a site's labels do not reflect the classes that it will meet."
     )
     codec: Literal["auto", "none", "int8", "int4"] = setting(
-        "auto", "Compression of encoders, both ways. 'auto' is int4 for sift, else none."
+        "auto", "Compression of encoders, both ways. 'auto' is the strategy's choice."
     )
 
     tracker: str = setting(

@@ -100,6 +100,8 @@ class Checkpoint(Record):
     scales: dict[str, Moments] = {}
     members: dict[str, Member] = {}
     parts: dict[str, PartState] = {}
+    notes: list[str] = []
+    """What people should know about the groups."""
     memory: Memory = {}
     hyperparameters: dict[str, float] = {}
     settled: bool = False

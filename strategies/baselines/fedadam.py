@@ -1,28 +1,21 @@
-"""FedAdam (Reddi et al., arXiv:2003.00295): the coordinator runs Adam on the mean update.
+"""FedAdam (Reddi et al., arXiv:2003.00295), by Flower: Adam on the sites' mean update.
 
-With d the weighted mean of the sites' updates, and no correction for bias, as in the paper:
-
-    m = beta1 m + (1 - beta1) d,    v = beta2 v + (1 - beta2) d^2,    w += rate m / (sqrt(v) + tau)
-
-Sites train as under FedAvg, so the recipe is the plain one.
+Flower's own rate, 0.1, is larger than most of the weights that it would move here.
 """
 
 from typing import Annotated
 
-import numpy as np
+from flwr.serverapp import strategy as flower
 from pydantic import Field
 
 from fedsift.config import settings
 from fedsift.config.settings import Positive, setting
-from strategies.base import Strategy, by_group, mean_difference
-from strategies.hooks import Round, Update
-from strategies.maths.averaging import is_learned
-from strategies.parts import Part
+from strategies.flower import FlowerAggregation
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
-class FedAdam(Strategy):
+class FedAdam(FlowerAggregation):
     class Options(settings.Options):
         rate: Positive = setting(0.01, "The coordinator's learning rate.")
         beta1: Decay = setting(0.9, "The decay of the mean of updates.")
@@ -31,15 +24,8 @@ class FedAdam(Strategy):
 
     options: Options
 
-    def average(self, round: Round, part: Part, updates: list[Update]) -> None:
-        rate, beta1, beta2, tau = self.options.model_dump().values()
-        for group, members in by_group(part, updates).items():
-            step = mean_difference(members)
-            moments = part.memory.setdefault(group, {})
-            for name in filter(is_learned, step):  # BatchNorm's statistics are only averaged
-                m, v = moments.get(name, (0, tau**2))
-                m = beta1 * m + (1 - beta1) * step[name]
-                v = beta2 * v + (1 - beta2) * step[name] ** 2
-                moments[name] = m, v
-                step[name] = rate * m / (np.sqrt(v) + tau)
-            part.move(group, step)
+    def flower_strategy(self) -> flower.FedAvg:
+        options = self.options
+        return flower.FedAdam(
+            eta=options.rate, beta_1=options.beta1, beta_2=options.beta2, tau=options.tau
+        )

@@ -25,5 +25,6 @@ class FedBN(Strategy):
         return training.but(encoder="batch-norm") if training.encoder == "auto" else training
 
     def check(self, sites: dict[str, list[str]], complete: bool) -> None:
+        super().check(sites, complete)
         if self.settings.encoder in ("head", "mlp", "cnn", "lstm"):
             log.warning("'%s' has no BatchNorm, so fedbn is fedavg.", self.settings.encoder)

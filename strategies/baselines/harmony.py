@@ -5,6 +5,8 @@ that layer is averaged, within groups of sites whose branches drift alike. The g
 once, where the original makes them anew as training goes on.
 """
 
+import logging
+
 import numpy as np
 from scipy.spatial.distance import pdist, squareform
 
@@ -14,6 +16,8 @@ from strategies.base import Strategy
 from strategies.fmcl import Clustering
 from strategies.hooks import Bid, Round, Update
 from strategies.parts import Part
+
+log = logging.getLogger("fedsift")
 
 
 class Harmony(Strategy):
@@ -42,12 +46,15 @@ class Harmony(Strategy):
     def _group_by_drift(self, part: Part, bids: list[Bid]) -> None:
         sites = sorted({bid.site for bid in bids})
         modalities = sorted({bid.modality for bid in bids})
-        if len(sites) < 2:
+        if not sites:
             return
         drift = np.zeros((len(sites), len(modalities)))
         for bid in bids:
             drift[sites.index(bid.site), modalities.index(bid.modality)] = bid.drift
         relative = drift / np.maximum(drift.max(axis=0), 1e-12)
-        labels = self.options.cut(squareform(pdist(relative))).labels
+        grouping = self.options.cut(squareform(pdist(relative)))
+        if grouping.unmet:
+            log.warning("Note: harmony: %s.", grouping.unmet)
+        labels = grouping.labels
         for group in range(1, labels.max() + 1):
             part.split_off([sites[index] for index in np.flatnonzero(labels == group)])

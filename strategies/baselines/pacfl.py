@@ -37,7 +37,7 @@ class Subspaces(Method):
 class PACFL(Strategy):
     class Options(Clustering):
         embedder: bool = setting(True, "Take the subspace of embeddings, not of raw data.")
-        rank: Count = setting(3, "Singular vectors in a signature.")
+        rank: Count = setting(3, "The most singular vectors in a signature.")
 
     options: Options
 

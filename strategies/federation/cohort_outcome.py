@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from fedsift.common import files
+from fedsift.common.words import counted
 from fedsift.models.inputs import no_inputs
 from fedsift.models.model import Model, Origin
 from fedsift.storage import records
@@ -95,9 +96,23 @@ def _contributors(session: Session) -> list[str]:
     return session.state.sums.counted[phases.count(Phase.BEFORE_MODEL) - 1]
 
 
+def _untrained(session: Session) -> Iterator[str]:
+    """The encoders that no round has moved. Weighted fusion does well without them."""
+    state, plan = session.state, session.terms.plan
+    if not state.round or plan.upload == "never" or plan.fusion == "weighted":
+        return
+    for name, part in state.parts.items():
+        waiting = sum(not part.encoders[group].version for group in part.members.values())
+        if waiting:
+            yield (
+                f"the encoder of {name!r} is untrained at {waiting} of"
+                f" {counted(len(part.members), 'site')}: no round has taken an update for it"
+            )
+
+
 def _notes(session: Session) -> Iterator[tuple[str, str]]:
     state = session.state
-    for note in session.method.notes(session.totals):
+    for note in [*session.method.notes(session.totals), *state.notes, *_untrained(session)]:
         yield "(all)", note
     for name, member in sorted(state.members.items()):
         for note in [*notes(member.profile, state.schema_, session.method), *member.notes]:

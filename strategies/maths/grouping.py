@@ -7,6 +7,7 @@ from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
 
 from fedsift.common.records import Array
+from fedsift.common.words import counted
 
 MOST_GROUPS = 10
 
@@ -19,6 +20,8 @@ class Grouping:
     """Why this many groups, for the report."""
     distances: Array | None = None
     """Between sites. A late joiner goes to the group that is nearest on average."""
+    unmet: str = ""
+    """A setting that could not be met, in words."""
 
 
 def one_group(count: int, reason: str, distances: Array | None = None) -> Grouping:
@@ -34,11 +37,14 @@ def agglomerate(
     """
     count = len(distances)
     pairs = squareform(distances, checks=False)
+    if k is not None and k > count:
+        unmet = f"k={k} cannot be met with {counted(count, 'site')} to group"
+        return Grouping(np.arange(count), f"{unmet}, so K = {count}.", distances, unmet)
     if count < 2 or (k is None and not pairs.any()):
         return one_group(count, "The sites do not differ.", distances)
     tree = hierarchy.linkage(pairs, linkage)
     if k is not None:
-        return Grouping(cut(tree, min(k, count)), f"K = {k} was set.", distances)
+        return Grouping(cut(tree, k), f"K = {k} was set.", distances)
     if at is not None:
         k = count - int((tree[:, 2] <= at).sum())
         return Grouping(cut(tree, k), f"The tree was cut at distance {at:g}.", distances)

@@ -6,8 +6,10 @@ import numpy as np
 
 from fedsift.common.records import Array
 
+Numbers = Sequence[float] | Array
 
-def scaled(values: Sequence[float]) -> Array:
+
+def scaled(values: Numbers) -> Array:
     """Min-max scaling. Values that are all equal become 0."""
     array = np.array(values, "f8")
     spread = np.ptp(array)
@@ -15,9 +17,9 @@ def scaled(values: Sequence[float]) -> Array:
 
 
 def priority(
-    impact: Sequence[float],
-    size: Sequence[float],
-    recency: Sequence[float],
+    impact: Numbers,
+    size: Numbers,
+    recency: Numbers,
     weights: tuple[float, float, float] = (1 / 3, 1 / 3, 1 / 3),
 ) -> Array:
     """MFedMC's priority of a site's modalities: a weighted sum of impact, smallness and recency."""
@@ -25,7 +27,12 @@ def priority(
     return np.dot(weights, terms)
 
 
-def best(scores: Sequence[float] | Array, count: int) -> list[int]:
+def best(scores: Numbers, count: int) -> list[int]:
     """The indices of the `count` highest scores. On a tie, the earlier wins."""
     ranking = np.argsort(-np.asarray(scores), kind="stable")
     return ranking[:count].tolist()
+
+
+def share_of(count: int, share: float) -> int:
+    """The nearest whole number to that share of `count`, and at least one."""
+    return max(1, round(share * count))

@@ -35,6 +35,7 @@ def make_groups(session: Session, initial: Mapping[str, list[Weights]]) -> Group
             state.scales[name] = frame.pool(moments)
 
     groupings = {}
+    state.notes = []
     for name, candidates in initial.items():
         cohort = _cohort(session, name, state.members)
         grouping = session.strategy.group(cohort) if cohort.sites else one_group(0, "")
@@ -47,7 +48,29 @@ def make_groups(session: Session, initial: Mapping[str, list[Weights]]) -> Group
         if cohort.sites:
             groupings[name] = cohort.sites, grouping
             log.info("%s: %s. %s", name, counted(count, "group"), grouping.reason)
+        if note := _note_on(session, cohort, grouping):
+            log.warning("Note: %s.", note)
+            state.notes.append(note)
     return groupings
+
+
+def _note_on(session: Session, cohort: Cohort, grouping: Grouping) -> str:
+    """What kept a modality's groups from being as the option `k` asks, if anything did."""
+    state, name, signed = session.state, cohort.modality, len(cohort.sites)
+    k = state.config.get(f"{session.strategy.name}.k", 1)
+    holders = sum(name in member.profile.modalities for member in state.members.values())
+    if state.terms.plan.signature == "none" or k == 1:
+        return ""
+    if signed == holders:
+        return f"{name!r}: {grouping.unmet}" if grouping.unmet else ""
+    if signed > 1 and not grouping.unmet:
+        return ""
+    outcome = grouping.unmet or f"all share one group, in spite of k={k}"
+    return (
+        f"{name!r}: {outcome}. Only {signed} of its {counted(holders, 'site')} sent a signature,"
+        f" which takes min-class-size={state.terms.reading.min_class_size} labelled samples of a"
+        " class, and a modality that is not private"
+    )
 
 
 def is_placed(state: Checkpoint, site: str) -> bool:

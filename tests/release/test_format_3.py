@@ -13,9 +13,11 @@ import fedsift
 from client_app import consent
 from fedsift.common import files
 from fedsift.deploy.credentials import Bundle, Roster
-from fedsift.storage import records
+from fedsift.storage import formats, migrations, records
+from fedsift.storage.checkpoint import Checkpoint, GroupWeights
 from fedsift.storage.store import Store
 from fedsift.values import Terms
+from strategies import FedAdam, Part, Round, Update
 from tests.support.runs import ROOT, Outputs, cli, deployed, run
 from tests.support.visits import Fleet
 
@@ -157,3 +159,21 @@ def test_format_2_which_was_never_released_is_refused():
         run("listing", EXPECTED["runs"]["sift"]["config"], resume=True)
     with pytest.raises(fedsift.UserError, match="format 2"):
         fedsift.load("models/sift")
+
+
+def test_fedadams_moments_go_on_in_flowers_fedadam():
+    """Format 3 kept a pair of moments for each array of each group."""
+    _, content = formats.read(Path("runs/fedprox/checkpoint"))
+    content["config"]["strategy"] = "fedadam"
+    name, part = next(iter(content["parts"].items()))
+    weights = GroupWeights.model_validate(part["encoders"][0]).weights
+    part["memory"] = {
+        0: {key: [np.full(w.shape, 2.0), np.full(w.shape, 9.0)] for key, w in weights.items()}
+    }
+    state = Checkpoint.model_validate(migrations.upgraded("Checkpoint", content, 3))
+
+    part = Part(name, state.parts[name], bits=32)
+    still = Update(next(iter(part.members)), 1, lambda: {k: 0 * w for k, w in weights.items()})
+    FedAdam({}).average(Round(5000, [], None), part, [still])
+    step = 0.01 * 0.9 * 2 / ((0.99 * 9) ** 0.5 + 0.001)
+    assert part.weights(0)["bias"] == pytest.approx(weights["bias"] + step, abs=1e-6)

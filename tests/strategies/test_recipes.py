@@ -12,7 +12,7 @@ from fedsift.storage.checkpoint import GroupWeights, PartState
 from fedsift.storage.models import open_model
 from fedsift.values import JOINT
 from server_app.catalogue import BUILT_IN
-from strategies import BaseRecipe, FedAdam, Part, Round, Strategy, Update
+from strategies import BaseRecipe, Part, Strategy
 from strategies.maths.averaging import norm
 from tests.strategies.rounds.test_budgets import least, sent_log
 from tests.support.data import CLASSES, waves, write_signals, write_site
@@ -23,10 +23,6 @@ pytestmark = pytest.mark.usefixtures("narrow")
 
 def shared(done, part="acc"):
     return done.state.parts[part].encoders[0].weights
-
-
-def own(done, site, part="acc"):
-    return open_model(done.out / "sites" / site / "model").origin.weights[part]
 
 
 def distance(first, second):
@@ -80,25 +76,13 @@ def test_fedbn_keeps_batch_norm_at_each_site_and_shares_the_rest(signals):
     write_site(signals / "s1.npz", 1, acc=waves(np.random.default_rng(1), labels) + 9)
     sent = []
     done = run(signals, strategy="fedbn", grid=meddling(lambda _, a: sent.append(a()) or sent[-1]))
-    first, second = own(done, "s0"), own(done, "s1")
+    first, second = done.weights("s0"), done.weights("s1")
     private = {name for name in first if ".norms." in name}
     assert len(private) == 15 and set(shared(done)) == set(first) - private
     assert not any(b"norms" in reply for reply in sent)
     for name in first:
         differs = name in private and "tracked" not in name
         assert np.array_equal(first[name], second[name]) != differs
-
-
-def test_fedadam_takes_adams_steps():
-    options = {"rate": 0.1, "beta1": 0.5, "beta2": 0.75, "tau": 1e-9}
-    strategy, part = FedAdam({f"fedadam.{k}": v for k, v in options.items()}), small_part()
-    for values in ([2.0, -200.0], [0.0, -200.0]):
-        step = {"w": np.array([values]), "running_mean": np.array([3.0])}
-        strategy.average(Round(1, [], None), part, [Update("a", 5, step.copy)])
-    # m is 1 then 0.5 and v is 1 then 0.75; for the second number -100, -150 and 1e4, 1.75e4.
-    expected = [0.1 + 0.1 * 0.5 / 0.75**0.5, -0.1 - 0.1 * 150 / 17_500**0.5]
-    assert part.weights(0)["w"][0] == pytest.approx(expected)
-    assert part.weights(0)["running_mean"] == 6
 
 
 @pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"harmony"}))

@@ -55,6 +55,7 @@ TEACHING = {
     "cfl": {"cfl.small": 0.01},
     "ditto": {"ditto.pull": 3},
     "fedadam": {"fedadam.rate": 0.1},
+    "fmcl-mfedmc": {"mfedmc.delta": 0.5},
     "mfedmc": {"mfedmc.delta": 1},
 }
 """Settings under which these take in what other sites know. By default they keep more apart."""

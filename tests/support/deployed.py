@@ -51,22 +51,49 @@ def proxy(port):
     """Yields its address, and the requests that it got. Every tunnel leads to `port` here."""
     requests = []
 
-    class Tunnel(socketserver.BaseRequestHandler):
-        def handle(self):
-            requests.append(self.request.recv(4096).decode().partition(" HTTP")[0])
-            with (
-                suppress(OSError),
-                socket.create_connection(("127.0.0.1", port)) as far,
-                selectors.DefaultSelector() as ends,
-            ):
-                self.request.sendall(b"HTTP/1.0 200 OK\r\n\r\n")
-                ends.register(far, selectors.EVENT_READ, self.request)
-                ends.register(self.request, selectors.EVENT_READ, far)
-                while chunk := (ready := ends.select()[0][0]).fileobj.recv(2**16):
-                    ready.data.sendall(chunk)
+    def tunnel(near):
+        requests.append(near.recv(4096).decode().partition(" HTTP")[0])
+        with socket.create_connection(("127.0.0.1", port)) as far:
+            near.sendall(b"HTTP/1.0 200 OK\r\n\r\n")
+            _relay(near, far, bytearray())
 
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Tunnel) as server:
+    with _serving(tunnel) as address:
+        yield f"http://{address}", requests
+
+
+@contextmanager
+def tap(port):
+    """Yields an address that leads to `port` here, and all that each connection has sent to it."""
+    sent = []
+
+    def record(near):
+        sent.append(stream := bytearray())
+        with socket.create_connection(("127.0.0.1", port)) as far:
+            _relay(near, far, stream)
+
+    with _serving(record) as address:
+        yield address, sent
+
+
+def _relay(near, far, from_near):
+    with selectors.DefaultSelector() as ends:
+        ends.register(far, selectors.EVENT_READ, near)
+        ends.register(near, selectors.EVENT_READ, far)
+        while chunk := (ready := ends.select()[0][0]).fileobj.recv(2**16):
+            if ready.fileobj is near:
+                from_near += chunk
+            ready.data.sendall(chunk)
+
+
+@contextmanager
+def _serving(handle):
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            with suppress(OSError):
+                handle(self.request)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
         server.daemon_threads = True
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_address[1]}", requests
+        yield f"127.0.0.1:{server.server_address[1]}"
         server.shutdown()

@@ -18,6 +18,7 @@ from fedsift.protocol import REQUESTS
 from fedsift.protocol.transport import unwrap, wrap
 from fedsift.storage import records
 from fedsift.storage.checkpoint import Checkpoint
+from fedsift.storage.models import open_model
 
 ROOT = Path(__file__).parents[2]
 TINY = "tests.support.models:embedder"
@@ -37,12 +38,20 @@ class Outputs:
         return [json.loads(line) for line in (self.out / "history.jsonl").read_text().splitlines()]
 
     @property
+    def groups(self):
+        return json.loads((self.out / "groups.json").read_text())["modalities"]
+
+    @property
     def troubles(self):
         return [trouble for entry in self.history for trouble in entry["troubles"]]
 
     @property
     def state(self):
         return records.load(self.out / "checkpoint", Checkpoint)
+
+    def weights(self, site, part="acc"):
+        """Those of a site's final model."""
+        return open_model(self.out / "sites" / site / "model").origin.weights[part]
 
     def ledger(self, **wanted):
         rows = csv.DictReader((self.out / "ledger.csv").read_text().splitlines())

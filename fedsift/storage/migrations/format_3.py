@@ -33,6 +33,9 @@ def _checkpoint(old: Content) -> Content:
         name: renamed(part, name=None, bits=None, head_starts=None)
         for name, part in old.get("parts", {}).items()
     }
+    if settings.strategy == "fedadam":
+        for part in new["parts"].values():
+            part["memory"] = {"flower": _adam_moments(part.get("memory", {}))}
     new["served"] = summing.get("served", [])
     new["sums"] = renamed(summing, held=None, served=None)
 
@@ -46,6 +49,17 @@ def _checkpoint(old: Content) -> Content:
         for member in new["members"].values():
             member["totals_held"] = 0
     return new
+
+
+def _adam_moments(by_group: Content) -> Content:
+    """From each array's pair of moments to the attributes of Flower's FedAdam."""
+    return {
+        group: {
+            "m_t": {name: first for name, (first, _) in moments.items()},
+            "v_t": {name: second for name, (_, second) in moments.items()},
+        }
+        for group, moments in by_group.items()
+    }
 
 
 def _member(old: Content, totals_held: int) -> Content:

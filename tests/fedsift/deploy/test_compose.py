@@ -22,12 +22,21 @@ def engine():
     return client
 
 
-@pytest.mark.parametrize("kills", [False, True], ids=["undisturbed", "site and coordinator killed"])
-def test_the_demo_reaches_its_report(engine, tmp_path, kills):
+@pytest.mark.parametrize(
+    ("strategy", "kills"),
+    [("", False), ("", True), ("fmcl-mfedmc", False)],
+    ids=["undisturbed", "site and coordinator killed", "both papers"],
+)
+def test_the_demo_reaches_its_report(engine, tmp_path, strategy, kills):
     project, out = f"fedsift-test-{secrets.token_hex(3)}", tmp_path / "out"
+    rounds = 10 if strategy else 4
 
     def compose(*arguments):
-        environment = os.environ | {"OUT_DIR": str(out), "ROUNDS": "4"}
+        environment = os.environ | {
+            "OUT_DIR": str(out),
+            "ROUNDS": str(rounds),
+            "STRATEGY": strategy,
+        }
         subprocess.run(
             ["docker", "compose", "-p", project, *arguments], cwd=ROOT, env=environment, check=True
         )
@@ -50,5 +59,5 @@ def test_the_demo_reaches_its_report(engine, tmp_path, kills):
         compose("down", "--volumes")
     summary = json.loads((out / "summary.json").read_text())
     assert [site["accuracy"] is not None for site in summary["sites"].values()] == [True] * 6
-    assert summary["accuracy"] > summary["alone_accuracy"] + 0.15
-    assert "With sift" in (out / "report.html").read_text()
+    assert summary["accuracy"] > summary["alone_accuracy"] + (0 if strategy else 0.15)
+    assert f"With {strategy or 'sift'}" in (out / "report.html").read_text()

@@ -114,7 +114,7 @@ def test_signals_of_any_length(capsys, strategy):
 )
 def test_images_of_any_size(capsys, settings):
     wide = TINY if settings else "tests.support.models:wide"
-    data = write_images(Path("images"))
+    data = write_images(Path("images"), {"a": [0, 1, 2]})
     folder = (
         run(data, rounds=1, embedder=wide, precision="float32", **settings).out / "sites/a/model"
     )

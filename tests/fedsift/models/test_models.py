@@ -113,7 +113,7 @@ def test_encoders_for_signals_learn(signals, encoder):
 
 @pytest.mark.parametrize("encoder", ["resnet9", "test_resnet"])
 def test_encoders_that_read_pixels_learn(tmp_path, encoder):
-    data = write_images(tmp_path / "data", {"a": [0, 1], "b": [0, 1]})
+    data = write_images(tmp_path / "data", {"a": [0, 1]}, n=15)
     settings = {
         "encoder": encoder,
         "image_size": 16,

@@ -61,11 +61,11 @@ def test_closing_again_keeps_the_scores_of_the_first_close(signals):
 
 @pytest.mark.parametrize("spoil", [halve, Path.unlink, lambda p: p.write_bytes(b"\xff\0[]\n7\n")])
 @pytest.mark.parametrize("name", ["history.jsonl", "groups.json", "ledger.csv"])
-def test_a_run_is_reported_and_resumed_without_its_side_files(capsys, signals, name, spoil):
-    spoil(run(signals, out="out", rounds=1).out / name)
+def test_a_run_is_reported_and_resumed_without_its_side_files(capsys, two_sites, name, spoil):
+    spoil(run(two_sites, out="out", rounds=1).out / name)
     assert cli(capsys, "report", "out")[0] == cli(capsys, "status", "out")[0] == 0
     assert "With sift" in Path("out/report.html").read_text()
-    assert run(signals, out="out", resume=True).summary["rounds"] == 2
+    assert run(two_sites, out="out", resume=True).summary["rounds"] == 2
 
 
 @pytest.mark.parametrize("command", ["report", "status"])

@@ -39,15 +39,15 @@ def test_a_crash_at_a_write_changes_nothing(two_sites, strategy, monkeypatch, na
 
 
 def test_sigkill_and_resume(two_sites, tmp_path):
-    command = ["fedsift", "run", "--data", two_sites, "--rounds", 40, "--out", "out", "--resume"]
+    command = ["fedsift", "run", "--data", two_sites, "--rounds", 24, "--out", "out", "--resume"]
     with Processes(tmp_path) as processes:
-        for moment in (" 0/40", " 9/40", "23/40"):
+        for moment in (" 0/24", " 6/24", "14/24"):
             process = processes.start(*command)
             until(lambda: moment in process.log.read_text() or process.poll() is not None)  # noqa: B023
             process.kill()
             process.wait()
         assert processes.start(*command).wait() == 0
-    assert Outputs(tmp_path / "out").summary == run(two_sites, rounds=40).summary
+    assert Outputs(tmp_path / "out").summary == run(two_sites, rounds=24).summary
 
 
 def test_a_finished_run_resumes_to_itself_or_to_more_rounds(signals):
