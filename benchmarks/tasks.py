@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import distributions
@@ -19,6 +19,9 @@ from fedsift.data.federation import open_federation, prepare
 from fedsift.data.reading.arrays import write_npz
 from fedsift.data.samples import Samples
 from fedsift.deploy.embedded import EmbeddedGrid, run_embedded, simulated_nodes
+from server_app.catalogue import configure
+
+Columns = dict[str, Column]
 
 SCRATCH = Path("runs/benchmarks")
 _FEW: Config = {"labels-per-class": 3, "keep-unlabelled": True}
@@ -42,6 +45,8 @@ TASKS: dict[str, tuple[str, Config]] = {
     "har-few": ("uci-har", _FEW),
     "har-some": ("uci-har", {"classes-per-site": 3, "prior": "uniform"}),
     "dsa-turned": ("dsa", {"classes-per-site": 10, "prior": "uniform"}),
+    "dsa-turned-few": ("dsa", {"labels-per-class": 3}),
+    "dsa-uneven": ("dsa", {"labels-per-class": 5}),
     "demo": ("watch", DEMO),
 }
 
@@ -57,14 +62,41 @@ def config_of(task: str, data: Path, fold: int | None = None) -> Config:
         fold = 4  # in the others, the few labelled samples lie right beside the held-out ones
     source = name if name == "watch" else str(data / name)
     if name == "dsa" or (fold is not None and name in ("uci-har", "watch")):
-        source = _written(source, turned=task == "dsa-turned", fold=fold)
+        source = _written(source, _ALTERED.get(task, _unchanged), fold)
     return {**config, "data": source}
 
 
+def _unchanged(columns: Columns, site: int, sites: int) -> Columns:
+    return columns
+
+
+def _turned(columns: Columns, site: int, sites: int) -> Columns:
+    """Every other site's leg units have half a turn about z. The last two sites lack arm units."""
+    columns = dict(columns)
+    if site % 2:
+        for leg in ("left_leg", "right_leg"):
+            columns[leg] = Column.of_array(np.array(columns[leg].values) * ([-1, -1, 1] * 3))
+    if site >= sites - 2:
+        del columns["left_arm"], columns["right_arm"]
+    return columns
+
+
+def _uneven(columns: Columns, site: int, sites: int) -> Columns:
+    """Limbs lose the magnetometer, and left ones the gyroscope, so encoders differ in size."""
+    channels = {"torso": 9, "right_arm": 6, "right_leg": 6, "left_arm": 3, "left_leg": 3}
+    return {
+        name: Column.of_array(np.array(column.values)[..., : channels[name]])
+        for name, column in columns.items()
+    }
+
+
+_ALTERED = {"dsa-turned": _turned, "dsa-turned-few": _turned, "dsa-uneven": _uneven}
+
+
 @cache
-def _written(source: str, turned: bool, fold: int | None) -> str:
+def _written(source: str, alter: Callable[[Columns, int, int], Columns], fold: int | None) -> str:
     """The sites as .npz files with the last fifth of each class, in time, as the test part."""
-    made_by = _digest([_code(), source, turned, fold, _stamps(Path(source))])
+    made_by = _digest([_code(), source, alter.__name__, fold, _stamps(Path(source))])
     folder = SCRATCH / "data" / f"{Path(source).name}-{made_by}"
     if folder.exists():
         return str(folder)
@@ -79,12 +111,7 @@ def _written(source: str, turned: bool, fold: int | None) -> str:
                 np.roll(members, -(len(members) * (fold + 1) // 5)) for members in rows
             ]
             site = _split_by_time(site.take(np.concatenate(ending_in_fold)))
-        columns = dict(site.columns)
-        if turned and index % 2:  # half a turn about the unit's z axis
-            for leg in ("left_leg", "right_leg"):
-                columns[leg] = Column.of_array(np.array(columns[leg].values) * ([-1, -1, 1] * 3))
-        if turned and index >= len(federation.names) - 2:
-            del columns["left_arm"], columns["right_arm"]
+        columns = alter(site.columns, index, len(federation.names))
         write_npz(draft / f"{name}.npz", replace(site, columns=columns))
     draft.rename(folder)
     return str(folder)
@@ -102,7 +129,8 @@ def run(label: str, config: Config) -> tuple[dict[str, Any], list[dict[str, Any]
     One that has finished is used again only if its code, libraries, settings and data are the same.
     """
     data = Path(str(config["data"]))
-    made_by = _digest([_code(), sorted(config.items()), _stamps(data)])
+    settings = configure(config).config()  # with the defaults, so that tables can share a run
+    made_by = _digest([_code(), sorted(settings.items()), _stamps(data)])
     out = SCRATCH / label / f"seed-{config.get('seed', 0)}-{made_by}"
     if not (out / "summary.json").exists():
         logging.getLogger("fedsift").setLevel(logging.ERROR)

@@ -19,10 +19,15 @@ Bare `fedsift run` is the demo: these defaults, but for {demo}.
 """
 
 
+INHERITED = {key for kind in BUILT_IN.values() for key, _ in kind.inherited()}
+
+
 def table(sections):
     rows = ["| Key | Default | Meaning |", "|---|---|---|"]
     for prefix, options in sections.items():
         for key, about in options.keys().items():
+            if prefix + key in INHERITED:
+                continue
             words = words_in(about.annotation)
             choices = f" One of {', '.join(f'`{w}`' for w in words)}." if len(words) > 1 else ""
             default = (
@@ -51,6 +56,7 @@ def test_the_checkout_is_the_demo_with_every_key_written_out():
     expected = {
         key: value for each in BUILT_IN.values() for key, value in each(DEMO).config().items()
     }
+    expected = {key: value for key, value in expected.items() if key not in INHERITED}
     assert read_study(ROOT).config == expected | {"strategy": "sift"}
 
 

@@ -1,0 +1,1 @@
+"""The two papers' tables, ablations and curves, on data and networks that fit two cores."""
