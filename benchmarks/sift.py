@@ -5,8 +5,10 @@ demo it never sees the test samples.
 """
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -21,6 +23,7 @@ from fedsift.config.settings import Config, Settings
 from fedsift.data.columns import Column
 from fedsift.data.federation import open_federation
 from fedsift.data.reading.arrays import write_npz
+from fedsift.data.samples import Samples
 from fedsift.models.inputs import Inputs
 from fedsift.values import Terms
 from strategies import Cohort, Grouping, Sift
@@ -170,6 +173,78 @@ def spoiled(data: Path, tasks: list[str]) -> Rows:
         yield row
 
 
+def mislabelled(data: Path, tasks: list[str]) -> Rows:
+    """Every fourth site has wrong labels, and those after them have none."""
+    yield [
+        "task",
+        "labels",
+        "named",
+        "wrongly named",
+        "at the sites without labels",
+        "at the others",
+    ]
+    for task, fault in product(tasks, ("right", "shuffled", "two swapped")):
+        runs, named, wrongly, spoilt = [], 0, 0, 0
+        for turn, config in enumerate(configs(data, task)[:3]):
+            federation = open_federation(Settings.of(config))
+            wrong, hidden = federation.names[turn::4], federation.names[turn + 1 :: 4]
+            folder = SCRATCH / "spoiled" / f"{task} {fault} {turn}"
+            folder.mkdir(parents=True, exist_ok=True)
+            for name in federation.names:
+                site = federation.samples(name)
+                write_npz(
+                    folder / f"{name}.npz", _mislabelled(site, fault) if name in wrong else site
+                )
+            changes: Config = {"data": str(folder), "unlabelled-sites": ",".join(hidden)}
+            summary = run(f"sift/{task}", config | changes)[0]
+            doubted = {
+                note["site"] for note in summary["notes"] if "Check its labels" in note["note"]
+            }
+            at_fault = set() if fault == "right" else set(wrong)
+            named, spoilt = named + len(doubted & at_fault), spoilt + len(at_fault)
+            wrongly += len(doubted - at_fault)
+            runs.append(
+                summary | {"sites": {n: s for n, s in summary["sites"].items() if n not in wrong}}
+            )
+        without = accuracy_at(runs, lambda _, site: not site["n_train"])
+        others = accuracy_at(runs, lambda _, site: site["n_train"] > 0)
+        yield [task, fault, f"{named} of {spoilt}", wrongly, without, others]
+
+
+def _mislabelled(site: Samples, fault: str) -> Samples:
+    labels, rows = list(site.labels), site.train_rows
+    commonest = [label for label, _ in Counter(labels[row] for row in rows).most_common(2)]
+    if fault == "shuffled":
+        for row, other in zip(rows, np.random.default_rng(0).permutation(rows), strict=True):
+            labels[row] = site.labels[other]
+    elif fault == "two swapped":
+        swap = dict(zip(commonest, commonest[::-1], strict=True))
+        labels = [swap.get(label, label) for label in labels]
+    return replace(site, labels=labels)
+
+
+def rare(data: Path, tasks: list[str]) -> Rows:
+    """Each site keeps only 2 to 5 training samples of a third of its classes."""
+    yield ["task", "alone", "sift", "macro-F1"]
+    for task in tasks:
+        runs = []
+        for config in configs(data, task):
+            federation = open_federation(Settings.of(config))
+            folder = SCRATCH / "spoiled" / f"{task} rare {config['seed']}"
+            folder.mkdir(parents=True, exist_ok=True)
+            for name in federation.names:
+                site, rng = federation.samples(name), generator(int(config["seed"]), name)
+                dropped = []
+                for label in rng.permutation(site.classes)[: len(site.classes) // 3]:
+                    rows = [row for row in site.train_rows if site.labels[row] == (label,)]
+                    dropped += rows[rng.integers(2, 6) :]
+                write_npz(
+                    folder / f"{name}.npz", site.take(np.delete(np.arange(len(site)), dropped))
+                )
+            runs.append(run(f"sift/{task}", config | {"data": str(folder)})[0])
+        yield [task, mean(runs, "alone_accuracy"), mean(runs), mean(runs, "macro_f1")]
+
+
 def parts(data: Path, tasks: list[str]) -> Rows:
     yield ["task", "sift", "one group", "no rounds", "30 rounds", "groups per modality"]
     variants: list[Config] = [
@@ -228,6 +303,8 @@ TABLES = {
     "few": (few, "har dsa myo wisdm gas pacs"),
     "unlabelled": (unlabelled, "har dsa myo wisdm gas pacs heart"),
     "spoiled": (spoiled, "heart gas myo"),
+    "mislabelled": (mislabelled, "wisdm har"),
+    "rare": (rare, "har dsa"),
     "parts": (parts, "demo dsa-turned pacs"),
     "bids": (bids, "dsa-few dsa-turned"),
     "costs": (costs, "har pacs"),

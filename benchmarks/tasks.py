@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fedsift.config.settings import DEMO, Config, Settings
 from fedsift.data.columns import Column
@@ -36,11 +37,25 @@ _AS_THEY_ARE = (
     "pacs",
     "busi",
     "imagenette",
+    "utd",
+    "cwru",
 )
+SERIES = (
+    *("ACSF1", "ArrowHead", "Epilepsy", "GunPoint"),
+    *("JapaneseVowels", "Libras", "OSULeaf", "RacketSports"),
+)
+_ONE_FILE = {
+    # The label's column, the site's, one to leave out, and the rows to keep
+    "gusto": ("day30", "regl", "grps", "grps > 0"),
+    "gusto-small": ("day30", "grps", "regl", "grps <= 24"),
+    "beijing": ("level", "station", "pm25", "month > 0"),
+}
 TASKS: dict[str, tuple[str, Config]] = {
     **{name: (name, {}) for name in _AS_THEY_ARE},
     **{f"{name}-few": (name, _FEW) for name in ("dsa", "myo", "wisdm", "gas")},
     "pacs-few": ("pacs", _FEW | {"labels-per-class": 2, "min-class-size": 2}),
+    **{name: (f"series/{name}", {}) for name in SERIES},
+    **{name: (name.removesuffix("-small"), {}) for name in _ONE_FILE},
     "har": ("uci-har", {}),
     "har-few": ("uci-har", _FEW),
     "har-some": ("uci-har", {"classes-per-site": 3, "prior": "uniform"}),
@@ -63,7 +78,26 @@ def config_of(task: str, data: Path, fold: int | None = None) -> Config:
     source = name if name == "watch" else str(data / name)
     if name == "dsa" or (fold is not None and name in ("uci-har", "watch")):
         source = _written(source, _ALTERED.get(task, _unchanged), fold)
+    if task in _ONE_FILE:
+        source = _by_site(task, data / name / f"{name}.csv")
     return {**config, "data": source}
+
+
+def _by_site(task: str, file: Path) -> str:
+    """One table as a folder with a samples.csv for each site."""
+    label, site, unwanted, kept = _ONE_FILE[task]
+    folder = SCRATCH / "data" / f"{task}-{_digest([_ONE_FILE[task], _stamps(file)])}"
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=folder.parent))
+        table = (
+            pd.read_csv(file).query(kept).drop(columns=unwanted).rename(columns={label: "label"})
+        )
+        for name, rows in table.groupby(site):
+            (draft / f"site-{name}").mkdir()
+            rows.drop(columns=site).to_csv(draft / f"site-{name}/samples.csv", index=False)
+        draft.rename(folder)
+    return str(folder)
 
 
 def _unchanged(columns: Columns, site: int, sites: int) -> Columns:

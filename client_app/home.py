@@ -71,7 +71,9 @@ def deployed_home(node: Mapping[str, object]) -> Home:
         name=name,
         store=Path(str(node.get("store", usual))).expanduser(),
         policy=Policy.parse(_owners(node)),
-        read=lambda reading: prepare(read_site(path, reading), name, reading.seed, reading.stable),
+        read=lambda reading: prepare(
+            read_site(path, reading), name, reading.seed, reading.stable, reading.rules
+        ),
         inspect=lambda samples, _: checks.inspect(samples),
         keys=Path(str(node["keys"])) if "keys" in node else None,
     )

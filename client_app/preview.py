@@ -18,6 +18,7 @@ from fedsift.values import Contribution, Profile, Schema, Terms, Total
 from strategies.aggregation import aggregator_for
 from strategies.federation.founding import check_classes_listed
 from strategies.maths import factors
+from strategies.maths.quantising import restored
 from strategies.method import method_of
 from strategies.statistic import Phase, Totals
 
@@ -136,16 +137,24 @@ class Preview:
         if sent.scatter:
             title = f"the scatter about those, from {len(sent.scatter.steps)} directions"
             yield from self._numbers(title, factors.matrix(sent.scatter))
+        if sums := sent.wide:
+            yield f"  the wide features of {name}:"
+            yield from self._numbers("the same classes' means", restored(sums.means))
+            yield from self._numbers(
+                "the log of the squares about those", restored(sums.log_squares).T
+            )
+            yield from self._numbers("the leading directions", restored(sums.directions).T)
 
     def _summands(self, site: Site, totals: Totals) -> Iterator[str]:
         """Each statistic before the model, as if this site were the only one."""
         aggregator = aggregator_for(self._terms.privacy)
         masked = ", masked" if self._terms.masked else ""
-        while (statistic := totals.next) and statistic.phase == Phase.BEFORE_MODEL:
+        while (statistic := totals.next) and statistic.phase <= Phase.REFINING:
             query = totals.query()
             vector = query.format.encode(site.summands.arrays(totals))
             total = Total(vector=query.format.pack(vector), sites=1, threshold=1)
-            yield f"  The sum of {statistic.name} ({size(query.format.size)}{masked}):"
+            if query.format.fields:
+                yield f"  The sum of {statistic.name} ({size(query.format.size)}{masked}):"
             for (modality, what), values in query.format.decode(vector).items():
                 field = query.format.fields[modality, what]
                 title = field.about or what

@@ -81,10 +81,11 @@ class Release:
     def _hides_rows(self, modality: str, contribution: Contribution) -> bool:
         """Whether its scatter has too few directions to span the samples."""
         if contribution.scatter is None:
-            return True
+            return contribution.wide is None
         samples = len(self._data.training.summarised.get(modality, ()))
         allowed = most_directions(samples, self._data.reading.min_class_size)
-        return samples > 0 and len(contribution.scatter.steps) <= allowed
+        wide_rank = contribution.wide.rank if contribution.wide else 0
+        return samples > 0 and max(len(contribution.scatter.steps), wide_rank) <= allowed
 
     def _check_budget(self, size: int, round: int | None) -> None:
         budget = budget_of(self._policy)

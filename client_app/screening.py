@@ -15,11 +15,11 @@ from fedsift.data.columns import Column
 from fedsift.data.samples import Samples
 from fedsift.data.splits import kinds_of
 from fedsift.schema import tables
-from fedsift.schema.frame import TABLE_WIDTH
 from fedsift.values import Schema
 
-SOLVABLE = 2 * TABLE_WIDTH
-"""With fewer numbers than this in a class's rows, its mean in the frame may determine them."""
+SOLVABLE = 10
+"""With fewer rows than this, a class's sums may determine them. So they may if its rows hold fewer
+than twice as many numbers as the frame's space has."""
 
 
 class Screened:
@@ -40,7 +40,8 @@ class Screened:
                 columns[name] = self._without_rare(column)
             if wild:
                 self.wild[name] = wild
-        self.samples = replace(samples, columns=columns)
+        self.samples = _in_content_order(replace(samples, columns=columns), private)
+        self._targets = self.samples.targets(samples.classes)
         self.held = {name for name, column in columns.items() if column.present.any()}
         self.shareable = {
             name
@@ -82,8 +83,8 @@ class Screened:
     def stirred(self, modalities: Collection[str], schema: Schema) -> Samples:
         """The same, with the rows of each small class of a framed table mixed among themselves.
 
-        Sums of a table's curves are many more numbers than a few rows hold, and can be solved for
-        those rows. After this they can be solved only for rows that nobody has.
+        A table's sums are more numbers than a few rows hold, and can be solved for those rows.
+        After this they can be solved only for rows that nobody has.
         """
         samples = self.summarisable(modalities)
         if self._min_class_size == 1:
@@ -94,7 +95,8 @@ class Screened:
             shape = schema.modalities[name]
             if column.kind == "table" and shape.frame_width:
                 rows, means = np.flatnonzero(column.present), schema.moments[name].mean
-                columns[name] = _stirred(column.aligned(shape), rows, targets, means)
+                fewest = max(SOLVABLE, 2 * shape.frame_width / shape.width)
+                columns[name] = _stirred(column.aligned(shape), rows, targets, means, fewest)
         return replace(samples, columns=columns)
 
     def _without_rare(self, column: Column) -> Column:
@@ -105,6 +107,15 @@ class Screened:
                 break
             column = with_categories_of(column.without(cells), self._min_class_size)
         return column
+
+
+def _in_content_order(samples: Samples, private: Collection[str]) -> Samples:
+    """Private modalities only break ties, so that they steer nothing that leaves."""
+    rows = samples.in_content_order(np.arange(len(samples)))
+    shared = {name: column for name, column in samples.columns.items() if name not in private}
+    if 0 < len(shared) < len(samples.columns):
+        rows = replace(samples, columns=shared).in_content_order(rows)
+    return samples if (np.diff(rows) > 0).all() else samples.take(rows, keep_empty=True)
 
 
 def eligible(targets: Array, rows: Array, fewest: int) -> Array:
@@ -170,12 +181,12 @@ def _only_rows(column: Column, rows: Array) -> Column:
     return replace(column, values=values)
 
 
-def _stirred(table: Column, rows: Array, targets: Array, means: Array) -> Column:
+def _stirred(table: Column, rows: Array, targets: Array, means: Array, fewest: float) -> Column:
     values = table.values.copy()
     kinds = kinds_of(targets[rows])
     for kind in np.unique(kinds):
         members = rows[kinds == kind]
-        if len(members) * values.shape[1] < SOLVABLE:
+        if len(members) < fewest:
             filled = np.where(np.isnan(values[members]), means, values[members])
             values[members] = _stir(filled)
     return replace(table, values=values)

@@ -41,14 +41,23 @@ class Summands:
         self._aggregator = aggregator_for(method.terms.privacy)
         self._inputs: tuple[object, Inputs] | None = None
         """The latest, with what they were made for. Statistics in a row read the same."""
+        self._latest: Totals | None = None
 
     # ---- Totals ----
 
     def totals(self, layout: Schema, received: Received) -> Totals:
-        totals = self._method.totals(layout, received.sites, self._aggregator.noise)
+        """The latest are taken further if they can be, since each total takes some work."""
+        totals, basis = self._latest, (layout.pack(), received.sites)
+        is_behind = (
+            totals is not None and [*totals.taken.values()] == received.totals[: len(totals)]
+        )
+        if totals is None or not is_behind or (totals.layout.pack(), totals.sites) != basis:
+            totals = self._latest = self._method.totals(
+                layout, received.sites, self._aggregator.noise
+            )
         if len(received.totals) > len(totals.statistics):
             raise UserError("The coordinator sends more totals than the run has statistics.")
-        for total in received.totals:
+        for total in received.totals[len(totals) :]:
             totals.take(total)
         return totals
 

@@ -208,7 +208,9 @@ class Method:
     def accepts(self, contribution: Contribution, shape: Shape, classes: int) -> bool:
         """Whether a contribution has the parts and the sizes that the method expects."""
         signature, moments = contribution.signature, contribution.moments
-        if contribution.scatter or (moments and len(moments.mean) != shape.size):
+        if contribution.scatter or contribution.wide:
+            return False
+        if moments and len(moments.mean) != shape.size:
             return False
         if signature is None:
             return True
@@ -218,6 +220,12 @@ class Method:
         if self.plan.signature != "classes":
             return True
         return bool(moments) and rows == len(signature.classes) and max(signature.classes) < classes
+
+    def doubts(
+        self, contributions: Mapping[str, Mapping[str, Contribution]], schema: Schema
+    ) -> dict[str, str]:
+        """The sites whose labels are not to be trusted, each with a note. Both maps are by name."""
+        return {}
 
     def pool(self, schema: Schema, scale: Moments | None) -> Pool:
         """An empty pool for one modality. `scale` is of its embeddings, over the federation."""

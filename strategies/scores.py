@@ -12,6 +12,7 @@ Scored = Sequence[tuple[FinalScores, int]]
 
 def score_entries(total: FinalScores, tested: int, comparable: int) -> dict[str, Any]:
     """The scores of summed counts. `comparable` are the test samples at sites with labels."""
+    alone_loss, alone_histograms = total.alone_loss, total.alone_histograms
     return {
         "accuracy": metrics.ratio(total.correct, tested),
         "macro_f1": metrics.macro_f1(total.confusion),
@@ -19,6 +20,9 @@ def score_entries(total: FinalScores, tested: int, comparable: int) -> dict[str,
         "rare_recall": metrics.ratio(total.rare_correct, total.rare),
         "majority_accuracy": metrics.ratio(total.majority_correct, comparable),
         "alone_accuracy": metrics.ratio(total.alone_correct, comparable),
+        "log_loss": metrics.ratio(total.loss, tested) if total.loss is not None else None,
+        "alone_log_loss": None if alone_loss is None else metrics.ratio(alone_loss, comparable),
+        "alone_auc": None if alone_histograms is None else metrics.auc(alone_histograms),
         "confusion": total.confusion.tolist(),
     }
 

@@ -19,13 +19,19 @@ from fedsift.privacy.vectors import Arrays, Field, Format, Key
 from fedsift.values import FinalScores, Schema, Terms, Total
 from strategies.aggregation import Query
 
+LEVELS = 2**20
+"""Under noise: to the length by which one unit can move a whole statistic."""
+
 
 class Phase(IntEnum):
     """When a statistic is summed. A run fails without one of the first phase, and no other."""
 
     BEFORE_MODEL = 0
-    AFTER_ENROLMENT = 1
-    AFTER_CLOSE = 2
+    REFINING = 1
+    """Before the model too, which can do without it. It must leave each site's budget enough,
+    and while it has no fields no site is asked."""
+    AFTER_ENROLMENT = 2
+    AFTER_CLOSE = 3
 
 
 @dataclass(frozen=True)
@@ -47,8 +53,14 @@ class SiteData:
     Neither is there under noise."""
 
 
+def bounded_field(shape: tuple[int, ...], squared_bound: float, share: float, about: str) -> Field:
+    """A field that takes this share of its statistic's budget. Finer steps get less noise."""
+    step = (squared_bound / share) ** 0.5 / LEVELS
+    return Field(shape, step=step, bound=squared_bound**0.5, about=about)
+
+
 class Statistic(ABC):
-    name: ClassVar[str]
+    name: str
     phase: ClassVar[Phase] = Phase.BEFORE_MODEL
     needs: ClassVar[Literal["nothing", "secure-sum", "epsilon"]] = "nothing"
     """The protection without which a site does not let it leave."""
@@ -100,6 +112,8 @@ class Totals:
         """The most sites that a total may have."""
         self.taken: dict[str, Total] = {}
         self.arrays: dict[str, Arrays] = {}
+        self.derived: dict[Any, Any] = {}
+        """What statistics have learned from their totals, and keep for later ones."""
         self._noise = noise
         self._queries: dict[str, Query] = {}
         agreed = terms.but(rounds=0).pack() + layout.pack() + b"%d" % sites

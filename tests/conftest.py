@@ -13,6 +13,7 @@ import fedsift  # noqa: F401 (switches telemetry off before Flower is imported)
 from fedsift.data.federation import forget
 from fedsift.models import bank, probe
 from fedsift.privacy import noise
+from fedsift.schema import frame
 from tests.support.data import write_signals
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -56,6 +57,7 @@ def narrow(monkeypatch):
     """Embeddings a quarter as wide, for tests of the protocol, which spend their time on those."""
     monkeypatch.setattr(bank, "KERNELS", bank.KERNELS // 4)
     monkeypatch.setattr(bank, "IDENTITY", "narrow")
+    monkeypatch.setattr(frame, "WIDE_WIDTHS", (128,))
     monkeypatch.setattr(probe, "_directions", _narrow_directions)
     bank.bank_for.cache_clear()
     yield

@@ -83,9 +83,10 @@ def pooled_accuracy(settings: Settings) -> float | None:
     multi_label = any(site.multi_label for site in sites.values())
     uniform = settings.prior == "uniform"
     learner = Alone(training, classes, multi_label, reading_of(settings), uniform)
-    right = sum(
-        metrics.hits(test.targets(classes), learner.decisions(test)).sum() for test in tests
-    )
+    right = 0
+    for test in tests:
+        decisions = learner.decide(learner.probabilities(test))
+        right += metrics.hits(test.targets(classes), decisions).sum()
     return float(right / sum(map(len, tests)))
 
 

@@ -7,6 +7,8 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedsift import limits
 from fedsift.common.seeds import generator
 from fedsift.config.settings import Layout, Settings, listed
@@ -57,12 +59,16 @@ def site_name(path: Path) -> str:
     return normal(path.stem if path.is_file() else path.name)
 
 
-def prepare(samples: Samples, name: str, seed: int, stable: bool = False) -> Samples:
+def prepare(
+    samples: Samples, name: str, seed: int, stable: bool = False, rules: int = RULES
+) -> Samples:
     """Leave out empty modalities, and hold out test samples."""
     empty = sum(not column.present.any() for column in samples.columns.values())
     if 0 < empty < len(samples.columns):
         samples = samples.take(range(len(samples)))
-    return hold_out(samples, generator(seed, name, "split"), stable)
+    if rules >= 2 and samples.only_text_and_tables and not stable:
+        name = ""  # a table that is there twice is then split alike, and can be told
+    return hold_out(samples, generator(seed, name, "split"), stable, rules)
 
 
 @dataclass
@@ -72,6 +78,7 @@ class Federation:
     settings: Settings
     readers: dict[str, Callable[[], Samples]]
     notes: list[Problem] = field(default_factory=list)
+    rules: int = RULES
     _samples: dict[str, Samples] = field(default_factory=dict)
     _problems: dict[str, list[Problem]] = field(default_factory=dict)
 
@@ -89,7 +96,7 @@ class Federation:
         if name not in self._samples:
             seed = self.settings.seed
             stable = self.settings.epsilon != "none"
-            prepared = prepare(self.readers[name](), name, seed, stable)
+            prepared = prepare(self.readers[name](), name, seed, stable, self.rules)
             self._samples[name] = thin(prepared, name, self.settings, generator(seed, name, "thin"))
         return self._samples[name]
 
@@ -151,7 +158,10 @@ def holding(sites: Mapping[Any, Any]) -> Iterator[None]:
 
 @lru_cache(maxsize=2)  # a resumed run may read by earlier rules
 def _open(settings: Settings, rules: int) -> Federation:
-    reading = reading_of(settings, rules)
+    return replace(_read(settings, reading_of(settings, rules)), rules=rules)
+
+
+def _read(settings: Settings, reading: Reading) -> Federation:
     if not settings.data:
         raise UserError("No data is set. Give --data PATH, or set 'data' in the study.")
     if settings.data == HELD:
@@ -167,7 +177,7 @@ def _open(settings: Settings, rules: int) -> Federation:
     if published := publishers.recognise(root):
         sites = published.read(reading)
         if isinstance(sites, Samples):
-            sites = _split(sites, settings, published.sites)
+            sites = _split(sites, settings, reading, published.sites)
         return _in_memory(settings, sites)
     if not is_site(root, reading):
         return _from_entries(settings, root, reading)
@@ -175,15 +185,19 @@ def _open(settings: Settings, rules: int) -> Federation:
         return Federation(settings, {site_name(root): partial(read_site, root, reading)})
     pooled = read_site(root, reading)
     checks.refuse(checks.inspect(pooled))
-    return _in_memory(settings, _split(pooled, settings, default_sites=20))
+    return _in_memory(settings, _split(pooled, settings, reading, default_sites=20))
 
 
-def _split(pooled: Samples, settings: Settings, default_sites: int) -> dict[str, Samples]:
+def _split(
+    pooled: Samples, settings: Settings, reading: Reading, default_sites: int
+) -> dict[str, Samples]:
     """Deal pooled samples out to simulated sites."""
     sites = default_sites if settings.sites == "auto" else settings.sites
     alpha = 0.1 if settings.dirichlet == "auto" else settings.dirichlet
     if pooled.spans is not None:  # windows overlap, so the cut in time comes before the deal
         pooled = prepare(pooled, "", settings.seed)
+    elif reading.rules >= 2 and pooled.only_text_and_tables:
+        pooled = pooled.take(pooled.in_content_order(np.arange(len(pooled))), keep_empty=True)
     return dirichlet_sites(pooled, sites, alpha, generator(settings.seed, "sites"))
 
 

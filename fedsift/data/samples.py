@@ -99,6 +99,25 @@ class Samples:
     def test_rows(self) -> Array:
         return np.arange(0) if self.test is None else np.flatnonzero(self.test)
 
+    def in_content_order(self, rows: Array) -> Array:
+        """These rows by a hash of their group and content, so that the file's order has no say.
+
+        Signals, images and sound keep their order, since it shows which are too alike to be parted.
+        """
+        if self.spans is not None or not self.only_text_and_tables:
+            return rows
+        return rows[np.argsort(self._content_hashes[rows], kind="stable")]
+
+    @cached_property
+    def _content_hashes(self) -> Array:
+        groups = self.groups or [""] * len(self)
+        hashes = np.empty(len(self), "S16")
+        for row, digest in enumerate(self._iter_digests()):
+            of_row = hashlib.sha256(digest + "|".join(self.labels[row]).encode()).digest()
+            of_group = hashlib.sha256(groups[row].encode()).digest() if groups[row] else digest
+            hashes[row] = of_group[:8] + of_row[:8]
+        return hashes
+
     @cached_property
     def digests(self) -> list[bytes]:
         """A hash for each sample, equal exactly where all their modalities are."""

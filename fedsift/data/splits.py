@@ -14,12 +14,15 @@ from fedsift.data.formats.names import is_named
 from fedsift.data.numbering import jointly_numbered, numbered, rows_by
 from fedsift.data.samples import Samples
 from fedsift.errors import UserError
+from fedsift.values import RULES
 
 TEST_SHARE = 0.2
 FOLDS = 3
 
 
-def hold_out(samples: Samples, rng: np.random.Generator, stable: bool = False) -> Samples:
+def hold_out(
+    samples: Samples, rng: np.random.Generator, stable: bool = False, rules: int = RULES
+) -> Samples:
     """Mark a fifth of the labelled samples as test samples, unless the data says which they are.
 
     What would give a test sample away to training is left out: an overlapping window, or an
@@ -29,13 +32,16 @@ def hold_out(samples: Samples, rng: np.random.Generator, stable: bool = False) -
     if samples.test is not None:
         cause = "test samples have no label to be scored against; left out."
         return _without(samples, samples.test & ~samples.labelled, cause)
+    rows = np.flatnonzero(samples.labelled)
+    if rules >= 2:
+        rows = samples.in_content_order(rows)
     labelled = samples
-    if not samples.labelled.all():
-        labelled = samples.take(np.flatnonzero(samples.labelled), keep_empty=True)
+    if not np.array_equal(rows, np.arange(len(samples))):
+        labelled = samples.take(rows, keep_empty=True)
     test = np.zeros(len(samples), bool)
     if samples.groups and labelled.groups and (stable or len(set(labelled.groups)) > 1):
         chosen = _by_hash(labelled, rng) if stable else _by_group(labelled.groups, rng)
-        test[samples.labelled] = chosen
+        test[rows] = chosen
         test_groups = set(compress(samples.groups, test)) - {""}
         in_test_group = np.array([group in test_groups for group in samples.groups])
         cause = "unlabelled samples are of a test sample's group; left out."
@@ -44,9 +50,9 @@ def hold_out(samples: Samples, rng: np.random.Generator, stable: bool = False) -
         cause = "it has only one group, so the group cannot guide the split."
         samples = samples.noting(cause, doubt=True)
     if samples.spans is None:
-        test[samples.labelled] = _by_hash(labelled, rng) if stable else _stratified(labelled, rng)
+        test[rows] = _by_hash(labelled, rng) if stable else _stratified(labelled, rng)
         return replace(samples, test=test)
-    test[samples.labelled] = _last_in_time(labelled)
+    test[rows] = _last_in_time(labelled)
     # A window overlaps a test window if more of those start before its end than end by its start.
     test_starts, test_ends = np.sort(samples.spans[test], axis=0).T
     started = np.searchsorted(test_starts, samples.spans[:, 1])
@@ -146,7 +152,10 @@ def last_fifth(targets: Array) -> Array:
 
 
 def folds(targets: Array) -> Array:
-    """Each sample's fold: a stretch of its class, since neighbours in time are too alike."""
+    """Each sample's fold: a stretch of its class, since neighbours in time are too alike.
+
+    A table's rows come in the order of their hashes, so for them a stretch is a random draw.
+    """
     fold = np.zeros(len(targets), int)
     for offset, rows in enumerate(rows_by(targets.argmax(axis=1))):
         fold[rows] = (np.arange(len(rows)) * FOLDS // len(rows) + offset) % FOLDS

@@ -27,7 +27,10 @@ def probabilities(fusion: Fusion, branches: list[Evidence]) -> Value:
     if isinstance(fusion, Forest):
         return _forest(fusion, branches, total(experts[ENCODER] for experts in terms))
     fused = _linear(fusion, terms) if isinstance(fusion, Linear) else _blend(fusion, terms)
-    return fused.op("Sigmoid" if fusion.multi_label else "Softmax")
+    known = fused.op("Sigmoid" if fusion.multi_label else "Softmax")
+    if isinstance(fusion, Blend) and fusion.unknown is not None:
+        return known * (1 - fusion.unknown.sum()) + fusion.unknown
+    return known
 
 
 def total(values: Iterable[Value]) -> Value:
@@ -47,7 +50,7 @@ def _blend(fusion: Blend, terms: list[list[Value]]) -> Value:
             for (branch, expert), weight in np.ndenumerate(weights)
         )
 
-    shared = weighted(fusion.weights) + fusion.prior
+    shared = weighted(fusion.weights) + fusion.offsets
     moved = shared + weighted(fusion.local_weights)
     if fusion.keeps_share:
         seen = np.flatnonzero(fusion.seen)

@@ -10,6 +10,7 @@ from fedsift.export import layers
 from fedsift.export.graph import FLOAT, INT, Graph, Value
 from fedsift.models.bank import ConvolutionBank
 from fedsift.models.model import Model
+from fedsift.models.wide_bank import WideBank
 
 
 class Input:
@@ -45,6 +46,15 @@ class Input:
     def columns(self) -> Value:
         """A table's columns, or a signal's channels, standardised."""
         return layers.bounded(self.deviations, self._moments, self._axes)
+
+    @cached_property
+    def cells(self) -> Value:
+        return layers.bounded(self.deviations, self._moments, self._axes, gap=np.nan)
+
+    @cached_property
+    def wide(self) -> Value:
+        bank = self._model.embeddings[self._name].wide_bank
+        return self._widely_convolved(bank) * self.present if bank else self.columns
 
     @cached_property
     def embeddings(self) -> Value:
@@ -111,7 +121,9 @@ class Input:
         for dilation, kernels, biases in zip(
             bank.dilations, bank.kernels, bank.biases, strict=True
         ):
-            signals = self._mirrored(bank.shortest(dilation))
+            signals, shortest = self.columns, bank.shortest(dilation)
+            if self.shape.ragged or self.shape.length < shortest:
+                signals = self._mirrored(signals, 0, self._length.op("Max", shortest))
             responses = signals.op("Conv", kernels, biases, dilations=[dilation])
             gaps = responses - responses.reduced("Mean", 2)
             spread = (gaps * gaps).reduced("Mean", 2, keep=False).op("Sqrt")
@@ -119,13 +131,40 @@ class Input:
             pooled.append((spread + bank.floor).op("Log"))
         return self._graph.joined(pooled)
 
-    def _mirrored(self, shortest: int) -> Value:
-        """The standardised signals, mirrored at their end until they are this long."""
-        if not self.shape.ragged and self.shape.length >= shortest:
-            return self.columns
+    def _widely_convolved(self, bank: WideBank) -> Value:
+        graph, length = self._graph, self._length
+        differences = self.columns - self._mirrored(self.columns, -1, length - 1)
+        sources = graph.joined([self.columns, differences])
+
+        def averaged(values: Value) -> Value:
+            return values.reduced("Mean", 2)
+
+        pooled = []
+        for index, (dilation, stride) in enumerate(zip(bank.dilations, bank.strides, strict=True)):
+            signals = self._mirrored(sources, -bank.reach(dilation), length + bank.reach(dilation))
+            responses = signals.op(
+                "Conv", bank.kernels[index], dilations=[dilation], strides=[stride]
+            )
+            mean = averaged(responses)
+            gaps = responses - mean
+            deviation = averaged(gaps * gaps).op("Sqrt") + bank.floor
+            z = gaps / deviation
+            biased = responses + bank.biases[index, :, None]
+            pooled += [averaged(biased.op("Relu")), deviation.op("Log"), z.reduced("Max", 2)]
+
+            of_response, of_z = bank.thresholds[index, ..., None]
+            for above in (responses / deviation, (responses - of_response) / deviation, z - of_z):
+                pooled.append(averaged(above.op("Clip", 0.0, bank.ramp)) / bank.ramp)
+            steps = graph.op("Range", 0, length, stride).to(FLOAT)
+            phases = (steps + 0.5) * np.pi / length.to(FLOAT)
+            pooled += [averaged(z.op("Relu") * (phases * k).op("Cos")) for k in (1.0, 2.0)]
+        return graph.joined(pooled).op("Flatten")
+
+    def _mirrored(self, signals: Value, start: int, end: Value) -> Value:
+        """These steps of the signals, which go on in mirror images at both ends."""
         period = self._length * 2
-        steps = self._graph.op("Range", 0, self._length.op("Max", shortest), 1).op("Mod", period)
-        return self.columns.op("Gather", steps.op("Min", period - steps - 1), axis=2)
+        steps = self._graph.op("Range", start, end, 1).op("Mod", period)
+        return signals.op("Gather", steps.op("Min", period - steps - 1), axis=2)
 
 
 def _resized(values: Value, sizes: list[int], **how: object) -> Value:

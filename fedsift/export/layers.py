@@ -10,10 +10,11 @@ from typing import assert_never
 import numpy as np
 
 from fedsift.common.records import Array
-from fedsift.export.graph import Value
+from fedsift.export.graph import FLOAT, Value
+from fedsift.models.additive import AdditiveTerms
 from fedsift.models.discriminant import Discriminant
 from fedsift.models.gaussian import Gaussian
-from fedsift.models.layers import Affine, Layer, Logits, Pointwise, Standardise
+from fedsift.models.layers import Affine, Layer, Logits, Pointwise, Softmax, Standardise
 from fedsift.models.trees import Trees
 from fedsift.schema import frame
 from fedsift.values import Moments
@@ -40,6 +41,10 @@ def _layer(layer: Layer, values: Value) -> Value:
             kept = values.op("Slice", [0], [layer.first], [1])
             changed = values.op("Slice", [layer.first], [_LAST], [1])
             return values.graph.joined([kept, changed.op(_FUNCTIONS[layer.function])])
+        case AdditiveTerms():
+            return _additive_terms(layer, values)
+        case Softmax():
+            return values.op("Softmax")
         case Logits():
             logs = (values + layer.floor).op("Log")
             if layer.multi_label:
@@ -65,13 +70,13 @@ def deviations(values: Value, scale: Moments | None, axes: int) -> Value:
     return (values - _along(scale.mean, axes)) / _along(frame.deviation(scale), axes)
 
 
-def bounded(deviations: Value, scale: Moments | None, axes: int) -> Value:
-    """Zero in place of what is missing or beyond the scale's limit."""
+def bounded(deviations: Value, scale: Moments | None, axes: int, gap: float = 0.0) -> Value:
+    """`gap` in place of what is missing or beyond the scale's limit."""
     limits = np.array([scale.limit if scale and scale.limit else np.inf])
     if scale and scale.counts is not None:
         limits = np.where(scale.counts > 0, limits, -1)
     sound = deviations.op("Abs").op("LessOrEqual", _along(limits, axes))
-    return sound.op("Where", deviations, 0.0)
+    return sound.op("Where", deviations, gap)
 
 
 def distances(gaussian: Gaussian, values: Value, rows: slice = slice(None)) -> Value:
@@ -89,9 +94,25 @@ def distances(gaussian: Gaussian, values: Value, rows: slice = slice(None)) -> V
     return (squares + gaps @ (-2 * basis @ (means * precisions).T)).op("Relu")
 
 
+def _additive_terms(terms: AdditiveTerms, values: Value) -> Value:
+    missing = values.op("IsNaN")
+    straight = (missing.op("Where", 0.0, values) / terms.squash).op("Asinh") * terms.squash
+    parts = [straight]
+    if terms.gaps:
+        parts.append(missing.to(FLOAT).columns(terms.gaps))
+    if terms.hinges:
+        bent = straight.columns(np.repeat(terms.bent, len(terms.knots)))
+        knots, slopes, offsets = np.tile(
+            [terms.knots, terms.slopes, terms.offsets], len(terms.bent)
+        )
+        parts.append((bent - knots).op("Relu") - bent * slopes - offsets)
+    return values.graph.joined(parts)
+
+
 def _gaussian(gaussian: Gaussian, values: Value) -> Value:
     scores = (distances(gaussian, values) / gaussian.tail + 1.0).op("Log") * -(1 + gaussian.tail)
     scores -= gaussian.volume * np.log(gaussian.variances).mean(axis=1)
+    scores *= gaussian.weight
     known = gaussian.known
     if gaussian.multi_label:
         having, lacking = np.split(np.arange(len(known)), 2)

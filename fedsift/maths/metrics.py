@@ -7,7 +7,10 @@ import numpy as np
 from scipy.special import expit
 
 from fedsift.common.records import Array
+from fedsift.maths.labelling import Labelling
 
+LEAST_CHANCE = 1e-7
+"""A smaller probability counts as this in a log loss, since 32 bits round it away."""
 BINS = 64
 _EDGES = expit(np.sinh(np.linspace(-4, 4, BINS - 1)))
 """Bin edges, evenly spaced in asinh(logit): fine near one half, yet they rank confident answers."""
@@ -31,6 +34,14 @@ def histograms(targets: Array, probabilities: Array) -> Array:
     bins = np.searchsorted(_EDGES, probabilities)
     np.add.at(counts, (np.arange(targets.shape[1]), targets.astype(int), bins), 1)
     return counts
+
+
+def log_losses(targets: Array, probabilities: Array, labels: Labelling) -> Array:
+    """Each sample's, in nats. With several labels it is the mean over them."""
+    if labels.exclusive:
+        return -np.log((probabilities * targets).sum(axis=1, dtype="f8").clip(LEAST_CHANCE, 1))
+    given = np.where(targets, probabilities, 1 - probabilities).astype("f8")
+    return -np.log(given.clip(LEAST_CHANCE, 1)).mean(axis=1)
 
 
 def ratio(part: float, whole: float) -> float | None:

@@ -1,17 +1,14 @@
 """The yardstick: what a competent user gets from labelled samples in one place, with no federation.
 
-The usual choice is a shrunk discriminant for each modality, with their scores averaged, and for
-tables extra trees beside it. Its challengers are each of those on its own, and one discriminant on
-all modalities together at three shrinkages. A challenger is taken if it is clearly better on three
-held-out stretches of each class. The scales are these samples' own.
+The usual choice is a blend of discriminants and, for tables, extra trees. Its challengers are each
+discriminant alone, logistic regression and boosting. Each is calibrated on held-out samples, and a
+challenger is taken if its log loss there is less. The scales are these samples' own.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
-from scipy import sparse
-from scipy.linalg import eigh
 
 from fedsift.common import chunks
 from fedsift.common.records import Array
@@ -20,33 +17,39 @@ from fedsift.data.columns import Column
 from fedsift.data.samples import Samples
 from fedsift.data.splits import FOLDS, folds
 from fedsift.maths import metrics
-from fedsift.maths.labelling import SELDOM, Labelling
-from fedsift.models import embedders
-from fedsift.models.discriminant import Discriminant
+from fedsift.maths.labelling import SELDOM, SMOOTHING
+from fedsift.models import embedders, tools
 from fedsift.models.inputs import Inputs
-from fedsift.models.trees import BESIDE_TREES, LEAST_VOTE, Trees
+from fedsift.models.tools import Features, Fitted, Tool
 from fedsift.schema import frame
 from fedsift.schema.agreement import united
 from fedsift.values import Reading, Schema, Shape
 
-SHRINKAGES = (0.1, 1.0, 10.0)
-"""Added to the variance of each standardised dimension."""
-TREES = 50
+TREES = 48
+HELD_OUT_TREES = 10
+ENOUGH_HELD_OUT = 1000
+"""No further fold is tried once there are this many held-out samples."""
 WIDEST = 2048
-"""Of all modalities together. Past it, each is projected."""
-MARGIN = 1.5
-"""Standard errors by which a challenger must win, in a sign test. With signals it is twice that,
-since neighbouring windows are right or wrong together."""
+"""Of all modalities' embeddings together. Past it, each is projected."""
+SHARPNESSES = 1.4 ** np.arange(-8, 5)
+"""What a candidate's logits may be multiplied by."""
+MARGIN = 1.0
+FEW_HELD_OUT = 300
+"""The standard errors by which a challenger must win on fewer held-out samples than the second.
+With signals it is always thrice that, since neighbouring windows are right or wrong together."""
+
+Blend = Mapping[str, float]
+"""A candidate: the weight of each tool's logits."""
 
 
-class _Features(NamedTuple):
-    embeddings: Array
-    """All modalities side by side, with NaN for a missing one."""
-    columns: Array
-    """All tables side by side."""
-
-    def take(self, rows: Array) -> "_Features":
-        return _Features(self.embeddings[rows], self.columns[rows])
+def _tools(trees: int) -> dict[str, Tool]:
+    return {
+        "discriminants": tools.discriminants,
+        "wide": tools.wide_discriminants,
+        "trees": partial(tools.extra_trees, count=trees),
+        "boosting": tools.boosting,
+        **{f"logistic {p}": partial(tools.logistic, penalty=p) for p in (5.0, 100.0)},
+    }
 
 
 class Alone:
@@ -59,138 +62,126 @@ class Alone:
         uniform: bool,
     ) -> None:
         """Fit to these training samples. From more than one site, this is the pooled yardstick."""
-        sites = [without_wild(site) for site in sites]
+        ordered = (site.take(site.in_content_order(np.arange(len(site)))) for site in sites)
+        sites = [without_wild(site) for site in ordered]
         self._reading = reading
-        self._uniform = uniform
         self._schema = _schema_of(sites, classes, multi_label, reading)
+        self._labels = labels = self._schema.labelling
 
         by_site = [self._features(site) for site in sites]
-        features = _Features(*map(np.concatenate, zip(*by_site, strict=True)))
+        embeddings, wide, cells = zip(*by_site, strict=True)
+        features = Features(_stacked(embeddings), _stacked(wide), np.concatenate(cells))
         targets = np.concatenate([site.targets(classes) for site in sites])
         fold_of = np.concatenate([folds(site.targets(classes)) for site in sites])
-        self._best = self._best_candidate(features, targets, fold_of)
-        self._candidates = _Candidates(self._schema, features, targets, uniform)
 
-    def decisions(self, samples: Samples) -> Array:
-        features = self._features(samples)
-        batches = chunks.batches(len(samples), 4 * len(self._schema.classes))
-        return np.concatenate(
-            [self._candidates.decisions(features.take(rows))[self._best] for rows in batches]
-        )
-
-    def _best_candidate(self, features: _Features, targets: Array, fold_of: Array) -> int:
-        hits = []
-        for fold in range(FOLDS):
-            held_out = fold_of == fold
-            if not 0 < held_out.sum() < len(held_out):
-                continue
-            rows = chunks.some(np.flatnonzero(held_out), 4 * targets.shape[1])
-            training = features.take(~held_out)
-            fitted = _Candidates(self._schema, training, targets[~held_out], self._uniform)
-            candidates = fitted.decisions(features.take(rows))
-            hits.append([metrics.hits(targets[rows], decisions) for decisions in candidates])
-        if not hits:
-            return 0
-
-        right = np.concatenate(hits, axis=1).astype(int)
-        changes = right - right[0]
-        has_signals = any(shape.kind == "signal" for shape in self._schema.modalities.values())
-        margin = 2 * MARGIN if has_signals else MARGIN
-        return int(np.argmax(changes.sum(axis=1) - margin * np.abs(changes).sum(axis=1) ** 0.5))
-
-    def _features(self, samples: Samples) -> _Features:
-        inputs = Inputs(samples, self._schema, self._reading)
-        embeddings = []
-        columns = [np.empty((len(samples), 0), "f4")]
-        for name, shape in self._schema.modalities.items():
-            present = inputs.present(name)[:, None]
-            embeddings.append(np.where(present, inputs.embeddings(name), np.nan))
-            if shape.kind == "table":
-                columns.append(inputs.columns(name))
-        return _Features(np.hstack(embeddings), np.hstack(columns))
-
-
-class _Candidates:
-    """The usual learner and its challengers, all fitted to the same samples."""
-
-    def __init__(self, schema: Schema, features: _Features, targets: Array, uniform: bool) -> None:
-        labels = self._labels = schema.labelling
-        self._seen = targets.sum(axis=0) > 0
+        self._seen: Array = targets.sum(axis=0) > 0
+        self._samples = len(targets)
         self._never_none = bool(np.mean(~targets.any(axis=1)) < SELDOM)
-        log_prior = labels.log_prior(targets)
-        self._prior = np.zeros_like(log_prior) if uniform else log_prior
-        self._ends = np.cumsum([shape.size for shape in schema.modalities.values()])[:-1]
+        self._prior = labels.log_prior(targets) * (not uniform)
+        self.blend = self._best_blend(features, targets, fold_of)
+        available = _tools(TREES)
+        self._fitted = {name: available[name](features, targets, labels) for name in self.blend}
 
-        self._discriminants = [
-            Discriminant.fit(embeddings[present], targets[present], labels)
-            for embeddings, present in self._by_modality(features)
-        ]
-        self._trees = None
-        if features.columns.size:
-            self._trees = Trees.extra(features.columns, targets, TREES)
-        scale = frame.moments(features.embeddings)
-        self._scale = scale.but(variance=frame.floored(scale.variance))
-        standardised = frame.standardise(features.embeddings, self._scale)
-        self._joint = _joint_discriminants(standardised, targets, labels, self._prior)
+    def probabilities(self, samples: Samples) -> Array:
+        """Classes that it has not seen share what half a sample is worth."""
+        batches = []
+        for rows in chunks.batches(len(samples), frame.WIDE_TOGETHER + len(self._seen)):
+            features = self._features(samples.take(rows, keep_empty=True))
+            logits = _blended(self.blend, _logits(self._fitted, features), len(rows)) + self._prior
+            batches.append(self._labels.probabilities(np.where(self._seen, logits, -np.inf)))
+        probabilities = np.concatenate(batches)
+        if self._seen.all():
+            return probabilities
+        unseen = SMOOTHING / (self._samples + 1)
+        if not self._labels.exclusive:
+            return np.where(self._seen, probabilities, unseen)
+        return np.where(self._seen, probabilities * (1 - unseen), unseen / (~self._seen).sum())
 
-    def decisions(self, features: _Features) -> list[Array]:
-        """The decisions of each candidate, the usual one first."""
-        total = np.zeros((len(features.columns), len(self._seen)))
-        count = np.zeros((len(features.columns), 1))
-        for discriminant, (embeddings, present) in zip(
-            self._discriminants, self._by_modality(features), strict=True
-        ):
-            total += present[:, None] * discriminant.apply(np.nan_to_num(embeddings))
-            count += present[:, None]
-        separate = total / np.maximum(count, 1) + self._prior
-
-        trees = separate
-        if self._trees:
-            trees = self._labels.logits(self._trees.apply(features.columns), LEAST_VOTE)
-        standardised = frame.standardise(features.embeddings, self._scale)
-        joint = [standardised @ weights.T + bias for weights, bias in self._joint]
-        candidates = [trees + BESIDE_TREES * separate, trees, separate, *joint]
-        return [self._decide(logits) for logits in candidates]
-
-    def _decide(self, logits: Array) -> Array:
-        logits = np.where(self._seen, logits, -np.inf)
-        decisions = np.zeros(logits.shape, bool) if self._labels.exclusive else logits > 0
-        decisions[np.arange(len(logits)), logits.argmax(axis=1)] |= self._never_none
+    def decide(self, probabilities: Array) -> Array:
+        decisions = self._labels.decide(probabilities)
+        decisions[np.arange(len(decisions)), probabilities.argmax(axis=1)] |= self._never_none
         return decisions
 
-    def _by_modality(self, features: _Features) -> list[tuple[Array, Array]]:
-        """Each modality's embeddings, and which samples have it."""
-        blocks = np.split(features.embeddings, self._ends, axis=1)
-        return [(block, ~np.isnan(block[:, 0])) for block in blocks]
+    def _usual(self) -> Blend:
+        kinds = {shape.kind for shape in self._schema.modalities.values()}
+        if not self._labels.exclusive:
+            return {"trees": 1.0, "discriminants": 0.3 if "table" in kinds else 1.0}
+        if kinds == {"table"}:
+            return {"trees": 0.6, "wide": 1.0}
+        return {"trees": 0.6, "wide": 1.0, "discriminants": 0.3 if "signal" in kinds else 1.0}
+
+    def _best_blend(self, features: Features, targets: Array, fold_of: Array) -> Blend:
+        by_fold: list[dict[str, Array]] = []
+        rows: list[Array] = []
+        priors = []
+        for fold in range(FOLDS):
+            held_out = fold_of == fold
+            if sum(map(len, rows)) >= ENOUGH_HELD_OUT or not 0 < held_out.sum() < len(held_out):
+                continue
+            training, known = features.take(~held_out), targets[~held_out]
+            fitted = {
+                name: tool(training, known, self._labels)
+                for name, tool in _tools(HELD_OUT_TREES).items()
+            }
+            rows.append(chunks.some(np.flatnonzero(held_out), 16 * targets.shape[1]))
+            by_fold.append(_logits(fitted, features.take(rows[-1])))
+            prior = np.where(known.any(axis=0), self._labels.log_prior(known), -20)
+            priors.append(np.tile(prior, (len(rows[-1]), 1)))
+        if not rows:
+            return self._usual()
+
+        names = [name for name in by_fold[0] if all(name in logits for logits in by_fold)]
+        logits = {name: np.concatenate([fold[name] for fold in by_fold]) for name in names}
+        prior, targets = np.concatenate(priors), targets[np.concatenate(rows)]
+        # Rows that are held out at random flatter extra trees, so those never stand alone.
+        candidates = [self._usual(), *({name: 1.0} for name in names if name != "trees")]
+        calibrated = [self._calibrated(blend, logits, prior, targets) for blend in candidates]
+
+        gains = calibrated[0][1] - np.array([losses for _, losses in calibrated])
+        has_signals = any(shape.kind == "signal" for shape in self._schema.modalities.values())
+        margin = 3 * MARGIN if has_signals else MARGIN * (len(targets) < FEW_HELD_OUT)
+        return calibrated[np.argmax(gains.sum(axis=1) - margin * np.linalg.norm(gains, axis=1))][0]
+
+    def _calibrated(
+        self, blend: Blend, logits: Mapping[str, Array], prior: Array, targets: Array
+    ) -> tuple[Blend, Array]:
+        """The blend at its best sharpness, and each sample's loss. Doubt keeps it near one."""
+        blended = _blended(blend, logits, len(targets))
+        losses = [
+            metrics.log_losses(
+                targets, self._labels.probabilities(factor * blended + prior), self._labels
+            )
+            for factor in SHARPNESSES
+        ]
+        best = np.argmin(np.sum(losses, axis=1) + np.log(SHARPNESSES) ** 2)
+        return {name: SHARPNESSES[best] * weight for name, weight in blend.items()}, losses[best]
+
+    def _features(self, samples: Samples) -> Features:
+        inputs = Inputs(samples, self._schema, self._reading)
+        features = Features([], [], np.empty((len(samples), 0), "f4"))
+        for name, shape in self._schema.modalities.items():
+            present = inputs.present(name)[:, None]
+            features.embeddings.append(np.where(present, inputs.embeddings(name), np.nan))
+            if shape.wide_width:
+                features.wide.append(np.where(present, inputs.wide(name), np.nan))
+            elif shape.kind == "table":
+                features.wide.append(features.embeddings[-1])
+            if shape.kind == "table":
+                features = features._replace(cells=np.c_[features.cells, inputs.cells(name)])
+        return features
 
 
-def _joint_discriminants(
-    features: Array, targets: Array, labels: Labelling, prior: Array
-) -> list[tuple[Array, Array]]:
-    """Weights and biases for each shrinkage. With several labels they are ridge regressions.
+def _stacked(by_site: Sequence[list[Array]]) -> list[Array]:
+    return [np.concatenate(blocks) for blocks in zip(*by_site, strict=True)]
 
-    With covariance = A'A for orthogonal rows A, (A'A + s I)^-1 = (I - A' (AA' + s I)^-1 A) / s.
-    """
-    counts = targets.sum(axis=0)
-    means = (sparse.csr_array(targets).T @ features / np.maximum(counts, 1)[:, None]).astype("f4")
-    if labels.exclusive:
-        features -= means[targets.argmax(axis=1)]
-    if len(features) < features.shape[1]:
-        _, vectors = eigh(features @ features.T, driver="evd")
-        axes = vectors.T @ features / len(features) ** 0.5
-    else:
-        values, vectors = eigh(features.T @ features / len(features), driver="evd")
-        axes = (vectors * np.sqrt(values.clip(0))).T
 
-    fitted = []
-    for shrinkage in SHRINKAGES:
-        weights = (means - means @ axes.T / ((axes**2).sum(axis=1) + shrinkage) @ axes) / shrinkage
-        if labels.exclusive:
-            fitted.append((weights, prior - (weights * means).sum(axis=1) / 2))
-        else:
-            shares = counts / len(features)
-            fitted.append((weights * shares[:, None], shares - 0.5))
-    return fitted
+def _logits(fitted: Mapping[str, Fitted | None], features: Features) -> dict[str, Array]:
+    return {name: tool(features) for name, tool in fitted.items() if tool}
+
+
+def _blended(blend: Blend, logits: Mapping[str, Array], samples: int) -> Array:
+    weighted = (weight * logits[name] for name, weight in blend.items() if name in logits)
+    return sum(weighted, np.zeros((samples, 1)))
 
 
 def _schema_of(
@@ -207,8 +198,8 @@ def _schema_of(
     moments = {}
     for name, columns in sorted(by_modality.items()):
         shape = united([{name: embedders.describe(column, reading)} for column in columns])[name]
-        width = frame.TABLE_WIDTH if shape.kind == "table" else shape.width
-        shapes[name] = shape.but(frame_width=min(width, WIDEST // len(by_modality)))
+        width = min(shape.width, WIDEST // len(by_modality))
+        shapes[name] = frame.framed(shape, len(by_modality)).but(frame_width=width)
         if shape.channels:
             aligned = [column.aligned(shape) for column in columns]
             readings = (column.readings(np.flatnonzero(column.present)) for column in aligned)

@@ -1,7 +1,7 @@
 """The embedder for signals: a frozen bank of random convolutions, in NumPy."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import ClassVar
 
@@ -46,15 +46,9 @@ class ConvolutionBank(Record):
 
     def embed(self, values: Sequence[Array]) -> Array:
         """(n, width) from standardised (time, channels) signals of any lengths."""
-        by_length = defaultdict(list)
-        for row, signal in enumerate(values):
-            by_length[len(signal)].append(row)
         embeddings = np.empty((len(values), self.width), "f4")
-        for rows in by_length.values():
-            step = max(1, 2**14 // values[rows[0]].size)  # stay inside the processor's cache
-            for start in range(0, len(rows), step):
-                chunk = rows[start : start + step]
-                embeddings[chunk] = self._pool(np.array([values[row] for row in chunk], "f4"))
+        for rows, signals in by_length(values, self.kernels.shape[1]):
+            embeddings[rows] = self._pool(signals)
         return embeddings
 
     def _pool(self, signals: Array) -> Array:
@@ -76,13 +70,30 @@ class ConvolutionBank(Record):
         return np.concatenate(pooled, axis=1)
 
 
+def by_length(values: Sequence[Array], kernels: int) -> Iterator[tuple[list[int], Array]]:
+    """Batches of signals of one length, whose responses stay inside the processor's cache."""
+    rows_of = defaultdict(list)
+    for row, signal in enumerate(values):
+        rows_of[signal.shape].append(row)
+    for (length, channels), rows in rows_of.items():
+        step = max(1, 2**17 // (length * max(kernels, 8 * channels)))
+        for start in range(0, len(rows), step):
+            batch = rows[start : start + step]
+            yield batch, np.array([values[row] for row in batch], "f4")
+
+
+def channels_read(random: np.random.RandomState, shape: tuple[int, int, int]) -> Array:
+    """(dilations, kernels, channels): the few channels that each kernel reads."""
+    most_read = max(3, shape[2] // 8)
+    return random.rand(*shape).argsort() < random.randint(1, most_read + 1, (*shape[:2], 1))
+
+
 @cache
 def bank_for(channels: int) -> ConvolutionBank:
     """The bank that every site uses for this many channels. Each kernel reads a few of them."""
     random = np.random.RandomState(0)  # the only NumPy stream that is frozen across versions
     shape = (len(DILATIONS), KERNELS, channels)
-    most_read = max(3, channels // 8)
-    reads = random.rand(*shape).argsort() < random.randint(1, most_read + 1, (*shape[:2], 1))
+    reads = channels_read(random, shape)
     kernels = (random.randn(*shape, TAPS) * reads[..., None]).reshape(*shape[:2], -1)
     kernels /= np.linalg.norm(kernels, axis=2, keepdims=True)
     return ConvolutionBank(

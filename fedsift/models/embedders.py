@@ -62,8 +62,7 @@ def embed(
     def compute(embedder: Embedder, batch: list[int]) -> None:
         values = [column.values[row] for row in batch]
         if shape.kind == "signal":
-            ends = np.cumsum([len(signal) for signal in values])
-            values = np.split(standardise(np.concatenate(values), moments), ends[:-1])
+            values = standardised_signals(values, moments)
         embeddings[batch] = embedder.embed(values)
         if not np.isfinite(embeddings[batch]).all():
             raise UserError("The embedder gave NaN or infinity. Try precision=float32.")
@@ -90,6 +89,14 @@ def embed(
                 cached.put({keys[row]: embeddings[row] for row in batch})
             cached.trim(in_use=embeddings.nbytes)
     return embeddings
+
+
+def standardised_signals(signals: Sequence[Array] | Array, moments: Moments | None) -> list[Array]:
+    """Signals of any lengths, standardised in one call."""
+    if not len(signals):
+        return []
+    ends = np.cumsum([len(signal) for signal in signals])
+    return np.split(standardise(np.concatenate(signals), moments), ends[:-1])
 
 
 def check_identity(embedder: Embedder, shape: Shape, reading: Reading) -> None:

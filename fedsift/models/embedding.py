@@ -3,7 +3,8 @@
 from fedsift.common.records import Record
 from fedsift.models import probe, spaces
 from fedsift.models.bank import ConvolutionBank, bank_for
-from fedsift.models.layers import Affine, Layer, Standardise
+from fedsift.models.layers import Affine, Layer, Pointwise, Standardise
+from fedsift.models.wide_bank import WideBank, wide_bank_for
 from fedsift.values import Schema
 
 
@@ -13,6 +14,8 @@ class Embedding(Record):
     bank: ConvolutionBank | None = None
     """A signal's embedder. The others are pretrained, and named in the model's `reading`."""
     layers: list[Layer] = []
+    wide_bank: WideBank | None = None
+    """Gives a signal's wide features. A table's are its columns."""
 
 
 def embedding_of(schema: Schema, modality: str) -> Embedding:
@@ -25,10 +28,18 @@ def embedding_of(schema: Schema, modality: str) -> Embedding:
     layers: list[Layer] = []
     if modality in schema.wide:
         layers.append(Standardise(scale=schema.wide[modality]))
-    if shape.probed and shape.kind in ("signal", "table"):
+    if shape.kind == "table" and not shape.revision:
+        return Embedding(
+            layers=probe.narrowing(shape) if shape.probed else [*spaces.curves(shape.width)]
+        )
+    if shape.kind == "table":
+        layers.append(Pointwise(function="arcsinh"))
+    if shape.kind == "signal" and shape.probed:
         layers += probe.narrowing(shape)
-    elif shape.kind == "table":
-        layers += spaces.curves(shape.width, shape.frame_width)
     elif shape.width > shape.frame_width:
         layers.append(Affine(weight=spaces.projection(shape.width, shape.frame_width)))
-    return Embedding(bank=bank, layers=layers)
+
+    wide_bank = None
+    if bank and shape.wide_width:
+        wide_bank = wide_bank_for(len(shape.channels), shape.length, shape.wide_width)
+    return Embedding(bank=bank, layers=layers, wide_bank=wide_bank)

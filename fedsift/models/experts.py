@@ -23,7 +23,7 @@ class Chain(Record):
 
     kind: Literal["chain"] = "chain"
     modality: str
-    source: Literal["columns", "embeddings", "features"]
+    source: Literal["cells", "columns", "embeddings", "features", "wide"]
     layers: list[Layer]
     weight: float = 1.0
 

@@ -79,6 +79,10 @@ class Blend(BaseFusion):
     """Both (branches, experts)"""
     prior: Finite
     seen: Finite
+    bias: Finite | None = None
+    """Added beside the prior, to calibrate the experts."""
+    unknown: Finite | None = None
+    """For each class, a probability that it gets whatever the experts say."""
     temperature: float = 1.0
     """The logits are divided by this, which changes no decision."""
     never_none: bool = False
@@ -94,13 +98,18 @@ class Blend(BaseFusion):
 
     def combine(self, blocks: Array) -> Array:
         total = blocks.sum(axis=1)
-        shared = total[:, 0] + self.prior
+        shared = total[:, 0] + self.offsets
         moved = shared + total[:, 1]
         if self.keeps_share and total[:, 1].any():
             before = logsumexp(shared[:, self.seen], axis=1)
             after = logsumexp(moved[:, self.seen], axis=1)
             moved += (before - after)[:, None]
-        return self.labels.probabilities(np.where(self.seen, moved, shared) / self.temperature)
+        known = self.labels.probabilities(np.where(self.seen, moved, shared) / self.temperature)
+        return known if self.unknown is None else known * (1 - self.unknown.sum()) + self.unknown
+
+    @property
+    def offsets(self) -> Array:
+        return self.prior if self.bias is None else self.prior + self.bias
 
     @property
     def keeps_share(self) -> bool:

@@ -31,12 +31,14 @@ class Gaussian(Record):
     """Student's degrees of freedom, per dimension."""
     volume: float = 0.0
     """The share of the log-determinant that counts."""
+    weight: float = 1.0
+    """On the scores."""
 
     def apply(self, values: Array) -> Array:
         """Logits. A class without a mean ties with the best, which leaves it to other experts."""
         scores = -(1 + self.tail) * np.log1p(self.distances(values) / self.tail)
         scores -= self.volume * np.log(self.variances).mean(axis=1)
-        return labelling(self.multi_label).contrast(scores, self.known)
+        return labelling(self.multi_label).contrast(self.weight * scores, self.known)
 
     def distances(self, values: Array) -> Array:
         """d for each sample and class."""

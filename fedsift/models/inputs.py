@@ -6,14 +6,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from fedsift.common import chunks
 from fedsift.common.records import Array
 from fedsift.data.columns import Column, resample
 from fedsift.data.formats.images import read_pixels
 from fedsift.data.samples import Samples
 from fedsift.models import layers
-from fedsift.models.embedders import embed
+from fedsift.models.embedders import embed, standardised_signals
 from fedsift.models.embedding import Embedding, embedding_of
-from fedsift.schema.frame import standardise
+from fedsift.schema.frame import standardise, with_gaps
 from fedsift.values import Moments, Reading, Schema
 
 
@@ -57,6 +58,31 @@ class Inputs:
     def columns(self, modality: str) -> Array:
         """A table's columns, standardised."""
         return self._once(modality, "columns", lambda: self._embedded(modality))
+
+    def cells(self, modality: str) -> Array:
+        """The same, with NaN for what is missing."""
+        column = self.column(modality)
+        if not column.dense:  # no sample has it
+            return np.full_like(self.columns(modality), np.nan)
+        scale = self.schema.moments.get(modality)
+        return self._once(modality, "cells", lambda: with_gaps(column.values, scale))
+
+    def wide(self, modality: str) -> Array:
+        """The wide features: a table's columns, or what a signal's wide bank gives."""
+        bank = self.embedding(modality).wide_bank
+        if bank is None:
+            return self.columns(modality)
+
+        def compute() -> Array:
+            values, scale = self.column(modality).values, self.schema.moments.get(modality)
+            features = np.zeros((len(values), bank.width), "f4")
+            present = np.flatnonzero(self.present(modality))
+            for batch in chunks.batches(len(present), bank.width):
+                rows = present[batch]
+                features[rows] = bank.embed(standardised_signals(values[rows], scale))
+            return features
+
+        return self._once(modality, "wide", compute)
 
     def embeddings(self, modality: str) -> Array:
         """The embeddings, in the frame's space if the run has one."""

@@ -11,7 +11,8 @@ import numpy as np
 from pydantic import Field
 
 from fedsift.common.records import Array, Finite, Record
-from fedsift.maths.labelling import labelling
+from fedsift.maths.labelling import ONE_LABEL, labelling
+from fedsift.models.additive import AdditiveTerms
 from fedsift.models.discriminant import Discriminant
 from fedsift.models.gaussian import Gaussian
 from fedsift.models.trees import Trees
@@ -52,6 +53,13 @@ class Pointwise(Record):
         return np.c_[values[:, : self.first], function(values[:, self.first :])]
 
 
+class Softmax(Record):
+    kind: Literal["softmax"] = "softmax"
+
+    def apply(self, values: Array) -> Array:
+        return ONE_LABEL.probabilities(values)
+
+
 class Logits(Record):
     """The logits of probabilities, once `floor` is added to that of every outcome."""
 
@@ -64,7 +72,15 @@ class Logits(Record):
 
 
 Layer = Annotated[
-    Standardise | Affine | Pointwise | Logits | Gaussian | Discriminant | Trees,
+    Standardise
+    | Affine
+    | Pointwise
+    | AdditiveTerms
+    | Softmax
+    | Logits
+    | Gaussian
+    | Discriminant
+    | Trees,
     Field(discriminator="kind"),
 ]
 

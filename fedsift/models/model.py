@@ -13,7 +13,7 @@ from fedsift.data.samples import Samples
 from fedsift.maths.labelling import SMOOTHING
 from fedsift.models.designs import encoder_names
 from fedsift.models.embedding import Embedding
-from fedsift.models.experts import Branch, Experts, has_any, trained_encoder
+from fedsift.models.experts import Branch, Chain, Experts, has_any, trained_encoder
 from fedsift.models.fusion import Blend, Evidence, Fusion
 from fedsift.models.inputs import Inputs
 from fedsift.models.unfamiliar.detector import Detector
@@ -21,6 +21,15 @@ from fedsift.values import JOINT, Moments, Pooled, Reading, Schema, Shape, Terms
 
 CLOSE_CALL = 0.4
 """A lead that 8 or 16 bits could overturn. They move a probability by up to about 0.15."""
+
+
+class Additive(Record):
+    """The federation's additive model of a table."""
+
+    chain: Chain
+    """Gives logits without the class prior."""
+    trust: float = 1.0
+    """Less than one as far as noise has blurred it."""
 
 
 class Origin(Record):
@@ -32,6 +41,7 @@ class Origin(Record):
     """The encoders' trained weights, by part. An encoder without any says nothing."""
     pooled: dict[str, list[Pooled]] = {}
     """The sums behind each modality: the federation's, and then each group's."""
+    additive: dict[str, Additive] = {}
     hyperparameters: dict[str, float] = {}
 
 

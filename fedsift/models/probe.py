@@ -1,8 +1,8 @@
 """A narrow space for runs with noise, found from made-up samples so that it costs no privacy.
 
 Noise grows with the number of dimensions, and most of an embedding's dimensions repeat each other.
-So signals and tables keep the directions in which the embeddings of random signals and rows vary
-most, nearly whitened. Nothing can stand in for images, text or sound, which are only projected.
+So signals keep the directions in which the embeddings of random signals vary most, nearly whitened,
+and so do the curves of a stored table's frame. Nothing can stand in for images, text or sound.
 """
 
 from functools import lru_cache
@@ -14,7 +14,6 @@ from fedsift.models import layers
 from fedsift.models.bank import bank_for
 from fedsift.models.layers import Affine, Layer
 from fedsift.models.spaces import curves
-from fedsift.schema.frame import TABLE_WIDTH
 from fedsift.values import Shape
 
 SAMPLES = 1500
@@ -26,7 +25,7 @@ def narrowing(shape: Shape) -> list[Layer]:
     """The layers from a signal's embedding, or a table's columns, to the narrow space."""
     channels = len(shape.channels)
     if shape.kind == "table":
-        before, length = curves(channels, TABLE_WIDTH), 0
+        before, length = curves(channels), 0
     else:
         before, length = (), 128 if shape.ragged else min(shape.length, 256)
     centre, directions = _directions(channels, length)
@@ -41,7 +40,7 @@ def _directions(channels: int, length: int) -> tuple[Array, Array]:
         signals = [_signal(random, max(length, 8), channels) for _ in range(SAMPLES)]
         embeddings = bank_for(channels).embed(signals).astype("f8")
     else:
-        embeddings = layers.apply(curves(channels, TABLE_WIDTH), random.randn(SAMPLES, channels))
+        embeddings = layers.apply(curves(channels), random.randn(SAMPLES, channels))
         embeddings = embeddings.astype("f4").astype("f8")
     variances, directions = np.linalg.eigh(np.cov(embeddings.T))
     variances, directions = variances[::-1], directions[:, ::-1]

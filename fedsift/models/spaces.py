@@ -12,10 +12,10 @@ from fedsift.models.layers import Affine, Layer, Pointwise
 
 
 @lru_cache(maxsize=16)
-def curves(columns: int, width: int) -> tuple[Layer, ...]:
-    """A table's columns with their tails drawn in, and soft steps along one to three at a time.
+def curves(columns: int, width: int = 256) -> tuple[Layer, ...]:
+    """A table's space in a stored frame of revision 0.
 
-    A linear model of these can bend. A category is one more column, of zeros and ones.
+    It is the columns with their tails drawn in, and soft steps along one to three at a time.
     """
     straight = min(columns, width // 2)
     kept = np.eye(columns) if straight == columns else projection(columns, straight)

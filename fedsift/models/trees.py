@@ -7,11 +7,13 @@ import numpy as np
 from fedsift.common import chunks
 from fedsift.common.records import Array, Finite, Record
 
-TREES = 100
+TREES = 64
+MOST_LEAVES = 400
+"""With more samples than this, leaves hold several. That is quicker, and no worse."""
+TRIED = 0.4
+"""The share of the columns that each split tries, within one to three times their number's root."""
 LEAST_VOTE = 0.03
 """Added to the trees' votes before they become logits, so that they cannot rule a class out."""
-BESIDE_TREES = 0.3
-"""The weight of a discriminant's logits beside the trees'."""
 
 
 class Trees(Record):
@@ -80,7 +82,10 @@ def _extra_trees(columns: Array, targets: Array, count: int) -> list[Any]:
     columns = columns.astype("f4")
     targets = targets.astype("f8")
     random = np.random.RandomState(0)
-    grower = ExtraTreeRegressor(max_features="sqrt", random_state=random)
+    leaf = max(len(targets) // MOST_LEAVES, 1)
+    root = columns.shape[1] ** 0.5
+    tried = int(max(root, min(TRIED * columns.shape[1], 3 * root)))
+    grower = ExtraTreeRegressor(max_features=tried, min_samples_leaf=leaf, random_state=random)
     trees = []
     with config_context(skip_parameter_validation=True):
         for seed in random.randint(2**31 - 1, size=count):

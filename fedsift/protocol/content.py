@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from fedsift.common.records import Record, Weights
 
-VERSION = 5
+VERSION = 6
 
 Payload = tuple[str, str, int]
 """Purpose, modality and bytes of one item in a message."""

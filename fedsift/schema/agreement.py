@@ -23,7 +23,7 @@ def build(sites: Sequence[Profile], framed: bool) -> Schema:
                 " than min-class-size. Add samples, or name its columns in 'ignore'."
             )
     if framed:
-        shapes = {name: frame.framed(shape) for name, shape in shapes.items()}
+        shapes = {name: frame.framed(shape, len(shapes)) for name, shape in shapes.items()}
 
     classes = sorted({label for site in sites for label in site.classes})
     site_moments = [moments_of(site, shapes, len(classes)) for site in sites]

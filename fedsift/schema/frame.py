@@ -24,19 +24,27 @@ FEWEST_VALUES = 10
 
 TABLE_WIDTH = 256
 WIDEST = 512
+"""A wider table, or any other wider embedding, is projected to this."""
+WIDE_WIDTHS = (2048, 1024, 512)
+WIDE_TOGETHER = 4096
+"""Each signal gets the most wide features that keep all of a sample's within this."""
 
 
-def width(shape: Shape) -> int:
-    """The number of dimensions that a modality has in the frame's space."""
+def framed(shape: Shape, modalities: int = 1, revision: int = 1) -> Shape:
+    """The shape of one of so many modalities, once it is mapped into the frame's space."""
     if shape.probed:
-        widths = {"signal": 32, "table": min(2 * len(shape.channels) + 4, 64)}
-        return widths.get(shape.kind, min(shape.width, 128))
-    return TABLE_WIDTH if shape.kind == "table" else min(shape.width, WIDEST)
+        widths = {"signal": 32, "table": min(shape.width if revision else 2 * shape.width + 4, 64)}
+        width = widths.get(shape.kind, min(shape.width, 128))
+        return shape.but(revision=revision, frame_width=width)
 
-
-def framed(shape: Shape) -> Shape:
-    """The shape of a modality that is mapped into the frame's space."""
-    return shape.but(frame_width=width(shape))
+    wide_width = 0
+    if shape.kind == "signal":
+        fitting = (width for width in WIDE_WIDTHS if width * modalities <= WIDE_TOGETHER)
+        wide_width = next(fitting, WIDE_WIDTHS[-1])
+    elif shape.kind == "table" and shape.width > TABLE_WIDTH:
+        wide_width = shape.width
+    widest = TABLE_WIDTH if shape.kind == "table" else WIDEST
+    return shape.but(revision=1, frame_width=min(shape.width, widest), wide_width=wide_width)
 
 
 def moments(values: Array) -> Moments:
@@ -75,18 +83,22 @@ def pool(parts: Sequence[Moments]) -> Moments:
 
 
 def standardise(values: Array, scale: Moments | None) -> Array:
-    """Bring the last axis to zero mean and unit variance.
+    """Bring the last axis to zero mean and unit variance. What is missing becomes zero."""
+    return np.nan_to_num(with_gaps(values, scale), copy=False)
 
-    A missing value becomes zero. So does one beyond the scale's limit, and a channel of which it
-    knows no value.
+
+def with_gaps(values: Array, scale: Moments | None) -> Array:
+    """The same, with NaN for what is missing.
+
+    That includes a value beyond the scale's limit, and a channel of which it knows no value.
     """
     if scale is not None:
         values = (values - scale.mean) / deviation(scale)
         if scale.counts is not None:
-            values = np.where(scale.counts > 0, values, 0)
+            values = np.where(scale.counts > 0, values, np.nan)
         if scale.limit:
-            values = np.where(np.abs(values) > scale.limit, 0, values)
-    return np.nan_to_num(values.astype("f4"), copy=False)
+            values = np.where(np.abs(values) > scale.limit, np.nan, values)
+    return values.astype("f4")
 
 
 def deviation(scale: Moments) -> Array:
@@ -146,6 +158,11 @@ def odd(site: Moments, usual: Moments) -> Array:
 def is_share(scale: Moments) -> Array:
     """Which channels hold only 0 and 1. Only then is the variance mean (1 - mean)."""
     return np.isclose(scale.variance, scale.mean * (1 - scale.mean), rtol=1e-3, atol=0)
+
+
+def is_binary(scale: Moments) -> Array:
+    """Which channels hold only two neighbouring whole numbers. None vary less about their mean."""
+    return is_share(scale.but(mean=scale.mean % 1))
 
 
 def at_site(

@@ -47,6 +47,8 @@ class Member(Record):
     contributions: dict[str, Contribution] = {}
     notes: list[str] = []
     """What the method wants people to know about the site."""
+    doubted: bool = False
+    """Its labels disagree with the others', so nothing that rests on them is used."""
     totals_held: int = 0
     """How many of the totals the site has."""
     generation: int = 0

@@ -85,5 +85,9 @@ class Scorecard(Record):
 
 
 def study_id(terms: Terms) -> str:
-    """The name under which an owner approves these terms."""
-    return hashlib.sha256(terms.pack()).hexdigest()[:24]
+    """The name under which an owner approves these terms.
+
+    From 1 on, the rules of reading differ only in which samples are held out.
+    """
+    reading = terms.reading.but(rules=min(terms.reading.rules, 1))
+    return hashlib.sha256(terms.but(reading=reading).pack()).hexdigest()[:24]

@@ -79,8 +79,8 @@ class StandingMember(Record):
     edition: str
     deposits: dict[str, Deposit] = {}
     """By frame."""
-    summands: dict[str, KeptSummand] = {}
-    """By statistic."""
+    summands: dict[str, list[KeptSummand]] = {}
+    """By statistic: for the frames in use, and for any that are proposed."""
     trials: Finite | None = None
     enrolled: str = ""
     closed: str = ""
@@ -94,6 +94,11 @@ class StandingMember(Record):
     visits: int = 0
     last_visit: str = ""
     traffic: Traffic = Traffic()
+
+    def summand(self, statistic: str, basis: str) -> KeptSummand | None:
+        return next(
+            (kept for kept in self.summands.get(statistic, []) if kept.basis == basis), None
+        )
 
     def outline(self) -> "StandingMember":
         """The member without its contributions, which stay on disk until they are needed."""

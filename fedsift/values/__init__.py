@@ -13,14 +13,16 @@ from fedsift.values.summaries import (
     Factor,
     Pooled,
     Prior,
+    Quantised,
     Signature,
     Total,
+    WideSummary,
 )
 from fedsift.values.terms import Budget, Plan, Privacy, Terms, Training
 
 __all__ = [
     "JOINT", "RULES", "Advert", "Budget", "ByteCount", "ClassMeans", "Contribution", "Credential",
     "Factor", "FinalScores", "Kind", "Moments", "Name", "Natural", "Peer", "Plan", "Pooled",
-    "Prior", "Privacy", "Profile", "Reading", "Schema", "Shape", "Signature", "Terms", "Token",
-    "Total", "Training", "same_rate",
+    "Prior", "Privacy", "Profile", "Quantised", "Reading", "Schema", "Shape", "Signature", "Terms",
+    "Token", "Total", "Training", "WideSummary", "same_rate",
 ]  # fmt: skip

@@ -7,8 +7,11 @@ from pydantic import Field
 from fedsift.common.records import Record
 from fedsift.values.names import Kind
 
-RULES = 1
-"""The rules by which files are read and embedded. A model or a run keeps those it began with."""
+RULES = 2
+"""The rules by which files are read and embedded. A model or a run keeps those it began with.
+
+Before 2, the order of a table's rows had a say in which were held out.
+"""
 
 
 class Reading(Record):

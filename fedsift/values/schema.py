@@ -12,7 +12,10 @@ from fedsift.values.names import Kind, Name, Natural
 
 
 class Shape(Record):
-    """The form of one modality. Sites must agree on it."""
+    """The form of one modality. Sites must agree on it.
+
+    Visitors keep a hash of its `repr`, so a new field must stay out of that.
+    """
 
     kind: Kind
     channels: Annotated[list[Name], Field(max_length=limits.CHANNELS)] = []
@@ -32,6 +35,11 @@ class Shape(Record):
     """Its length once it is mapped into the frame's space. Zero if the run uses it as it is."""
     probed: bool = False
     """That space is the narrow one of `fedsift.models.probe`."""
+    revision: Annotated[int, Field(ge=0, le=1, repr=False)] = 0
+    """How the frame is made. Sums hold only in their own frame, so each keeps its revision. In 0, a
+    table's space is random curves, and there is neither an additive model nor wide features."""
+    wide_width: Annotated[int, Field(ge=0, le=limits.CHANNELS, repr=False)] = 0
+    """The number of wide features beside the frame's space: a signal's, or a wide table's."""
 
     @property
     def size(self) -> int:

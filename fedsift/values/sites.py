@@ -11,6 +11,7 @@ from fedsift.values.schema import Moments, Shape
 from fedsift.values.terms import Budget
 
 _SiteCount = Annotated[int, Field(ge=0, le=limits.SITES)]
+_Loss = Annotated[float, Field(ge=0, le=limits.BUDGET)]
 _PublicKey = Annotated[bytes, Field(min_length=32, max_length=32)]
 
 
@@ -73,6 +74,16 @@ class FinalScores(Record):
     """The samples that the model gets right, and training alone does not."""
     design_effect: Annotated[float, Field(ge=1, le=limits.BUDGET)] = 1.0
     """How many test samples are worth an independent one, where patients have several."""
+    loss: _Loss | None = None
+    alone_loss: _Loss | None = None
+    """The summed log losses."""
+    alone_histograms: Finite | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len({part is None for part in (self.loss, self.alone_loss, self.alone_histograms)}) > 1:
+            raise ValueError("the losses and the histograms of training alone come together")
+        return self
 
 
 class Credential(Record):

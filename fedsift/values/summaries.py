@@ -1,6 +1,6 @@
 """Summaries of samples: what one site contributes, and what it is given of the others'."""
 
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -62,6 +62,77 @@ def _code_bytes(width: int, rank: int) -> int:
     return (6 * entries + 7) // 8
 
 
+class Quantised(Record):
+    """A matrix in a few bits a number, in even steps between each column's ends."""
+
+    rows: Natural
+    bits: Annotated[int, Field(ge=1, le=8)]
+    ends: Finite
+    """(2, columns), in 16 bits"""
+    codes: Finite
+
+    @classmethod
+    def blank(cls, rows: int, columns: int, bits: int) -> Self:
+        codes = np.zeros((rows * columns * bits + 7) // 8, "u1")
+        return cls(rows=rows, bits=bits, ends=np.zeros((2, columns), "f2"), codes=codes)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.ends.shape[1]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.ends.dtype != "f2" or self.ends.ndim != 2 or len(self.ends) != 2:
+            raise ValueError("a quantised matrix has two ends for each column")
+        size = (self.rows * self.ends.shape[1] * self.bits + 7) // 8
+        if self.codes.dtype != "u1" or self.codes.shape != (size,):
+            raise ValueError("a quantised matrix's codes do not match its shape")
+        return self
+
+
+class WideSummary(Record):
+    """Class means of wide features, with the diagonal and the leading directions of the scatter."""
+
+    MEAN_BITS: ClassVar[int] = 6
+    DIRECTION_BITS: ClassVar[int] = 4
+
+    classes: Annotated[list[Natural], Field(min_length=1)]
+    counts: list[Annotated[int, Field(ge=1, le=2**48)]]
+    means: Quantised
+    """(classes, width)"""
+    log_squares: Quantised
+    """(width, 1)"""
+    directions: Quantised
+    """(width, rank), over the roots of that diagonal"""
+
+    @classmethod
+    def blank(cls, classes: list[int], width: int, rank: int) -> Self:
+        """One of zeros that is as large on the wire as any of these sizes."""
+        return cls(
+            classes=classes,
+            counts=[2**31] * len(classes),
+            means=Quantised.blank(len(classes), width, cls.MEAN_BITS),
+            log_squares=Quantised.blank(width, 1, 8),
+            directions=Quantised.blank(width, rank, cls.DIRECTION_BITS),
+        )
+
+    @property
+    def width(self) -> int:
+        return self.means.shape[1]
+
+    @property
+    def rank(self) -> int:
+        return self.directions.shape[1]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.means.rows == len(self.counts) == len(self.classes) == len(set(self.classes)):
+            raise ValueError("a wide summary has one count and one mean per class")
+        if self.log_squares.shape != (self.width, 1) or self.directions.rows != self.width:
+            raise ValueError("a wide summary's arrays do not match")
+        return self
+
+
 class Contribution(Record):
     """What one site tells of one modality. A site without labels has only moments."""
 
@@ -70,6 +141,7 @@ class Contribution(Record):
     """Of the embeddings, over the samples whose class is large enough for a signature."""
     scatter: Factor | None = None
     """The sum of (x - m)(x - m)' over those samples, with m the mean of x's class."""
+    wide: WideSummary | None = None
 
 
 class Pooled(Record):
@@ -88,6 +160,7 @@ class Pooled(Record):
     degrees_of_freedom: float
     between: Factor
     """The covariance of sites' class means about `means`."""
+    wide: WideSummary | None = None
 
 
 class ClassMeans(Record):

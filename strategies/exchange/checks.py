@@ -93,12 +93,13 @@ def scores_add_up(scores: FinalScores, site: Profile, schema: Schema) -> bool:
     one_sample = schema.labelling.confusion(first_class, first_class)
     least_gained = max(scores.correct - scores.alone_correct, 0)
     most_gained = min(scores.correct, count - scores.alone_correct)
+    alone = scores.histograms if scores.alone_histograms is None else scores.alone_histograms
     return (
         scores.confusion.shape == one_sample.shape
-        and scores.histograms.shape == (classes, 2, metrics.BINS)
-        and min(scores.confusion.min(), scores.histograms.min()) >= 0
+        and scores.histograms.shape == alone.shape == (classes, 2, metrics.BINS)
+        and min(scores.confusion.min(), scores.histograms.min(), alone.min()) >= 0
         and scores.confusion.sum() == count * one_sample.sum()
-        and scores.histograms.sum() == count * classes
+        and scores.histograms.sum() == count * classes >= alone.sum()
         and max(scores.correct, scores.alone_correct, scores.majority_correct, scores.rare) <= count
         and scores.rare_correct <= scores.rare
         and (scores.gained is None or least_gained <= scores.gained <= most_gained)

@@ -50,5 +50,6 @@ def _largest_scores(schema: Schema) -> FinalScores:
     arrays = {
         "confusion": schema.labelling.confusion(nothing, nothing),
         "histograms": metrics.histograms(nothing, nothing),
+        "alone_histograms": metrics.histograms(nothing, nothing),
     }
     return FinalScores.model_validate(counts | arrays)

@@ -61,7 +61,7 @@ def run(strategy: Hooks, grid: Grid, out: Path) -> dict[str, Any]:
 def _finish(session: Session) -> dict[str, Any]:
     """The one sequence of every run. A step that is done, or has nothing to do, is passed over."""
     state, journal = session.state, session.journal
-    sum_statistics(session, Phase.BEFORE_MODEL)
+    sum_statistics(session, Phase.REFINING)
     if not state.journal:
         groupings = enrolment.enrol_founders(session)
         outputs.write_groups(journal.out, session.strategy.name, len(state.members), groupings)

@@ -16,7 +16,7 @@ from strategies.federation.outputs import Outcome
 from strategies.parts import groups
 from strategies.recipe import recipe_of
 from strategies.rounds.enrolment import pools_of
-from strategies.rounds.notes import notes
+from strategies.rounds.notes import notes, twins
 from strategies.rounds.session import Session
 from strategies.statistic import Phase
 
@@ -114,6 +114,7 @@ def _notes(session: Session) -> Iterator[tuple[str, str]]:
     state = session.state
     for note in [*session.method.notes(session.totals), *state.notes, *_untrained(session)]:
         yield "(all)", note
+    yield from twins({name: member.profile for name, member in state.members.items()})
     for name, member in sorted(state.members.items()):
         for note in [*notes(member.profile, state.schema_, session.method), *member.notes]:
             yield name, note

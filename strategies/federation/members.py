@@ -14,7 +14,7 @@ from fedsift.values import Profile, Schema, Terms, Total
 from strategies.aggregation import add, aggregator_for
 from strategies.federation import frames
 from strategies.federation.founding import check_classes_listed, check_unchanged
-from strategies.federation.tally import Tally
+from strategies.federation.tally import Tally, renumbered
 from strategies.hooks import Hooks
 from strategies.method import method_of
 from strategies.statistic import Totals
@@ -46,6 +46,8 @@ class StandingFederation:
         self.members = {member.profile.name: member.outline() for member in self.archive.members()}
         self.classes: list[str] = []
         self.tallies: dict[str, Tally] = {}
+        self.doubts: dict[str, str] = {}
+        """The members whose labels disagreed with the others' at the last review, with a note."""
         self.reviews = 0
         self._changes = 0
         self.review()
@@ -74,24 +76,40 @@ class StandingFederation:
         return frames.schema_of(chosen, self.classes, self.state.multi_label)
 
     def hyperparameters(self) -> dict[str, float]:
-        trials = [member.trials for _, member in sorted(self.members.items())]
+        trials = [
+            member.trials
+            for name, member in sorted(self.members.items())
+            if name not in self.doubts
+        ]
         return self.method.tune([numbers for numbers in trials if numbers is not None])
 
-    def totals(self, count: int | None = None) -> Totals:
+    def totals(self, count: int | None = None, schema: Schema | None = None) -> Totals:
         """The totals of the first `count` statistics, or of all, over the members' latest parts.
 
         A part that was computed for another schema counts again once its site has renewed it.
         """
-        totals = self.method.totals(self.schema(), limits.SITES, self.aggregator.noise)
+        totals = self.method.totals(schema or self.schema(), limits.SITES, self.aggregator.noise)
         if not self.state.frames:  # no site has come yet
             return totals
+        trusted = [member for name, member in self.members.items() if name not in self.doubts]
         for statistic in totals.statistics[:count]:
             basis = totals.basis_id()
-            kept = (member.summands.get(statistic.name) for member in self.members.values())
-            vectors = [summand.vector for summand in kept if summand and summand.basis == basis]
+            kept = (member.summand(statistic.name, basis) for member in trusted)
+            vectors = [summand.vector for summand in kept if summand]
             vector = add(totals.query().format, vectors)
             totals.take(Total(vector=vector, sites=len(vectors), threshold=1))
         return totals
+
+    def summed_schemas(self) -> list[Schema]:
+        """The schema in use, and the one that is proposed, so that no total starts from nothing.
+
+        Under noise a site would pay for both, so it waits.
+        """
+        latest = {name: versions[-1] for name, versions in self.state.frames.items()}
+        is_revising = any(len(versions) > 1 for versions in self.state.frames.values())
+        if is_revising and not self.terms.noised:
+            return [self.schema(), self.schema(latest)]
+        return [self.schema()]
 
     def awaited(self, modality: str) -> list[str]:
         """The sites with sums in the frame in use, and none yet in the next."""
@@ -239,18 +257,28 @@ class StandingFederation:
         members = {name: self._tidied(name) for name in sorted(self.members)}
         self.classes = self._classes()
         schema, earlier = self.schema(), self.tallies
+        in_use = self.frames_in_use(self.state.frames)
+        contributions = {
+            name: {
+                modality: renumbered(member.deposits[frame.id], self.classes)
+                for modality, frame in in_use.items()
+                if frame.id in member.deposits
+            }
+            for name, member in members.items()
+        }
+        self.doubts = self.method.doubts(contributions, schema)
         self.tallies = {}
-        for modality, frame in self.frames_in_use(self.state.frames).items():
+        for modality, frame in in_use.items():
             deposits = {
                 name: member.deposits[frame.id]
                 for name, member in members.items()
                 if frame.id in member.deposits
             }
             editions = {name: deposit.edition for name, deposit in deposits.items()}
-            basis = self.classes, frame.id, editions
+            basis = self.classes, frame.id, editions, sorted(self.doubts)
             tally = earlier.get(modality)
             if tally is None or tally.basis != basis:
-                tally = Tally(self.strategy, self.method, schema, modality, deposits)
+                tally = Tally(self.strategy, self.method, schema, modality, deposits, self.doubts)
                 tally.basis = basis
             self.tallies[modality] = tally
         self.reviews += 1

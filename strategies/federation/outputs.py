@@ -134,6 +134,8 @@ def _overall_scores(outcome: Outcome) -> dict[str, Any]:
         "confusion": schema.labelling.confusion(nothing, nothing),
         "histograms": metrics.histograms(nothing, nothing),
     }
+    if all(scores.alone_histograms is not None for scores, _ in scored):  # stored ones may lack it
+        totals |= {"loss": 0.0, "alone_loss": 0.0, "alone_histograms": totals["histograms"]}
     for scores, _ in scored:
         totals = {key: total + getattr(scores, key) for key, total in totals.items()}
     entries = score_entries(

@@ -20,7 +20,7 @@ from strategies.exchange.link import left_out
 from strategies.federation import outputs
 from strategies.federation.members import SMALL, StandingFederation
 from strategies.parts import groups
-from strategies.rounds.notes import notes
+from strategies.rounds.notes import notes, twins
 from strategies.statistic import Totals
 
 _REVOKED = "it is revoked, and its sums stay until it is erased or the frame is next replaced"
@@ -93,6 +93,7 @@ class Publisher:
     def _outcome(self, totals: Totals) -> outputs.Outcome:
         federation, schema = self._federation, totals.layout
         members = dict(sorted(federation.members.items()))
+        profiles = {name: member.profile for name, member in members.items()}
         revising = [name for name, frames in federation.state.frames.items() if len(frames) > 1]
         standing = {
             "time": files.now(),
@@ -104,7 +105,7 @@ class Publisher:
             seed=federation.settings.seed,
             rounds=0,
             schema=schema,
-            profiles={name: member.profile for name, member in members.items()},
+            profiles=profiles,
             scores={
                 name: _aligned(member.scores, member.scored_classes, schema.classes)
                 for name, member in members.items()
@@ -112,7 +113,7 @@ class Publisher:
             },
             traffic={name: member.traffic for name, member in members.items()},
             groups={name: groups(tally.members) for name, tally in federation.tallies.items()},
-            notes=[*self._total_notes(totals), *self._site_notes(schema)],
+            notes=[*self._total_notes(totals), *self._site_notes(schema), *twins(profiles)],
             left_out=left_out(self.roll, federation.state.refused, members),
             reported=totals.report(),
             privacy=federation.terms.privacy,
@@ -125,7 +126,10 @@ class Publisher:
         )
 
     def _total_notes(self, totals: Totals) -> Iterator[tuple[str, str]]:
-        members = self._federation.members.values()
+        federation = self._federation
+        members = [
+            member for site, member in federation.members.items() if site not in federation.doubts
+        ]
         for name, total in totals.taken.items():
             outdated = sum(name in member.summands for member in members) - total.sites
             if outdated:
@@ -139,6 +143,8 @@ class Publisher:
                 self._notes[key] = list(notes(member.profile, schema, self._federation.method))
             for note in self._notes[key]:
                 yield name, note
+            if name in self._federation.doubts:
+                yield name, self._federation.doubts[name]
             if name in self.roll.revoked:
                 yield name, _REVOKED
 
@@ -177,4 +183,6 @@ def _aligned(scores: FinalScores, scored_classes: list[str], classes: list[str])
     confusion = reordered(scores.confusion, 0)
     if confusion.ndim == 2:
         confusion = reordered(confusion, 1)
-    return scores.but(confusion=confusion, histograms=reordered(scores.histograms, 0))
+    alone = None if scores.alone_histograms is None else reordered(scores.alone_histograms, 0)
+    histograms = reordered(scores.histograms, 0)
+    return scores.but(confusion=confusion, histograms=histograms, alone_histograms=alone)

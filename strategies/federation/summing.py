@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TypeVar
@@ -14,6 +15,7 @@ from strategies.aggregation import Query, TooFewError
 from strategies.exchange import checks
 from strategies.exchange.link import ATTEMPTS, wait_until
 from strategies.rounds import enrolment
+from strategies.rounds.budgets import room
 from strategies.rounds.closing import closed_sites
 from strategies.rounds.session import Session
 from strategies.statistic import Phase, Statistic
@@ -32,18 +34,28 @@ def sum_statistics(session: Session, phase: Phase) -> None:
         if not sums.totals:  # so that a resumed run keeps its name, and sites spend nothing twice
             session.journal.save(session.state)
         query = totals.query()
-        try:
-            total, sites = session.aggregator.total(_Exchange(session, statistic, query), query)
-        except TooFewError:
-            if statistic.phase == Phase.BEFORE_MODEL:
-                raise
-            total, sites = Total(vector=b"", sites=0, threshold=1), []
+        total, sites = _total(session, statistic, query)
         totals.take(total)
         sums.totals.append(total)
         sums.counted.append(sites)
         sums.current = OpenSum()
-        session.journal.save(session.state)
-        log.info("The sum of %s has %d sites.", statistic.name, total.sites)
+        if sites or query.format.fields:
+            session.journal.save(session.state)
+
+
+def _total(session: Session, statistic: Statistic, query: Query) -> tuple[Total, list[str]]:
+    """The total, and the sites that are in it."""
+    nothing = Total(vector=b"", sites=0, threshold=1)
+    if statistic.phase == Phase.REFINING and not query.format.fields:
+        return nothing, []
+    try:
+        total, sites = session.aggregator.total(_Exchange(session, statistic, query), query)
+    except TooFewError:
+        if statistic.phase == Phase.BEFORE_MODEL:
+            raise
+        return nothing, []
+    log.info("The sum of %s has %d sites.", statistic.name, total.sites)
+    return total, sites
 
 
 class _Exchange:
@@ -56,7 +68,7 @@ class _Exchange:
         self.progress = session.state.sums.current
         self.credentials = session.link.roll.credentials
         min_sites = {}
-        for name in _candidates(session, statistic):
+        for name in _candidates(session, statistic, query):
             profile = session.link.profiles.get(name, session.state.members[name].profile)
             min_sites[name] = profile.min_sites
         self.min_sites: Mapping[str, int] = min_sites
@@ -141,7 +153,7 @@ class _Exchange:
         return False
 
 
-def _candidates(session: Session, statistic: Statistic) -> list[str]:
+def _candidates(session: Session, statistic: Statistic, query: Query) -> list[str]:
     """The sites that may add to a statistic.
 
     Each sum's range is set by the one before, so a site that missed that has no part in it.
@@ -149,10 +161,25 @@ def _candidates(session: Session, statistic: Statistic) -> list[str]:
     members, counted = session.state.members, session.state.sums.counted
     if statistic.from_every_site:
         sites = set(members)
-    elif not counted:
+    elif not counted or session.totals.statistics[0].phase != Phase.BEFORE_MODEL:
         sites = {name for name, member in members.items() if member.profile.contributes}
     else:
         sites = set(counted[-1 if statistic.phase == Phase.BEFORE_MODEL else 0])
     if statistic.phase == Phase.AFTER_CLOSE:
         sites &= closed_sites(session)
-    return sorted(sites & members.keys())
+    sites &= members.keys()
+    if statistic.phase == Phase.REFINING:
+        sites = {site for site in sites if _has_spare_budget(session, site, query)}
+    return sorted(sites)
+
+
+def _has_spare_budget(session: Session, site: str, query: Query) -> bool:
+    """Whether the exchange takes at most half of what the site's enrolment and close leave."""
+    member = session.state.members[site]
+    if member.budget.up is None and member.budget.down is None:
+        return True
+    needed_up, needed_down = session.budgets.least(member.profile, defaultdict(int))
+    request = protocol.Compute(run=session.state.run, stage=query.stage, **session.briefing(site))
+    size = query.format.size + _WRAPPING
+    spare_up, spare_down = room(member.budget.up, needed_up), room(member.budget.down, needed_down)
+    return 2 * size <= spare_up and 2 * (len(request.pack()) + size) <= spare_down

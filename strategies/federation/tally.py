@@ -1,7 +1,8 @@
 """One modality's groups and pool in a standing federation. A visit changes them at its own cost."""
 
 import hashlib
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -23,18 +24,23 @@ class Tally:
         schema: Schema,
         modality: str,
         deposits: Mapping[str, Deposit],
+        doubted: Collection[str],
     ) -> None:
-        """Group the sites, whose `deposits` are in order of name, and pool their contributions."""
-        self._class_numbers = {name: number for number, name in enumerate(schema.classes)}
+        """Group the sites, whose `deposits` are in order of name, and pool their contributions.
+
+        Of a doubted site only the means count, as of one without labels.
+        """
+        self._classes = schema.classes
         self.members: dict[str, int] = {}
         self.stamp = 0
         """Changes whenever the pool does, and comes back when that is undone."""
         self.basis: object = None
         """What it was added up from at a review, unless it has changed since."""
+        self._doubted = set(doubted)
 
         signatures, moments = {}, []
         for site, deposit in deposits.items():
-            contribution = self._renumbered(deposit)
+            contribution = self._counted(site, deposit)
             if contribution.signature and contribution.moments:
                 signatures[site] = contribution.signature
                 moments.append(contribution.moments)
@@ -60,31 +66,28 @@ class Tally:
                 self.add(site, deposits[site])
 
     def add(self, site: str, deposit: Deposit, group: int | None = None) -> None:
-        contribution = self._renumbered(deposit)
+        contribution = self._counted(site, deposit)
         self.members[site] = self._nearest(contribution) if group is None else group
         self.pool.add(contribution, self.members[site])
         self._toggle(site, deposit)
 
     def remove(self, site: str, deposit: Deposit) -> None:
         self._toggle(site, deposit)
-        self.pool.remove(self._renumbered(deposit), self.members.pop(site))
+        self.pool.remove(self._counted(site, deposit), self.members.pop(site))
 
     def seat(self, site: str, deposit: Deposit) -> Seat:
-        return Seat(self.pool, self._renumbered(deposit), self.members[site])
+        return Seat(self.pool, self._counted(site, deposit), self.members[site])
 
     def _toggle(self, site: str, deposit: Deposit) -> None:
         self.basis = None
-        if deposit.classes:
+        if deposit.classes and site not in self._doubted:
             entry = repr((site, deposit.edition, self.members[site])).encode()
             self.stamp ^= int.from_bytes(hashlib.sha256(entry).digest()[:16])
 
-    def _renumbered(self, deposit: Deposit) -> Contribution:
-        """The contribution, with its classes numbered as the federation's are now."""
-        contribution = deposit.contribution
-        if contribution.signature is None:
-            return contribution
-        numbers = [self._class_numbers[name] for name in deposit.classes]
-        return contribution.but(signature=contribution.signature.but(classes=numbers))
+    def _counted(self, site: str, deposit: Deposit) -> Contribution:
+        if site in self._doubted:
+            return Contribution(moments=deposit.contribution.moments)
+        return renumbered(deposit, self._classes)
 
     def _nearest(self, contribution: Contribution) -> int:
         """The group by class means; for a site without labels, by its mean; else the largest."""
@@ -94,3 +97,13 @@ class Tally:
         if contribution.signature:
             return self.pool.nearest_group(contribution, self._scale)
         return nearest_by_mean(contribution.moments, self._centres, self._scale)
+
+
+def renumbered(deposit: Deposit, classes: list[str]) -> Contribution:
+    """The contribution, with its classes numbered as the federation's are now."""
+    contribution = deposit.contribution
+    if contribution.signature is None:
+        return contribution
+    numbers = [bisect_left(classes, name) for name in deposit.classes]
+    wide = contribution.wide and contribution.wide.but(classes=numbers)
+    return contribution.but(signature=contribution.signature.but(classes=numbers), wide=wide)

@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Generator
+from collections import defaultdict
+from collections.abc import Generator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from fedsift import limits, protocol
@@ -17,7 +18,7 @@ from strategies.exchange import checks
 from strategies.exchange.sizes import Sizes
 from strategies.federation.members import StandingFederation
 from strategies.pool import priors
-from strategies.statistic import Totals
+from strategies.statistic import Phase, Totals
 
 _MOST_SIGNINGS = 5
 """In one visit. Two are usual in a revision; other visitors may bring more about."""
@@ -150,28 +151,46 @@ class Visit:
     def _compute(self) -> Steps:
         """Get the site's part of each statistic in which that is missing or out of date."""
         federation = self._federation
-        for stage, statistic in enumerate(federation.totals(0).statistics):
-            member, totals = self._member, federation.totals(stage)
-            basis, query = totals.basis_id(), totals.query()
-            kept = member.summands.get(statistic.name)
-            if kept and (kept.edition, kept.basis) == (member.edition, basis):
-                continue
+        current: dict[str, list[KeptSummand]] = defaultdict(list)
+        for schema in federation.summed_schemas():
+            for stage, statistic in enumerate(federation.totals(0, schema).statistics):
+                member, totals = self._member, federation.totals(stage, schema)
+                kept = member.summand(statistic.name, totals.basis_id())
+                if not (kept and kept.edition == member.edition):
+                    kept = yield from self._summand(totals)
+                    others = member.summands.get(statistic.name, [])
+                    parts = [part for part in others if part.basis != totals.basis_id()]
+                    self._keep(
+                        member.summands | {statistic.name: [*parts, kept] if kept else parts}
+                    )
+                if kept:
+                    current[statistic.name].append(kept)
+        self._keep(current)
 
-            summands = member.summands.copy()
-            summands.pop(statistic.name, None)
-            if member.profile.contributes or statistic.from_every_site:
-                request = protocol.Compute(run=self._run, stage=stage, **_briefing(totals))
-                blank = protocol.Summand(vector=bytes(query.format.size), statistic=query.name)
-                largest = len(blank.pack())
-                up, down = self._remaining()
-                if largest > up or len(request.pack()) > down:
-                    raise RefusedError("its budget is too small for a visit")
-                reply: protocol.Summand = yield Question(request, protocol.Summand, largest)
-                if checks.summand_fits(reply, query):
-                    kept = KeptSummand(edition=member.edition, basis=basis, vector=reply.vector)
-                    summands[statistic.name] = kept
-            if summands != member.summands:
-                federation.note(self.name, summands=summands)
+    def _keep(self, summands: Mapping[str, list[KeptSummand]]) -> None:
+        summands = {name: parts for name, parts in summands.items() if parts}
+        if summands != self._member.summands:
+            self._federation.note(self.name, summands=summands)
+
+    def _summand(self, totals: Totals) -> Generator[Question, Any, KeptSummand | None]:
+        """The site's part of the next statistic, if it has one."""
+        member, statistic, query = self._member, totals.statistics[len(totals)], totals.query()
+        if not (query.format.fields and (member.profile.contributes or statistic.from_every_site)):
+            return None
+        request = protocol.Compute(run=self._run, stage=query.stage, **_briefing(totals))
+        blank = protocol.Summand(vector=bytes(query.format.size), statistic=query.name)
+        largest = len(blank.pack())
+        up, down = self._remaining()
+        if statistic.phase == Phase.REFINING and (
+            2 * largest > up or 4 * len(request.pack()) > down
+        ):
+            return None
+        if largest > up or len(request.pack()) > down:
+            raise RefusedError("its budget is too small for a visit")
+        reply: protocol.Summand = yield Question(request, protocol.Summand, largest)
+        if not checks.summand_fits(reply, query):
+            return None
+        return KeptSummand(edition=member.edition, basis=totals.basis_id(), vector=reply.vector)
 
     def _serve(self, description: protocol.Description) -> Steps:
         """Enrol the site and close with it, unless it has the results of both already."""

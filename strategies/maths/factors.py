@@ -11,6 +11,7 @@ from scipy.linalg import eigh, qr
 from fedsift.common.records import Array
 from fedsift.schema.frame import floored
 from fedsift.values import Factor
+from strategies.maths.quantising import packed, unpacked
 
 _BITS = 6
 _LEVELS = 2 ** (_BITS - 1) - 1
@@ -30,7 +31,7 @@ def factor(matrix: Array, rank: int) -> Factor:
         (rows,) = qr(leading, mode="r")
     steps = np.abs(rows).max(axis=1, initial=1e-30) / _LEVELS
     levels = np.rint(rows / steps[:, None])[np.triu_indices(rank, m=width)] + _LEVELS
-    codes = np.packbits(np.unpackbits(levels.astype("u1")[:, None], axis=1)[:, -_BITS:])
+    codes = packed(levels, _BITS)
     return Factor(diagonal=diagonal.astype("f4"), steps=steps.astype("f4"), codes=codes)
 
 
@@ -38,8 +39,7 @@ def matrix(factor: Factor) -> Array:
     diagonal = factor.diagonal
     rows = np.zeros((len(factor.steps), len(diagonal)))
     upper = np.triu_indices(len(rows), m=len(diagonal))
-    bits = np.unpackbits(factor.codes, count=_BITS * len(upper[0])).reshape(-1, _BITS)
-    rows[upper] = (np.packbits(bits, axis=1)[:, 0] >> (8 - _BITS)).astype("f8") - _LEVELS
+    rows[upper] = unpacked(factor.codes, _BITS, len(upper[0])).astype("f8") - _LEVELS
     rows *= factor.steps[:, None] * np.sqrt(floored(diagonal.astype("f8")))
     product = rows.T @ rows
     return product + np.diag((diagonal - product.diagonal()).clip(0))

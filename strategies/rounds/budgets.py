@@ -52,7 +52,8 @@ class Budgets:
         enrol = protocol.Enrol.model_validate(
             self._step | {"schema_": schema, "sites": limits.SITES}
         )
-        enrol.first, enrol.totals = held, state.sums.totals[held:]
+        if state.terms.privacy:  # otherwise a site that cannot afford them has a model without
+            enrol.first, enrol.totals = held, state.sums.totals[held:]
         enrol.counted = list(range(len(state.sums.totals)))
         up, down = self.sizes.scores, 0
         if not state.terms.privacy:

@@ -159,7 +159,25 @@ def _sign(session: Session, needs: Needs, seconds: float) -> list[str]:
     for site in needs.keys() - signed:
         if not placing.is_placed(state, site):
             del state.members[site]
+    _set_doubted_apart(session, [site for site in signed if not placing.is_placed(state, site)])
     return signed
+
+
+def _set_doubted_apart(session: Session, newcomers: list[str]) -> None:
+    """Keep only the means of a newcomer whose labels disagree, as of a site that has none."""
+    members = session.state.members
+    if not newcomers:
+        return
+    contributions = {site: member.contributions for site, member in members.items()}
+    doubts = session.method.doubts(contributions, session.state.schema_)
+    for site in newcomers:
+        member = members[site]
+        member.doubted, member.notes = site in doubts, [doubts[site]] if site in doubts else []
+        if member.doubted:
+            member.contributions = {
+                name: Contribution(moments=sent.moments)
+                for name, sent in contributions[site].items()
+            }
 
 
 def _affords(session: Session, site: str, up: int, down: int) -> bool:
@@ -191,9 +209,9 @@ def _enrol(session: Session, sites: list[str], seconds: float) -> list[Array]:
     replies = session.link.ask(steps, protocol.Scores, largest, seconds)
     for site, reply in replies.items():
         deliveries.acknowledge(state, site, steps[site])
-        state.members[site].totals_held = len(state.sums.totals)
+        state.members[site].totals_held = steps[site].first + len(steps[site].totals)
         state.members[site].correct = reply.correct
-    return [reply.trials for reply in replies.values() if reply.trials is not None]
+    return session.trusted_trials(replies)
 
 
 def _enrol_request(session: Session, site: str, pools: Mapping[str, Pool]) -> protocol.Enrol:
@@ -209,6 +227,9 @@ def _enrol_request(session: Session, site: str, pools: Mapping[str, Pool]) -> pr
     )
     deliveries.add_to(step, state, site, math.inf)
     step.parcels = []  # the budget has reserved no room for them, and the next offer brings them
+    down = session.budgets.before_close(site)[1]
+    if not session.terms.privacy and 2 * len(step.pack()) > down:
+        step.totals = []  # priors come first
 
     seats = {
         name: Seat(
@@ -218,9 +239,9 @@ def _enrol_request(session: Session, site: str, pools: Mapping[str, Pool]) -> pr
         )
         for name in modalities
     }
-    step.priors = priors(seats, session.budgets.before_close(site)[1] - len(step.pack()))
+    step.priors = priors(seats, down - len(step.pack()))
     if not step.priors and len(state.members) > 1:
-        member.notes = session.method.notes_without_priors()
+        member.notes = list(dict.fromkeys(member.notes + session.method.notes_without_priors()))
     for note in member.notes:
         log.warning("Note: site %r: %s.", site, note)
     return step

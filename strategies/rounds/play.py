@@ -34,10 +34,10 @@ def play(session: Session, number: int) -> dict[str, Any] | None:
     answers = _ask_for_bids(session, number, offers)
     if answers is None:
         return None
-    trials = [answer.trials for answer in answers.values() if answer.trials is not None]
-    session.method.review(state, number, trials)
+    session.method.review(state, number, session.trusted_trials(answers))
 
-    bids = [bid for site in answers for bid in _bids(session, number, site, answers[site])]
+    trusted = [site for site in answers if not state.members[site].doubted]
+    bids = [bid for site in trusted for bid in _bids(session, number, site, answers[site])]
     round = Round(number, bids, generator(session.settings.seed, "round", number), state.memory)
     collected: Collected
     if session.terms.plan.upload == "on-collect":

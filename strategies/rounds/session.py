@@ -1,9 +1,11 @@
 """What every step of a cohort's run works with."""
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from fedsift.common.records import Array
 from fedsift.errors import UserError
-from fedsift.protocol import Describe, Step
+from fedsift.protocol import Bids, Describe, Scores, Step
 from fedsift.storage.checkpoint import Checkpoint
 from strategies.aggregation import aggregator_for
 from strategies.exchange.journal import Journal
@@ -63,6 +65,12 @@ class Session:
     def expected(self) -> set[str]:
         """The members that count for a quorum: all but the revoked."""
         return set(self.state.members) - self.link.roll.revoked
+
+    def trusted_trials(self, replies: Mapping[str, Scores | Bids]) -> list[Array]:
+        trials = [
+            reply.trials for site, reply in replies.items() if not self.state.members[site].doubted
+        ]
+        return [numbers for numbers in trials if numbers is not None]
 
     def part(self, name: str) -> Part:
         return Part(name, self.state.parts[name], self.terms.plan.bits)

@@ -43,9 +43,13 @@ SHRINKAGE = 0.02
 HARDNESS = 0.1
 """W's diagonal grows by SHRINKAGE + HARDNESS * (variance within / between classes) * width / n.
 The closer the classes lie, the more of what separates their means is sampling noise."""
+LEAST_RELEVANCE = 0.02
+"""That growth is divided by the root of: this, plus a dimension's Fisher ratio over the mean."""
 MULTI_LABEL_SHRINKAGE = 0.1
 MULTI_LABEL_POWER = 1.5
 """With several labels W holds the signal too. Its shrinkage grows by this power of width / n."""
+MULTI_LABEL_WEIGHT = 3.0
+"""That also makes the scores smaller, so they are scaled up to suit the same sharpnesses."""
 LOCAL_SCATTER = 0.5
 LOCAL_SCATTER_HALF = 100.0
 """The weight of the site's own scatter in W rises to the first, and is half that at the second's
@@ -57,35 +61,121 @@ a share of the mean, since few sites show few of the ways in which sites can dif
 SITE_OFFSET = 0.3
 """The share of B that is common to a site's classes."""
 CORRELATED = 0.2
-"""The share of B that more samples do not average out, as they come from a few sessions."""
+NEIGHBOURS = 1.2
+"""The share of B that more samples do not average out, as they come from a few sessions. It grows
+by the second over their number, since very few are often from one moment."""
 TAIL = 0.3
 """Student's degrees of freedom per dimension. Heavy tails keep one modality from ruling alone."""
 VOLUME = 0.25
 """The share of the log-determinant that counts, since most dimensions hold only noise."""
 
+# ---- A table's additive model: estimators/additive.py, descent.py, statistics/additive.py ----
+
+
+class Plan(NamedTuple):
+    rows: int
+    """That the federation must have for each coefficient."""
+    knots: tuple[float, ...]
+    """Where columns may bend, in deviations."""
+    gradients: int
+    """The most that are summed."""
+
+
+_FIVE_KNOTS = (-1.0, -0.5, 0.0, 0.5, 1.0)
+_QUARTILES = (-0.67, 0.0, 0.67)
+PLANS = (
+    Plan(80, _FIVE_KNOTS, 16),
+    Plan(80, _FIVE_KNOTS, 10),
+    Plan(40, _QUARTILES, 10),
+    Plan(40, _QUARTILES, 6),
+    Plan(10, (), 6),
+)
+"""The quartiles are a normal's. The true ones would cost an exchange, and fit no better."""
+MOST_TERMS = 320
+NUMBERS_PER_VALUE = 1 / 6
+"""The most that an unmasked site sends for it, for each value in its rows."""
+SMALL_SITE = 0.75
+"""The plan must suit a site with this share of the mean site's rows."""
+FEW_GRADIENTS = 3
+"""In visits and under noise, where each costs more and their number must be fixed."""
+LEAST_GAIN = 0.005
+"""It has settled when a step promises less log-likelihood than this for each coefficient. To
+estimate one at all costs a half."""
+LONGEST_STEP = 2.0
+"""The root mean square by which a step may move the scores. It is halved after a bad step."""
+USUAL_PENALTY = 10.0
+LEAST_PENALTY = 0.1
+"""The precision of a coefficient's prior until the evidence has revised it, and the intercept's."""
+OWN_STEPS = 30
+"""The most that a site takes on its own rows, for the federation to start from."""
+INTERCEPT_PENALTY = 0.01
+INTERCEPT_STEPS = 20
+"""For each row, on a site's own intercept, so that those average to zero over the rows; and the
+most Newton steps that find it."""
+MOST_LOSS = 5.0
+NOISY_GAPS = 0.8
+CLEAR_CHANGE = 4.0
+"""Under noise: the most that a row's loss counts as, the share of rows under which a column has
+gaps, and the noise's deviations by which two gradients must differ."""
+
+# ---- Sites whose labels are wrong: estimators/agreement.py, estimators/additive.py ----
+
+LEAST_AGREEMENT = 0.25
+SWAPPED = -0.6
+CLEAR_DISAGREEMENT = 3.0
+"""A site's labels are doubted if it shows less than the first's share of how the others' classes
+differ, or less than the second's for two of them; and that by the third's standard errors."""
+FEWEST_TO_COMPARE = 3
+REFERENCE_SITES = 48
+"""Of two sites that disagree, either may be right. More than the second add nothing to a median."""
+AGREEMENT_SHRINKAGE = 0.5
+
+# ---- Wide features: estimators/wide.py ----
+
+WIDE_RANK_UP = 8
+WIDE_RANK_DOWN = 16
+"""The most directions of scatter that a site sends, and gets. More would add little but bytes."""
+WIDE_CANDIDATES = 96
+WIDE_ROWS = 384
+"""About how many of the sites' directions those are chosen from, and the most of a site's own
+residuals that count as directions. The work grows with their squares."""
+LEAST_CHANCE = 0.005
+"""Added to the discriminant's probabilities, so that no odd sample makes it sure and wrong."""
+WIDE_CHANCE = 1.5
+"""Times what sampling would explain of the gap to the others' means, before its own count."""
+WIDE_HALF_TRUST = 3.0
+"""With this many samples a site's own mean counts half as much, since they may be neighbours."""
+
 # ---- A site's model: estimators/site_model.py, estimators/weighing.py ----
 
 SHARPNESS = 15.0
-"""What a Gaussian's score per dimension is multiplied by, until the trials find better."""
+"""What a Gaussian's score per dimension is multiplied by, until the trials find better. With fewer
+than twice as many dimensions the score is scaled down, to no more than the log-likelihood."""
 PSEUDO_COUNT = 0.2
 """Added to a site's count of each class, so that its prior rules out none that others have."""
 PRIOR_SAMPLES = 20
 """With several labels, what the federation's rates are worth beside the site's own samples."""
 RULED_OUT = -30.0
-"""The log prior of a class of which nothing is known."""
+"""The log prior of a class of which only the name is known. It gets one sample's share instead."""
+ABSENCE = 1.5
+"""The loss that is charged for each class that a site is taken to lack by more than chance."""
+WITHHELD = 3.0
+"""Added to the others' count of each class, since they keep small classes to themselves."""
 APART = 2.0
 """The standard errors by which a site's own class means must win to be kept as they are."""
-LOCAL_WEIGHT = 0.5
+LOCAL_WEIGHT = 0.3
 LOCAL_WEIGHT_HALF = 10.0
-"""The weight of a site's own model rises to the first, and is half that at the second's samples a
-class."""
+"""Unchecked, the weight of a site's own model rises to the first, and is half that at the second's
+samples a class."""
+BESIDE_TREES = 2.0
+"""The weight of a site's own discriminant beside its trees."""
+HELD_OUT_TREES = 16
+"""In each fold. They only set a weight."""
 WEIGHT_PENALTY = 10.0
 WEIGHT_RANGE = 3.0
 """The L2 penalty on the logarithm of each weight over its usual value, and the bound on it."""
-CAUTION = 0.6
-"""On every weight at a site with a few neighbouring samples a class, and so nothing to check by."""
-TEMPERATURES = 1.15 ** np.arange(8)
-"""None sharpens: held-out neighbours of the training samples are easier than new samples are."""
+SHIFT_SAMPLES = 10.0
+"""What the class prior is worth, in samples, against a shift that cross-validation calls for."""
 
 # ---- Unlabelled samples: estimators/unlabelled.py ----
 
@@ -104,7 +194,22 @@ BALANCING_STEPS = 5
 
 # ---- Tuning by all sites' trials: estimators/tuning.py ----
 
-SHARPNESSES = SHARPNESS * 1.5 ** np.arange(-3, 8)
+SHARPNESSES = (0.0, 4.0, 9.0, 15.0, 24.0, 40.0, 70.0, 130.0)
+LOCALS = (0.0, 0.25, 0.6)
+LINEARS = (0.0, 0.25, 0.5, 0.75, 1.0, 2.0, 4.0)
+"""The weights that are tried for the Gaussian, a site's own model and the linear one."""
+SHARPNESS_COST = 0.5
+"""Added to a mix's loss for each usual weight. With no wrong answer, the sharpest would win."""
+MIX_DOUBT = 2.0
+LEAST_WEIGHT = 0.06
+"""Mixes are averaged, and one counts e times less for this much more loss. An expert that is then
+left with less than the second's share of its usual weight is not worth fitting."""
+PULLS = (0, 2, 8, 32, 128, 512, 2048)
+"""What the federation's class shares may be worth beside a site's labels, in samples."""
+LEVEL_PULL = 2.0
+"""The strongest pull is taken that is within this loss of the best. Few labels vary by chance."""
+TRIED_SHARE = 16
+"""Mixes are tried on a sixteenth as many samples as fit into one array."""
 LEVEL = 0.01
 """A schedule that loses no more than this share of the answers is level with using none."""
 MIXES = ((1.0, 0.0), (1.0, 0.5), (1.0, 1.0), (0.6, 0.5), (0.6, 1.0))
@@ -131,6 +236,7 @@ rest only along each, which saves most of its bytes."""
 # ---- Under noise: statistics/noisy.py, statistics/histograms.py ----
 
 BUDGET_WEIGHTS = {"scales": 15, "reach": 3, "means": 20, "spread": 3, "scatter": 55, "scores": 4}
+BUDGET_WEIGHTS |= {"curvature": 6, "gradient": 8}
 """Of the privacy budget. The model rests on the last sums, and the others only find their range."""
 MEANS_SHARES = {"counts": 0.15, "sums": 0.85}
 SCATTER_SHARES = {"counts": 0.05, "sums": 0.5, "products": 0.45}

@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fedsift.common.records import Array
+from fedsift.models.designs import architecture
 from fedsift.models.inputs import Inputs, no_inputs
 from fedsift.models.model import Model, Origin
 from fedsift.privacy.vectors import Arrays
@@ -27,20 +28,26 @@ from fedsift.values import (
     Profile,
     Schema,
     Shape,
+    WideSummary,
 )
 from strategies.method import Adapter, Enrolled, Method, NoisedAlone
 from strategies.pool import Pool
 from strategies.sift import config
-from strategies.sift.estimators import tuning
-from strategies.sift.estimators.contributing import by_impact, with_scatters
+from strategies.sift.estimators import tuning, wide
+from strategies.sift.estimators.agreement import at_odds
+from strategies.sift.estimators.contributing import by_impact, with_scatters, with_wide
 from strategies.sift.estimators.group_means import MeansPool
 from strategies.sift.estimators.learner import SiftLearner, learner_from, model_from
 from strategies.sift.estimators.pooling import SumsPool
 from strategies.sift.estimators.tuning import Hyperparameters, Rehearsal
-from strategies.sift.statistics import exact, noisy, noisy_estimates
+from strategies.sift.statistics import additive, exact, noisy, noisy_estimates
 from strategies.site.learner import Learner
 from strategies.statistic import Statistic, Totals
 
+_DOUBTED = (
+    ". Check its labels, and how its sensors are worn. It gets the others' sums, and its own are"
+    " not used"
+)
 _NO_SUMS = (
     "it gets no other site's sums, so it learns from them in the rounds alone. Their classes are"
     " under min-class-size, they withhold its modalities, or its budget-down is too small"
@@ -52,6 +59,9 @@ class _FromSums(Method):
 
     framed = True
     most_trials = (Rehearsal.blank().packed().size, 2 * len(config.MIXES))
+
+    def statistics(self, layout: Schema) -> list[Statistic]:
+        return additive.statistics(layout, self.terms)
 
     def adapter(self, model: Model, inputs: Inputs, unlabelled: Inputs) -> Adapter:
         learner = learner_from(model.origin.but(terms=self.terms), inputs, unlabelled)
@@ -68,7 +78,17 @@ class _FromSums(Method):
         return not schema.multi_label
 
     def _fitted(self, enrolled: Enrolled, schema: Schema, pooled: dict[str, Pooled]) -> SiftLearner:
-        return SiftLearner(enrolled.site, *enrolled.inputs(schema), self.terms, pooled)
+        fitted = additive.fitted(enrolled.totals)
+        fitted = {
+            name: fit for name, fit in fitted.items() if name in pooled or not self.terms.noised
+        }
+        return SiftLearner(enrolled.site, *enrolled.inputs(schema), self.terms, pooled, fitted)
+
+    def _shared(
+        self, origin: Origin, nothing: Inputs, pooled: dict[str, list[Pooled]], totals: Totals
+    ) -> Model:
+        models = {name: fit.model for name, fit in additive.fitted(totals).items()}
+        return model_from(origin.but(pooled=pooled, additive=models), nothing)
 
     def _wary(self, enrolled: Enrolled, schema: Schema, pooled: dict[str, Pooled]) -> SiftLearner:
         """Under noise: the model with the federation's sums, or the site's own if that is better.
@@ -99,7 +119,12 @@ class SiteSums(_FromSums):
         contributions = super().contribute(inputs, room)
         if not len(inputs.samples.train_rows):
             return contributions
-        return with_scatters(contributions, inputs, room, self.ranked)
+        contributions = with_scatters(contributions, inputs, room, self.ranked)
+        if self.terms.training.prior == "uniform" and not inputs.targets.any(axis=0).all():
+            return (
+                contributions  # among sites that need each other's classes, wide sums add nothing
+            )
+        return with_wide(contributions, inputs, room)
 
     def ranked(self, inputs: Inputs, modalities: list[str]) -> list[str]:
         """The order in which modalities get a share of a small budget."""
@@ -113,6 +138,9 @@ class SiteSums(_FromSums):
         for name, contribution in contributions.items():
             width = schema.modalities[name].size
             contribution.scatter = Factor.blank(width, rank=width)
+            if contribution.signature and (width := wide.width_of(schema, name)):
+                classes = contribution.signature.classes
+                contribution.wide = WideSummary.blank(classes, width, config.WIDE_RANK_UP)
         return contributions
 
     def smallest_contributions(self, site: Profile, schema: Schema) -> dict[str, Contribution]:
@@ -128,7 +156,16 @@ class SiteSums(_FromSums):
         width = len(scatter.diagonal) if scatter else None
         if width != (shape.size if contribution.signature else None):
             return False
-        return super().accepts(contribution.but(scatter=None), shape, classes)
+        if sums := contribution.wide:
+            signed = contribution.signature.classes if contribution.signature else None
+            if (sums.width, sums.classes) != (shape.wide_width, signed):
+                return False
+        return super().accepts(contribution.but(scatter=None, wide=None), shape, classes)
+
+    def doubts(
+        self, contributions: Mapping[str, Mapping[str, Contribution]], schema: Schema
+    ) -> dict[str, str]:
+        return {site: f"{how}{_DOUBTED}" for site, how in at_odds(contributions, schema).items()}
 
     def pool(self, schema: Schema, scale: Moments | None) -> Pool:
         return SumsPool(schema)
@@ -144,7 +181,9 @@ class SiteSums(_FromSums):
                 state.memory["best lead"] = lead, since
             state.settled = round - since >= config.PATIENCE
         else:
-            state.settled = not tuning.can_judge_rounds(tuning.tally(trials))
+            only_tables = all(shape.kind == "table" for shape in state.schema_.modalities.values())
+            has_heads = only_tables and architecture(self.terms.training, "table") == "head"
+            state.settled = has_heads or not tuning.can_judge_rounds(tuning.tally(trials))
         if any(_NO_SUMS in member.notes for member in state.members.values()):
             state.settled = False
 
@@ -160,7 +199,7 @@ class SiteSums(_FromSums):
         tuned = Hyperparameters(**origin.hyperparameters)
         if any(len(sums) > 1 for sums in pooled.values()):  # no one group's encoder suits everyone
             tuned = tuned._replace(sums_weight=1.0, encoder_weight=0.0)
-        return model_from(origin.but(pooled=pooled, hyperparameters=tuned._asdict()), nothing)
+        return self._shared(origin.but(hyperparameters=tuned._asdict()), nothing, pooled, totals)
 
     def notes_without_priors(self) -> list[str]:
         return [_NO_SUMS]
@@ -204,7 +243,7 @@ class _FromTotals(_FromSums, ABC):
         if not pooled:
             return None
         known = no_inputs(totals.schema, nothing.reading, sorted(pooled), {})
-        return model_from(origin.but(pooled=pooled), known)
+        return self._shared(origin, known, pooled, totals)
 
     def notes(self, totals: Totals) -> list[str]:
         unknown = totals.schema.modalities.keys() - self.pooled(totals, totals.arrays).keys()
@@ -219,7 +258,7 @@ class ExactTotals(_FromTotals):
     hidden_because = "too few sites or samples have it"
 
     def statistics(self, layout: Schema) -> list[Statistic]:
-        return exact.statistics(layout)
+        return exact.statistics(layout) + super().statistics(layout)
 
     def pooled(self, totals: Totals, arrays: dict[str, Arrays]) -> dict[str, Pooled]:
         return exact.pooled(totals, arrays)
@@ -233,7 +272,7 @@ class NoisyTotals(_FromTotals):
     hidden_because = "noise hides it"
 
     def statistics(self, layout: Schema) -> list[Statistic]:
-        return noisy.statistics(layout)
+        return noisy.statistics(layout) + super().statistics(layout)
 
     def pooled(self, totals: Totals, arrays: dict[str, Arrays]) -> dict[str, Pooled]:
         return noisy_estimates.pooled(totals, arrays)

@@ -12,7 +12,7 @@ from fedsift.models.designs import encoder_names
 from fedsift.models.experts import Experts, bounded, has_any
 from fedsift.models.fusion import ENCODER, Evidence, Forest, Fusion, Linear
 from fedsift.models.inputs import Inputs
-from fedsift.models.model import Model, Origin
+from fedsift.models.model import Additive, Model, Origin
 from fedsift.models.training import Encoder, Parts, TrainingJob
 from fedsift.models.unfamiliar import fitting
 from fedsift.models.unfamiliar.detector import Detector
@@ -109,6 +109,10 @@ class Learner:
         """The sums that a later `fedsift adapt` starts from."""
         return {}
 
+    def additive(self) -> dict[str, Additive]:
+        """Likewise, the federation's additive models."""
+        return {}
+
     # ---- Trials: sums over training samples, from which the method tunes its hyperparameters ----
 
     def enrolment_trials(self) -> Array | None:
@@ -173,7 +177,7 @@ class Fit:
         return model.but(
             detectors={name: learner.detector(name) for name in model.modalities},
             counts=[*learner.targets.sum(axis=0).tolist(), len(learner.targets)],
-            origin=model.origin.but(pooled=learner.pooled()),
+            origin=model.origin.but(pooled=learner.pooled(), additive=learner.additive()),
         )
 
     def losses(self) -> list[float]:

@@ -1,4 +1,4 @@
-"""Every case gives what commit 0f3d7d2 gave. A change of method records its cases anew."""
+"""Every case gives what was recorded. A change of method records its cases anew."""
 
 import json
 from pathlib import Path

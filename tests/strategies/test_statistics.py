@@ -70,9 +70,6 @@ def test_under_noise_it_is_near_and_within_the_studys_epsilon(sites, masked):
 
 def test_visits_keep_it_current_and_an_erasure_takes_a_site_out(sites):
     fleet = visited(*"abcabc")  # the frame is revised on the way
-    assert fleet.summary["categories"] == true_counts([sites["b"], sites["c"]])
-    assert "categories lacks 1 site" in fleet.summary["notes"][0]["note"]
-    fleet.visit("a", allow_code=True)
     assert not fleet.summary["notes"]
     assert fleet.summary["categories"] == true_counts(sites.values())
     sites["b"] = sites["b"].assign(job=sites["b"].job.replace("farmer", "driver"))

@@ -1,5 +1,6 @@
 """Doubts that arise only when sites are compared: of labels, columns, units and shared samples."""
 
+import hashlib
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -14,7 +15,7 @@ from fedsift.data.checks.within_site import CELLS_PER_ROW
 from fedsift.data.columns import Column
 from fedsift.data.reading.table import is_personal
 from fedsift.data.samples import Problem, Samples
-from fedsift.schema import tables
+from fedsift.schema import frame, tables
 
 
 def doubts(sites: Mapping[str, Samples]) -> list[Problem]:
@@ -39,6 +40,13 @@ def doubts(sites: Mapping[str, Samples]) -> list[Problem]:
     holders = Counter(label for site in sites.values() for label in site.classes)
     if sum(len(site.classes) > 1 for site in sites.values()) > 1 and max(holders.values()) == 1:
         causes.append("No two sites have a class in common. Give a class one name everywhere.")
+    held = [site.classes for site in sites.values() if site.classes and not site.multi_label]
+    if len(classes) > 1 and held and max(map(len, held)) == 1:
+        causes.append(
+            "No site holds two classes, so whatever differs between the sites will pass for a"
+            " difference between the classes. Add some of another class at any site."
+        )
+    causes += _twins(sites)
     return [*(Problem.doubting("", cause) for cause in causes), *_leaks(sites)]
 
 
@@ -180,6 +188,17 @@ def _different_units(sites: Mapping[str, Samples]) -> Iterator[str]:
         stated = [f"in {unit} at '{name}'" for unit, name in site_of.items() if unit]
         if len(stated) > 1:
             yield f"'{modality}' is {' and '.join(stated)}. Export it in one unit."
+
+
+def _twins(sites: Mapping[str, Samples]) -> Iterator[str]:
+    """Sites that hold the same samples. Only those of one size are compared."""
+    sizes = Counter(map(len, sites.values()))
+    first_with: dict[bytes, str] = {}
+    for name, site in sites.items():
+        if sizes[len(site)] > 1 and len(np.unique(site.copies)) >= frame.FEWEST_VALUES:
+            digest = hashlib.sha256(b"".join(sorted(site.digests))).digest()
+            if (twin := first_with.setdefault(digest, name)) != name:
+                yield f"The sites '{twin}' and '{name}' hold the same samples. Remove one."
 
 
 def _leaks(sites: Mapping[str, Samples]) -> Iterator[Problem]:

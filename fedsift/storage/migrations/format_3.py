@@ -40,9 +40,14 @@ def _checkpoint(old: Content) -> Content:
     new["sums"] = renamed(summing, held=None, served=None)
 
     current = summing.get("current", {})
-    if current.get("envelopes") and not current.get("survivors"):
-        # Some sites have masked a vector under the old terms, and must not mask another. So the
-        # exchange is repeated, as a run of its own.
+    is_masking = current.get("envelopes") and not current.get("survivors")
+    if settings.guarded and settings.epsilon == "none":
+        results = values.results_in(summing.get("totals", []), old["schema_"])
+        is_enrolled = any(member.get("generation") for member in old["members"].values())
+        is_masking = is_masking or (is_enrolled and len(results) < 2)
+    if is_masking:
+        # Some sites have masked a vector under the old terms or fields, and must not mask another.
+        # So the exchange is repeated, as a run of its own.
         new["run"] = hashlib.sha256(old["run"].encode()).hexdigest()[:16]
         new["sums"] = {"sites": summing["sites"]}
         new["served"] = []

@@ -76,6 +76,9 @@ def pooled(old: Content) -> Content:
 
 
 def hyperparameters(advice: Content) -> Content:
+    if "sharpness" in advice:  # it was found without the site's labels, and used from 15 up
+        sharpness = advice["sharpness"]
+        advice = advice | {"shared_sharpness": sharpness, "sharpness": max(sharpness, 15.0)}
     return renamed(
         advice,
         way="em_schedule",
@@ -84,6 +87,21 @@ def hyperparameters(advice: Content) -> Content:
         sums="sums_weight",
         encoders="encoder_weight",
     )
+
+
+def results_in(totals: list[Content], schema: Content) -> list[Content]:
+    """Of an exact secure sum's totals, those of the trials and the scores, in today's fields.
+
+    They are changed in place: the trials are dropped, and the scores get losses of zero.
+    """
+    has_channels = any(shape.get("channels") for shape in schema["modalities"].values())
+    results = totals[5 if has_channels else 4 :]
+    for trials in results[:1]:
+        trials["vector"] = b""
+    for scores in results[1:]:
+        if scores["vector"]:
+            scores["vector"] += bytes(4 * len(schema["classes"]) * 2 * 64 + 2 * 6)
+    return results
 
 
 def class_means(head_start: Content) -> ClassMeans:

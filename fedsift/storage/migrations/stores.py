@@ -62,11 +62,13 @@ def _upgrade_run(folder: Path) -> None:
     old, setup, terms = _read(folder / "terms"), _read(folder / "sign"), _terms(folder)
     for path in folder.glob("drawn-*"):
         drawn, name = _read(path), path.name.removeprefix("drawn-")
-        if not terms.standing:
+        if not terms.standing and name not in ("trials", "scores"):  # those have other fields now
             records.save(folder / f"exact-{name}", Vector(packed=drawn["plain"]))
         if terms.noised:
             records.save(folder / f"noised-{name}", Vector(packed=drawn["noised"]))
     if told := _read(folder / "told"):
+        if terms.masked and not terms.noised:
+            values.results_in(told.get("totals", []), setup["schema_"])
         records.save(folder / "received", Received.model_validate(told))
     if setup:
         records.save(folder / "schema", Schema.model_validate(setup["schema_"]))

@@ -6,9 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from fedsift.models.inputs import Inputs
+from fedsift.models.wide_discriminant import WideSums
 from fedsift.protocol import Signatures
 from fedsift.values import Contribution, Factor, Terms
 from strategies.maths import factors
+from strategies.sift import config
+from strategies.sift.estimators import wide
 from strategies.sift.estimators.learner import SiftLearner
 from strategies.sift.estimators.sums import Sums
 from strategies.site.learner import Fit
@@ -56,10 +59,29 @@ def with_scatters(
     return contributions
 
 
+def with_wide(
+    contributions: dict[str, Contribution], inputs: Inputs, room: int
+) -> dict[str, Contribution]:
+    """Add each modality's wide sums, as far as `room` bytes have space left for them."""
+    contributions = dict(contributions)
+    for name, contribution in contributions.items():
+        width, signature = wide.width_of(inputs.schema, name), contribution.signature
+        if not (width and signature):
+            continue
+        rows = inputs.present(name)
+        allowed = most_directions(int(rows.sum()), inputs.reading.min_class_size)
+        spare = room - len(Signatures(contributions=contributions).pack())
+        rank = wide.rank_within(signature.classes, width, spare, min(allowed, config.WIDE_RANK_UP))
+        if rank is not None:
+            sums = WideSums.of(inputs.wide(name)[rows], inputs.targets[rows], config.WIDE_ROWS)
+            contributions[name] = contribution.but(wide=wide.summary(sums, rank))
+    return contributions
+
+
 def by_impact(inputs: Inputs, terms: Terms, modalities: list[str]) -> list[str]:
     """These modalities, from the highest Shapley value in a model of this site alone."""
     columns = {name: inputs.samples.columns[name] for name in sorted(modalities)}
     samples = replace(inputs.samples, columns=columns)
     nothing = samples.take([], keep_empty=True)
-    fit = Fit(SiftLearner("", inputs.of(samples), inputs.of(nothing), terms, {}), {})
+    fit = Fit(SiftLearner("", inputs.of(samples), inputs.of(nothing), terms, {}, {}), {})
     return [fit.branches[index] for index in np.argsort(-fit.impacts(), kind="stable")]

@@ -1,5 +1,6 @@
 """sift at a site: its model under the federation's hyperparameters, and its part in the rounds."""
 
+from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
@@ -12,7 +13,7 @@ from fedsift.models.experts import Chain, Experts, has_any
 from fedsift.models.fusion import ENCODER, Blend, Fusion
 from fedsift.models.gaussian import Gaussian
 from fedsift.models.inputs import Inputs
-from fedsift.models.model import Model, Origin
+from fedsift.models.model import Additive, Model, Origin
 from fedsift.models.training import Encoder
 from fedsift.models.unfamiliar import fitting
 from fedsift.models.unfamiliar.detector import Detector
@@ -20,24 +21,33 @@ from fedsift.schema.frame import floored, standardise
 from fedsift.values import Pooled, Terms
 from strategies.sift import config
 from strategies.sift.estimators import tuning, weighing
-from strategies.sift.estimators.site_model import GAUSSIAN, LOCAL, SiteModel
+from strategies.sift.estimators.additive import Fitted
+from strategies.sift.estimators.site_model import LINEAR, LOCAL, Pull, SiteModel
 from strategies.sift.estimators.tuning import Hyperparameters
 from strategies.sift.estimators.unlabelled import Points, adapted
+from strategies.sift.estimators.weighing import Mix
 from strategies.site.learner import Fit, Learner
 
 
 class SiftLearner(Learner):
     def __init__(
-        self, site: str, inputs: Inputs, unlabelled: Inputs, terms: Terms, pooled: dict[str, Pooled]
+        self,
+        site: str,
+        inputs: Inputs,
+        unlabelled: Inputs,
+        terms: Terms,
+        pooled: Mapping[str, Pooled],
+        additive: Mapping[str, Fitted],
     ) -> None:
         super().__init__(site, inputs, unlabelled, terms, prior_in_loss=True)
         self._received = pooled
-        self._model = SiteModel(inputs, self.targets, pooled)
+        self._model = SiteModel(inputs, self.targets, pooled, additive)
         self.judged = self._model.judged
         self._held_out = last_fifth(self.targets)
         """The samples that no encoder trains on."""
         self._classes = self.targets.shape[1]
         self._fitted: dict[Hyperparameters, tuple[dict[str, Gaussian], Blend]] = {}
+        self._experts: dict[tuple[str, int], list[Chain]] = {}
         for name, prior in pooled.items():
             means = standardise(prior.means, inputs.scales.get(name))
             self.class_means[name] = np.where(prior.support[:, None] > 0, means, np.nan)
@@ -45,14 +55,25 @@ class SiftLearner(Learner):
     # ---- The model ----
 
     def experts(self) -> dict[str, Experts]:
-        gaussians, _ = self._from_sums()
+        """An expert without weight is not fitted, and not kept."""
+        gaussians, blend = self._from_sums()
+        weights = (blend.weights + blend.local_weights)[:, ENCODER + 1 :]
         experts = {}
-        for name, local in self._model.local_experts.items():
-            shared = []
-            if name in gaussians:
-                shared = [Chain(modality=name, source="embeddings", layers=[gaussians[name]])]
-            experts[name] = [shared, local]
+        for name, (gaussian, local, linear) in zip(self._model.modalities, weights, strict=True):
+            experts[name] = [
+                [Chain(modality=name, source="embeddings", layers=[gaussians[name]])]
+                if gaussian and name in gaussians
+                else [],
+                self._expert(name, LOCAL) if local else [],
+                self._expert(name, LINEAR) if linear else [],
+            ]
         return experts
+
+    def _expert(self, modality: str, kind: int) -> list[Chain]:
+        if (modality, kind) not in self._experts:
+            fit = self._model.local_expert if kind == LOCAL else self._model.linear_expert
+            self._experts[modality, kind] = fit(modality, np.ones(len(self.targets), bool))
+        return self._experts[modality, kind]
 
     def held_out_logits(self) -> Array:
         return self._model.cross_validation.logits
@@ -87,6 +108,9 @@ class SiftLearner(Learner):
             for name, posterior in self._model.posteriors.items()
         }
 
+    def additive(self) -> dict[str, Additive]:
+        return {name: fit.model for name, fit in self._model.additive.items()}
+
     def held_out_hits(self) -> int:
         """How many training samples the model gets right in cross-validation."""
         fit = Fit(self, {})
@@ -98,26 +122,45 @@ class SiftLearner(Learner):
         tuned = Hyperparameters(**self.hyperparameters)._replace(sums_weight=1, encoder_weight=0)
         if tuned not in self._fitted:
             schedule = config.EM_SCHEDULES[int(tuned.em_schedule)]
-            prior = self._model.class_prior(self.uniform)
+            prior = self._model.class_prior(self.uniform, Pull(tuned.pull, tuned.unseen_pull))
             gaussians = adapted(self._model.posteriors, schedule, self._unlabelled_points, prior)
             self._fitted = {tuned: (gaussians, self._blend(tuned))}
         return self._fitted[tuned]
 
     def _blend(self, tuned: Hyperparameters) -> Blend:
-        blind = not len(self.targets)
-        sharpness = tuned.blind_sharpness if blind else max(tuned.sharpness, config.SHARPNESS)
-        weights, temperature = weighing.weights(self._model, sharpness, self.uniform)
-        zeros = np.zeros(len(weights))
-        uniform = self.uniform or (blind and not tuned.blind_shares)
+        model, uniform, pull = self._model, self.uniform, Pull(tuned.pull, tuned.unseen_pull)
+        weights, shift = weighing.weights_of(self._unchecked(tuned), model), np.zeros(1)
+        for_all = weights * [1, 0, 0]
+        if model.can_check(uniform):
+            mix = Mix(tuned.sharpness, tuned.local_weight, tuned.linear_weight)
+            weights, shift = weighing.refined(model, mix, uniform, pull)
+            if uniform and not model.seen.all():  # only its own classes have been checked
+                weights = np.maximum(weights, for_all)
+            else:
+                for_all = weights * [1, 0, 0]
+        judges_all = [model.judges_every_class(name, uniform) for name in model.modalities]
+        for_all[:, LINEAR] = weights[:, LINEAR] * judges_all
+
+        no_encoder = np.zeros(len(weights))
+        is_even = uniform or not (len(self.targets) or tuned.blind_shares)
         return Blend(
             multi_label=not self.labels.exclusive,
-            weights=np.c_[zeros, weights[:, GAUSSIAN], zeros],
-            local_weights=np.c_[zeros, zeros, weights[:, LOCAL]],
-            prior=self._model.class_prior(uniform).astype("f4"),
-            seen=self._model.seen,
-            temperature=temperature,
+            weights=np.c_[no_encoder, for_all],
+            local_weights=np.c_[no_encoder, weights - for_all],
+            prior=model.class_prior(is_even, pull).astype("f4"),
+            bias=shift.astype("f4"),
+            seen=model.seen,
+            unknown=model.unknown_shares(),
             never_none=bool(tuned.never_none),
         )
+
+    def _unchecked(self, tuned: Hyperparameters) -> Mix:
+        """The mix at a site with too few labels to check one: what served sites without any."""
+        per_class = self._model.per_class
+        local = config.LOCAL_WEIGHT * per_class / (per_class + config.LOCAL_WEIGHT_HALF)
+        if len(self.unlabelled.samples):
+            return Mix(tuned.blind_sharpness, local, tuned.blind_linear_weight)
+        return Mix(tuned.shared_sharpness, local, tuned.shared_linear_weight)
 
     def _mixed(self, sums_weight: float, encoder_weight: float) -> Blend:
         _, blend = self._from_sums()
@@ -168,7 +211,9 @@ def learner_from(origin: Origin, inputs: Inputs, unlabelled: Inputs) -> SiftLear
         for name in inputs.samples.columns
         if name in origin.pooled
     }
-    learner = SiftLearner("", inputs, unlabelled, origin.terms, nearest)
+    nearest = {name: sums.but(wide=origin.pooled[name][0].wide) for name, sums in nearest.items()}
+    additive = {name: Fitted(model) for name, model in origin.additive.items()}
+    learner = SiftLearner("", inputs, unlabelled, origin.terms, nearest, additive)
     learner.hyperparameters = origin.hyperparameters
     return learner
 

@@ -6,11 +6,13 @@ from collections import Counter
 import numpy as np
 
 from fedsift.common.records import Array
+from fedsift.models.wide_discriminant import WideSums
 from fedsift.schema.frame import floored
-from fedsift.values import Contribution, Factor, Moments, Pooled, Schema
+from fedsift.values import Contribution, Factor, Moments, Pooled, Schema, WideSummary
 from strategies.maths import factors
 from strategies.pool import Pool
 from strategies.sift import config
+from strategies.sift.estimators import wide
 from strategies.sift.estimators.sums import SummedSites, Sums
 
 
@@ -22,6 +24,7 @@ class SumsPool(Pool):
         self._everyone: SummedSites | None = None
         self._groups: dict[int, SummedSites] = {}
         self._sites: Counter[int] = Counter()
+        self._wide = wide.WidePool(len(schema.classes))
 
     @property
     def group_sizes(self) -> dict[int, float]:
@@ -32,6 +35,8 @@ class SumsPool(Pool):
             self._everyone = self._everyone + site if self._everyone else site
             self._groups[group] = self._groups[group] + site if group in self._groups else site
             self._sites[group] += 1
+            if contribution.wide:
+                self._wide.add(contribution.wide)
 
     def remove(self, contribution: Contribution, group: int) -> None:
         site = self._summed(contribution)
@@ -41,6 +46,8 @@ class SumsPool(Pool):
             self._groups[group] -= site
             if not self._sites[group]:
                 del self._groups[group]
+            if contribution.wide:
+                self._wide.remove(contribution.wide)
 
     def nearest_group(self, contribution: Contribution, scale: Moments) -> int:
         site = self._summed(contribution)
@@ -64,10 +71,14 @@ class SumsPool(Pool):
         if everyone is None or (site and self._sites.total() == 1):
             return None
         peers = self._groups.get(group) if contribution.moments and len(self._groups) > 1 else None
+        others = everyone
         if site:
-            everyone = everyone - site
+            others = everyone - site
             peers = peers - site if peers else None
-        return pooled(everyone, peers, share, room)
+        prior = pooled(others, peers, share, room, everyone if self._sites.total() > 2 else None)
+        if prior and (sums := self._wide.without(contribution.wide)):
+            prior.wide = _within(sums, share - len(prior.pack()))
+        return prior
 
     def for_anyone(self) -> list[Pooled]:
         """The prior from all sites' sums; then, if there are several groups, drawn towards each."""
@@ -75,7 +86,10 @@ class SumsPool(Pool):
         groups: list[SummedSites | None] = [None]
         if len(self._groups) > 1:
             groups += [self._groups[group] for group in sorted(self._groups)]
-        return [prior for group in groups if (prior := pooled(self._everyone, group))]
+        priors = [prior for group in groups if (prior := pooled(self._everyone, group))]
+        if everyone := self._wide.without(None):
+            priors[0].wide = wide.summary(everyone, config.WIDE_CANDIDATES)
+        return priors
 
     def _summed(self, contribution: Contribution) -> SummedSites | None:
         sums = Sums.received(contribution, self._schema)
@@ -87,10 +101,12 @@ def pooled(
     group: SummedSites | None = None,
     share: float = math.inf,
     room: float = math.inf,
+    with_site: SummedSites | None = None,
 ) -> Pooled | None:
     """The prior, with as many directions as fit into `share` bytes.
 
-    None if it passes `room` even with none. A group draws the means towards its own.
+    None if it passes `room` even with none. A group draws the means towards its own. If no
+    class is at two of these sites, the sums `with_site` that gets the prior show how sites differ.
     """
     within = everyone.scatter / max(everyone.degrees_of_freedom, 1)
     means, support = everyone.class_means()
@@ -110,13 +126,21 @@ def pooled(
     )
     if len(prior.pack()) > room:
         return None
-    spare_means = (support - 1).clip(0).sum()
+    varied = with_site if with_site and support.max() < 1.001 else everyone
+    spare_means = (varied.class_means()[1] - 1).clip(0).sum()
     most = min(config.BETWEEN_RANK, math.ceil(spare_means * config.BETWEEN_RANK_PER_MEAN))
     rank = factors.rank_within(width, (share - len(prior.pack())) / 2, most)
-    prior.between = factors.factor(_between(everyone, within), rank)
+    prior.between = factors.factor(_between(varied, within), rank)
     rank = factors.rank_within(width, share - len(prior.pack()), width)
     prior.within = factors.factor(within, rank)
     return prior
+
+
+def _within(sums: WideSums, room: float) -> WideSummary | None:
+    """The wide sums with as many directions as fit into `room` bytes, if their means do."""
+    classes, width = np.flatnonzero(sums.counts).tolist(), len(sums.squares)
+    rank = wide.rank_within(classes, width, room, config.WIDE_RANK_DOWN)
+    return None if rank is None else wide.summary(sums, rank)
 
 
 def _between(summed: SummedSites, within: Array) -> Array:

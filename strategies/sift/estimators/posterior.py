@@ -91,12 +91,14 @@ class Posterior:
 
         gaps = self.local.means @ basis - usual
         sampling = 1 / np.maximum(counts, 1e-12)[:, None]
-        precision = 1 / (deviation + config.CORRELATED * spread + sampling)
+        correlated = config.CORRELATED + config.NEIGHBOURS * sampling
+        precision = 1 / (deviation + correlated * spread + sampling)
         offset_variance = 1 / (1 / (config.SITE_OFFSET * spread) + precision.sum(axis=0))
         offset = offset_variance * (precision * gaps).sum(axis=0)
         local_share = deviation * precision
         variances = 1 + (1 - local_share) * deviation + (1 - local_share) ** 2 * offset_variance
         known = (prior.support > 0) | (counts > 0)
+        most_weight = config.MULTI_LABEL_WEIGHT if self.multi_label else 1.0
         return Gaussian(
             basis=basis,
             means=(usual + offset + local_share * (gaps - offset)).astype("f4"),
@@ -105,6 +107,7 @@ class Posterior:
             multi_label=self.multi_label,
             tail=config.TAIL,
             volume=0.0 if self.multi_label else config.VOLUME,
+            weight=min(most_weight, len(basis) / (2 * config.SHARPNESS)),
         )
 
     def within(self) -> Array:
@@ -129,6 +132,7 @@ class Posterior:
             within=within,
             degrees_of_freedom=prior.degrees_of_freedom + local.degrees_of_freedom,
             between=received.between if received else factors.factor(np.diag(within.diagonal), 0),
+            wide=received.wide if received else None,
         )
 
 
@@ -154,7 +158,9 @@ def _axes(prior: UnpackedPrior, local: Sums, multi_label: bool) -> Axes:
     else:
         hardness = np.sum(within.diagonal() / variances) / (np.sum(of_classes / variances) + 1e-9)
         shrinkage = config.SHRINKAGE + config.HARDNESS * min(hardness, 1e3) * width / degrees
-    within = within + np.diag(shrinkage * variances)
+    ratios = of_classes / variances + 1e-9
+    relevance = np.sqrt(ratios / ratios.mean() + config.LEAST_RELEVANCE)
+    within = within + np.diag(shrinkage * variances / relevance)
 
     spread, basis = eigh(prior.between.astype("f4"), within.astype("f4"), driver="gvd")
     spread = spread.clip(0)

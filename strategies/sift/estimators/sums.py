@@ -47,22 +47,31 @@ class Sums(NamedTuple):
     @classmethod
     def received(cls, contribution: Contribution, schema: Schema) -> Self | None:
         """The sums in a contribution, if it has any."""
-        signature, moments = contribution.signature, contribution.moments
-        if not (signature and moments and contribution.scatter):
+        sides, moments = cls.class_means(contribution, schema), contribution.moments
+        if not (sides and moments and contribution.scatter):
             return None
-        scatter = factors.matrix(contribution.scatter)
+        counts, means = sides
+        fitted_means = np.count_nonzero(counts)
+        degrees = moments.count - 1 if schema.multi_label else counts.sum() - fitted_means
+        return cls(counts, means, factors.matrix(contribution.scatter), degrees)
+
+    @staticmethod
+    def class_means(contribution: Contribution, schema: Schema) -> tuple[Array, Array] | None:
+        """Only the counts and the means in it."""
+        signature, moments = contribution.signature, contribution.moments
+        if not (signature and moments):
+            return None
         counts = np.zeros(len(schema.classes))
         counts[signature.classes] = signature.counts
         means = np.zeros((len(counts), len(moments.mean)))
         means[signature.classes] = signature.vectors
         if not schema.multi_label:
-            return cls(counts, means, scatter, counts.sum() - len(signature.counts))
+            return counts, means
 
         counts_without = (moments.count - counts).clip(0)
         means_without = moments.count * moments.mean.astype("f8") - counts[:, None] * means
         means_without *= ((counts_without > 0) / np.maximum(counts_without, 1))[:, None]
-        both_counts, both_means = np.r_[counts, counts_without], np.r_[means, means_without]
-        return cls(both_counts, both_means, scatter, moments.count - 1)
+        return np.r_[counts, counts_without], np.r_[means, means_without]
 
 
 @dataclass(frozen=True)

@@ -9,21 +9,24 @@ from abc import abstractmethod
 import numpy as np
 
 from fedsift.common.records import Array
+from fedsift.models.wide_discriminant import WideSums
 from fedsift.privacy.vectors import Arrays, Field, Key
 from fedsift.schema import frame
-from fedsift.values import Pooled, Schema
+from fedsift.values import Pooled, Schema, WideSummary
 from strategies.sift import config
-from strategies.sift.estimators import pooling
+from strategies.sift.estimators import pooling, wide
 from strategies.sift.estimators.sums import SummedSites, Sums
 from strategies.sift.statistics.exact_results import Scores, Trials
 from strategies.sift.statistics.exact_scales import FINE, Scales, Sizes, vote_bits
-from strategies.statistic import SiteData, Statistic, Totals
+from strategies.statistic import Phase, SiteData, Statistic, Totals
 
 
 def statistics(layout: Schema) -> list[Statistic]:
     has_channels = any(shape.channels for shape in layout.modalities.values())
     first = [Sizes()] if has_channels else []
-    return [*first, Scales(), Means(), Scatter(), Between(), Trials(), Scores()]
+    has_wide = any(wide.width_of(layout, name) for name in layout.modalities)
+    last = [Wide()] if has_wide else []
+    return [*first, Scales(), Means(), Scatter(), Between(), *last, Trials(), Scores()]
 
 
 class _OfSums(Statistic):
@@ -134,14 +137,57 @@ class Between(_OfSums):
         return {"trust": trust.sum(keepdims=True), "products": kept}
 
 
+class Wide(Statistic):
+    """Class sums of the wide features. Their scatter's directions do not add up, and stay."""
+
+    name = "wide"
+    needs = "secure-sum"
+    phase = Phase.REFINING
+
+    def fields(self, totals: Totals) -> dict[Key, Field]:
+        schema, fields = totals.schema, {}
+        for name in schema.modalities:
+            if width := wide.width_of(schema, name):
+                samples = totals["means"][name, "counts"][0].sum() + 1
+                classes, step = len(schema.classes), samples * 2.0**-16
+                fields[name, "counts"] = Field((classes,), 32, 1.0, about="class counts")
+                about = "each class's sum of wide features"
+                fields[name, "sums"] = Field((classes, width), 24, step, about=about)
+                about = "their squares about its class means"
+                fields[name, "squares"] = Field((width,), 40, step * 2.0**-10, about=about)
+        return fields
+
+    def compute(self, site: SiteData, totals: Totals) -> Arrays:
+        inputs, arrays = site.inputs(totals.schema), {}
+        for name in site.samples.columns:
+            if wide.width_of(totals.schema, name):
+                rows = inputs.present(name)
+                sums = WideSums.of(inputs.wide(name)[rows], inputs.targets[rows], 0)
+                arrays[name, "counts"], arrays[name, "squares"] = sums.counts, sums.squares
+                arrays[name, "sums"] = sums.counts[:, None] * sums.means
+        return arrays
+
+
 def pooled(totals: Totals, arrays: dict[str, Arrays]) -> dict[str, Pooled]:
     """What `arrays`, the totals with or without one site, say of each modality."""
     result = {}
     for name in totals.schema.modalities:
         has_samples = arrays["means"][name, "counts"][0].sum() > 0.5
-        if has_samples and (prior := pooling.pooled(summed_sites(totals, arrays, name))):
-            result[name] = prior
+        if not has_samples:
+            continue
+        whole = summed_sites(totals, totals.arrays, name)
+        if prior := pooling.pooled(summed_sites(totals, arrays, name), with_site=whole):
+            result[name] = prior.but(wide=_wide_summary(arrays.get("wide", {}), name))
     return result
+
+
+def _wide_summary(total: Arrays, modality: str) -> WideSummary | None:
+    counts = total.get((modality, "counts"), np.zeros(1)).clip(0)
+    if not counts.any():
+        return None
+    means = total[modality, "sums"] / np.maximum(counts, 1)[:, None]
+    squares = total[modality, "squares"].clip(0)
+    return wide.summary(WideSums(counts, means, squares, np.zeros((0, len(squares)))), rank=0)
 
 
 def summed_sites(totals: Totals, arrays: dict[str, Arrays], modality: str) -> SummedSites:

@@ -38,12 +38,15 @@ class Scores(Statistic):
 
     def fields(self, totals: Totals) -> dict[Key, Field]:
         nothing = np.zeros((0, len(totals.schema.classes)), bool)
+        histograms = Field(metrics.histograms(nothing, nothing).shape, 32, 1.0)
         return {
             ("", "counts"): Field((len(self.COUNTS) + 2,), 32, 1.0),
             ("", "confusion"): Field(
                 totals.schema.labelling.confusion(nothing, nothing).shape, 32, 1.0
             ),
-            ("", "histograms"): Field(metrics.histograms(nothing, nothing).shape, 32, 1.0),
+            ("", "histograms"): histograms,
+            ("", "alone_histograms"): histograms,
+            ("", "losses"): Field((2,), 48, 2.0**-10),
         }
 
     def compute(self, site: SiteData, totals: Totals) -> Arrays:
@@ -55,12 +58,17 @@ class Scores(Statistic):
             ("", "counts"): np.array(counts),
             ("", "confusion"): scores.confusion,
             ("", "histograms"): scores.histograms,
+            ("", "alone_histograms"): np.asarray(scores.alone_histograms),
+            ("", "losses"): np.array([scores.loss, scores.alone_loss]),
         }
 
     def report(self, totals: Totals) -> dict[str, Any]:
         arrays: dict[str, Any] = {
             key: array.astype("i8") for (_, key), array in totals[self.name].items()
         }
+        del arrays["losses"]
+        if (losses := totals[self.name]["", "losses"].clip(0)).any():
+            arrays["loss"], arrays["alone_loss"] = losses.tolist()
         *counts, tested, comparable = arrays.pop("counts").clip(0).tolist()
         total = FinalScores.model_construct(**dict(zip(self.COUNTS, counts, strict=True)), **arrays)
         interval = gain_interval([(total, tested)]) if tested == comparable else None

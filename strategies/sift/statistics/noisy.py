@@ -30,29 +30,20 @@ from fedsift.schema import frame
 from fedsift.values import Schema
 from strategies.sift import config
 from strategies.sift.estimators.learner import model_from
-from strategies.sift.statistics import histograms, noisy_estimates
+from strategies.sift.statistics import additive, histograms, noisy_estimates
 from strategies.sift.statistics.noisy_estimates import (
     radius,
     rough_means,
     sides_each,
     upper_triangle,
 )
-from strategies.statistic import Phase, SiteData, Statistic, Totals
-
-LEVELS = 2**20
-"""To the length by which one unit can move a whole statistic."""
+from strategies.statistic import Phase, SiteData, Statistic, Totals, bounded_field
 
 
 def statistics(layout: Schema) -> list[Statistic]:
     has_channels = any(shape.channels for shape in layout.modalities.values())
     first = [Scales()] if has_channels else []
     return [*first, Reach(), Means(), Spread(), Scatter(), Scores()]
-
-
-def _field(shape: tuple[int, ...], squared_bound: float, share: float, about: str) -> Field:
-    """A field that takes this share of its statistic's budget. Finer steps get less noise."""
-    step = (squared_bound / share) ** 0.5 / LEVELS
-    return Field(shape, step=step, bound=squared_bound**0.5, about=about)
 
 
 class _Noisy(Statistic):
@@ -73,7 +64,7 @@ class Scales(_Noisy):
         for name, shape in shapes.items():
             channels = len(shape.channels)
             bins = channels, histograms.bins_of(shape)
-            fields[name, "values"] = _field(bins, channels, 1 / len(shapes), about)
+            fields[name, "values"] = bounded_field(bins, channels, 1 / len(shapes), about)
         return fields
 
     def compute(self, site: SiteData, totals: Totals) -> Arrays:
@@ -90,7 +81,7 @@ class Scales(_Noisy):
             name = key[0]
             shape, moments = histograms.scales(shapes[name], counts, totals.noise(self.name, key))
             if moments:
-                shapes[name], scales[name] = frame.framed(shape), moments
+                shapes[name], scales[name] = frame.framed(shape, revision=shape.revision), moments
         totals.schema = totals.schema.but(modalities=shapes, moments=scales)
 
 
@@ -141,7 +132,7 @@ class Reach(_OfEmbeddings):
 
     def fields_of(self, schema: Schema, width: int, share: float) -> dict[str, Field]:
         about = "a histogram of the embeddings' distances from a centre"
-        return {"distances": _field((len(histograms.DISTANCES),), 1, share, about)}
+        return {"distances": bounded_field((len(histograms.DISTANCES),), 1, share, about)}
 
     def arrays_of(
         self, totals: Totals, modality: str, gaps: Array, members: Any, weights: Array
@@ -163,8 +154,8 @@ class Means(_OfEmbeddings):
         sides, bound = schema.sides, sides_each(schema)
         about = "each class's sum of clipped embeddings"
         return {
-            "counts": _field((sides,), bound, share * self.shares["counts"], "class counts"),
-            "sums": _field((sides, width), bound, share * self.shares["sums"], about),
+            "counts": bounded_field((sides,), bound, share * self.shares["counts"], "class counts"),
+            "sums": bounded_field((sides, width), bound, share * self.shares["sums"], about),
         }
 
     def arrays_of(
@@ -188,7 +179,7 @@ class Scatter(Means):
     def fields_of(self, schema: Schema, width: int, share: float) -> dict[str, Field]:
         entries = (width * (width + 1) // 2,)
         about = "how the dimensions vary together"
-        products = _field(entries, 1, share * self.shares["products"], about)
+        products = bounded_field(entries, 1, share * self.shares["products"], about)
         return super().fields_of(schema, width, share) | {"products": products}
 
     def arrays_of(
@@ -209,7 +200,11 @@ class Scores(_Noisy):
     KEY = "", "counts"
 
     def fields(self, totals: Totals) -> dict[Key, Field]:
-        return {self.KEY: _field((2,), 1, 1, "test samples that are answered rightly and wrongly")}
+        return {
+            self.KEY: bounded_field(
+                (2,), 1, 1, "test samples that are answered rightly and wrongly"
+            )
+        }
 
     def compute(self, site: SiteData, totals: Totals) -> Arrays:
         pooled = {
@@ -219,7 +214,8 @@ class Scores(_Noisy):
             return {}
         inputs = site.inputs(totals.schema)
         nothing = no_inputs(totals.schema, inputs.reading, sorted(pooled), {})
-        model = model_from(Origin(terms=totals.terms, pooled=pooled), nothing)
+        models = {name: fit.model for name, fit in additive.fitted(totals).items()}
+        model = model_from(Origin(terms=totals.terms, pooled=pooled, additive=models), nothing)
         probabilities = model.probabilities(inputs, np.arange(len(site.samples)))
         right = metrics.hits(inputs.targets, model.fusion.decide(probabilities))
         return {self.KEY: np.array([right, ~right]) @ site.weights}

@@ -112,6 +112,8 @@ def test_no_unit_moves_a_sum_by_more_than_its_sensitivity(neighbours, seed):
         for stage in range(len(done.state.sums.totals)):
             totals = totals_of(done, stage)
             form = totals.query().format
+            if not form.fields:
+                continue
             one, other = (form.encode(site.summands.arrays(totals)) for site in both)
             distance = np.linalg.norm((one - other).view("i8")) / sensitivity(form)
             assert distance <= 1

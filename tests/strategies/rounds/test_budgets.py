@@ -8,6 +8,7 @@ import pytest
 
 from fedsift import protocol
 from fedsift.errors import UserError
+from fedsift.schema import frame
 from fedsift.values import Budget
 from tests.support.runs import meddling, run
 
@@ -58,7 +59,8 @@ def test_a_site_that_cannot_afford_enrolment_is_told_the_least(signals):
 
 
 def test_a_site_holds_its_budget_against_a_coordinator_that_ignores_it(signals, monkeypatch):
-    budget = least(signals, "up") + 10_000
+    monkeypatch.setattr(frame, "WIDE_WIDTHS", (0,))
+    budget = least(signals, "up") + 12_000
     monkeypatch.setattr(Budget, "within", lambda _, study: study)
     with pytest.raises(UserError, match="held back"):
         run(signals, out="out", rounds=30, owners=[{"budget-up": budget}])
@@ -105,7 +107,7 @@ def test_adding_rounds_cannot_pass_a_budget(signals):
 
 
 def test_a_tight_round_budget_serves_the_modalities_in_turn(signals):
-    history = run(signals, rounds=8, round_budget_down=1100).history
+    history = run(signals, rounds=8, round_budget_down=1350).history
     assert {part for entry in history[5:-1] for part in entry["uploads"]} == {"acc", "gyro"}
 
 

@@ -158,7 +158,7 @@ def test_a_schedule_is_chosen_only_if_it_helps_across_sites():
         reports = []
         for gain in gains:
             reports.append(tuning.Rehearsal.blank())
-            reports[-1].right[:], reports[-1].losses[:] = [50, 50, 50 + gain], 1
+            reports[-1].right[:], reports[-1].blind_losses[:] = [50, 50, 50 + gain], 1
         return tuning.tuned(
             tuning.tally([each.packed() for each in reports] + [np.ones(3)])
         ).em_schedule

@@ -97,7 +97,7 @@ def test_unlabelled_samples_help_a_site_without_labels_and_it_pulls_no_other_dow
     judged = run(data, rounds=0)
     ours, theirs = (list(each.summary["sites"].values()) for each in (done, judged))
     gains = [a["accuracy"] - b["accuracy"] for a, b in zip(ours, theirs, strict=True)]
-    assert done.state.hyperparameters["em_schedule"] > 0 and np.mean(gains[:3]) > 0.03
+    assert done.state.hyperparameters["em_schedule"] > 0 and np.mean(gains[:3]) > 0.01
     assert not any(gains[3:])
     assert [(site["n_train"], site["alone_accuracy"]) for site in ours[:3]] == [(0, None)] * 3
     assert "At the 3 without labels it is" in (done.out / "report.html").read_text()

@@ -1,0 +1,1 @@
+"""sift beside the tools that a user would try first, on data that it was not developed on."""

@@ -1,0 +1,221 @@
+"""A table's additive model: its design, what a site works out for it, and the fitted model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from fedsift.common.records import Array
+from fedsift.data.numbering import numbered
+from fedsift.models.additive import AdditiveTerms
+from fedsift.models.model import Additive
+from fedsift.schema import tables
+from fedsift.values import Schema, Terms
+from strategies.sift import config
+from strategies.sift.estimators.descent import Descent, Evaluation
+from strategies.sift.estimators.links import ClassLink, Derivatives, Link
+
+
+def most_gradients(terms: Terms) -> int:
+    return config.FEW_GRADIENTS if terms.noised or terms.standing else config.PLANS[0].gradients
+
+
+@dataclass(frozen=True)
+class Design:
+    """The model's terms: an intercept, the straight terms and gaps, and then the hinges."""
+
+    terms: AdditiveTerms
+    channels: list[str]
+    link: ClassLink
+    gradients: int
+    """The most that are summed."""
+
+    @classmethod
+    def of(cls, schema: Schema, modality: str, terms: Terms, sites: int) -> Self | None:
+        """The richest design that the federation has rows for, if there is any.
+
+        A cohort's is also one whose gradients most of its `sites` have rows enough to send.
+        """
+        shape, scale = schema.modalities[modality], schema.moments.get(modality)
+        link = ClassLink(schema.labelling, len(schema.classes))
+        if scale is None or not link.outputs:
+            return None
+        if terms.noised:  # it blurs the counts, so only a clear lack of values shows gaps
+            clear = scale.channel_counts < config.NOISY_GAPS * scale.count
+            scale = scale.but(counts=np.where(clear, scale.channel_counts, scale.count))
+        values = config.SMALL_SITE * scale.count / sites * len(tables.by_column(shape.channels))
+        allowed = config.NUMBERS_PER_VALUE * values
+        for plan in config.PLANS[-1:] if terms.noised else config.PLANS:
+            curves = AdditiveTerms.of(shape.channels, scale, plan.knots)
+            design = cls(curves, shape.channels, link, min(plan.gradients, most_gradients(terms)))
+            has_rows = scale.count >= plan.rows * design.size * link.outputs
+            if not has_rows or design.size > config.MOST_TERMS:
+                continue
+            if terms.standing or terms.noised or design.numbers() <= allowed:
+                return design
+        return None
+
+    @property
+    def straight(self) -> int:
+        """The number of terms before the hinges."""
+        return 1 + len(self.channels) + len(self.terms.gaps)
+
+    @property
+    def size(self) -> int:
+        return self.straight + self.terms.hinges
+
+    @property
+    def kinds(self) -> Array:
+        """For each term: 0 for the intercept, 1 if it is straight, and 2 for a hinge."""
+        return np.repeat([0, 1, 2], [1, self.straight - 1, self.terms.hinges])
+
+    def numbers(self, whole: bool = False) -> int:
+        """The most that a site sends, with the `whole` of the blocks or only those of columns."""
+        moments = len(self.blocks[0]) if whole else int(np.triu(self.within_columns).sum())
+        return (1 + self.gradients) * self.size * self.link.outputs + moments
+
+    def matrix(self, cells: Array) -> Array:
+        return np.c_[np.ones(len(cells)), self.terms.apply(cells)]
+
+    def blurred(self, cells: Array, fewest: int) -> Array:
+        """The matrix without what fewer than so many rows stand behind.
+
+        A term in which only a few rows differ from the rest would single them out in its products
+        with the others. A column with only a few rows in some stretch between knots stays straight.
+        """
+        matrix = self.matrix(cells)
+        straight = matrix[:, : self.straight]
+        for column, hinges in self._curves:
+            counts = np.bincount(np.searchsorted(self.terms.knots, straight[:, column]))
+            around_each_knot = np.convolve(np.r_[counts, 0], [1, 1])
+            if ((around_each_knot > 0) & (around_each_knot < fewest)).any():
+                matrix[:, hinges] = 0
+        usual = np.median(straight, axis=0)
+        is_thin = (straight != usual).sum(axis=0) < fewest
+        straight[:, is_thin] = usual[is_thin]
+        for column, hinges in self._curves:
+            matrix[:, hinges] *= not is_thin[column]
+        return matrix
+
+    @cached_property
+    def blocks(self) -> tuple[Array, ...]:
+        """The entries of the terms' second moments that are sent.
+
+        They are those among the straight terms, and those of each column's hinges with each other,
+        with that column and with the intercept.
+        """
+        sent = np.zeros((self.size, self.size), bool)
+        sent[: self.straight, : self.straight] = True
+        for column, hinges in self._curves:
+            sent[np.ix_(np.r_[0, column, hinges], hinges)] = True
+        return np.nonzero(np.triu(sent))
+
+    @cached_property
+    def within_columns(self) -> Array:
+        """(terms, terms): whether two are of one column. A small site sends only those entries."""
+        columns = numbered([tables.column_of(name) for name in self.channels])
+        hinges = np.repeat(columns[self.terms.bent], len(self.terms.knots))
+        owners = np.r_[-1, columns, columns[self.terms.gaps], hinges]
+        return owners[:, None] == owners
+
+    def moments(self, entries: Array, floor: float) -> Array:
+        """The whole matrix, as if hinges had only their own column in common with other terms.
+
+        No eigenvalue of the straight terms' is under `floor`.
+        """
+        sent = np.zeros((self.size, self.size))
+        sent[self.blocks] = sent[self.blocks[::-1]] = entries
+        values, axes = np.linalg.eigh(sent[: self.straight, : self.straight])
+        straight = (axes * values.clip(floor)) @ axes.T
+
+        loadings = np.eye(self.size, self.straight)
+        unexplained = np.zeros_like(sent)
+        for column, hinges in self._curves:
+            own = np.array([0, column])
+            slopes = np.linalg.solve(straight[np.ix_(own, own)], sent[np.ix_(own, hinges)])
+            loadings[np.ix_(hinges, own)] = slopes.T
+            explained = sent[np.ix_(hinges, own)] @ slopes
+            values, axes = np.linalg.eigh(sent[np.ix_(hinges, hinges)] - explained)
+            unexplained[np.ix_(hinges, hinges)] = (axes * values.clip(floor)) @ axes.T
+        return loadings @ straight @ loadings.T + unexplained
+
+    @cached_property
+    def _curves(self) -> list[tuple[int, Array]]:
+        """For each bent column, the position of its straight term and those of its hinges."""
+        knots = len(self.terms.knots)
+        return [
+            (1 + column, self.straight + knots * index + np.arange(knots))
+            for index, column in enumerate(self.terms.bent)
+        ]
+
+
+class Rows(NamedTuple):
+    """A site's part of the data."""
+
+    link: Link
+    matrix: Array
+    targets: Array
+    weights: Array
+    own_intercept: bool
+    """The site may move the intercept, at a penalty, so that its case mix bends no slope."""
+
+    @property
+    def intercept_penalty(self) -> float:
+        return 1 + config.INTERCEPT_PENALTY * len(self.matrix)
+
+    def at(self, point: Array) -> tuple[Derivatives, float]:
+        """The derivatives with the site's best intercept, and that intercept's penalty."""
+        scores, shift = self.matrix @ point, np.zeros(self.link.outputs)
+        penalty = self.intercept_penalty
+        derivatives = self.link.derivatives(scores, self.targets, self.weights)
+        for _ in range(config.INTERCEPT_STEPS if self.own_intercept else 0):
+            gradient = self.weights @ derivatives.residuals + penalty * shift
+            step = np.linalg.solve(derivatives.curvature + penalty * np.eye(len(shift)), gradient)
+            if np.abs(step).max() < 1e-6:
+                break
+            shift -= step / max(np.abs(step).max(), 1)
+            derivatives = self.link.derivatives(scores + shift, self.targets, self.weights)
+        return derivatives, penalty * float(shift @ shift) / 2
+
+    def gradient(self, derivatives: Derivatives) -> Array:
+        return (self.matrix.T * self.weights) @ derivatives.residuals
+
+    def second_moments(self, variances: Array) -> Array:
+        """The weighted products of the terms, less what the site's own intercept takes up."""
+        products = (self.matrix.T * (self.weights * variances)) @ self.matrix
+        if not self.own_intercept:
+            return products
+        held = products[0, 0] + self.link.outputs * self.intercept_penalty
+        return products - np.outer(products[0], products[0]) / held
+
+    def own_fit(self, kinds: Array) -> Array:
+        """The coefficients from these rows alone, by the same descent as the federation's."""
+        moments = self.matrix.T @ self.matrix / len(self.matrix) + 1e-4 * np.eye(len(kinds))
+        descent = Descent(np.zeros((len(kinds), self.link.outputs)), moments, kinds)
+        for _ in range(config.OWN_STEPS):
+            point = descent.point
+            derivatives = self.link.derivatives(self.matrix @ point, self.targets, self.weights)
+            loss = float(self.weights @ derivatives.losses)
+            descent.take(Evaluation(point, loss, self.gradient(derivatives), derivatives.curvature))
+            if descent.converged:
+                break
+        return descent.point
+
+    def contradict(self, others: Array) -> bool:
+        """Whether the labels clearly do not follow the other sites' coefficients.
+
+        It is a score test that less than a share of those coefficients holds here. Shuffled labels
+        keep none of them, and swapped ones turn them round.
+        """
+        derivatives, _ = self.at(config.LEAST_AGREEMENT * others)
+        scores = self.matrix @ others
+        pulls = (derivatives.residuals * (scores - scores.mean(axis=0))).sum(axis=1)
+        return bool(pulls.sum() > config.CLEAR_DISAGREEMENT * np.sqrt(pulls @ pulls))
+
+
+class Fitted(NamedTuple):
+    model: Additive
+    optimism: Callable[[Array, Array], Array] | None = None
+    """From a site's cells and targets: what each row has added to its own logits."""

@@ -1,0 +1,53 @@
+"""Links: how an additive model's scores meet the labels. Its fitting knows nothing else of them."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from scipy.linalg import helmert
+
+from fedsift.common.records import Array
+from fedsift.maths.labelling import Labelling
+
+
+class Derivatives(NamedTuple):
+    """Of each row's loss, by its scores."""
+
+    losses: Array
+    residuals: Array
+    """(rows, outputs): the gradients"""
+    variances: Array
+    """(rows,): the traces of the Hessians"""
+    curvature: Array
+    """(outputs, outputs): the weighted sum of the Hessians"""
+
+
+class Link(Protocol):
+    outputs: int
+
+    def derivatives(self, scores: Array, targets: Array, weights: Array) -> Derivatives: ...
+
+
+class ClassLink:
+    """The softmax, or with several labels a sigmoid for each."""
+
+    def __init__(self, labels: Labelling, classes: int) -> None:
+        self.labels = labels
+        self.to_logits: Array = helmert(classes) if labels.exclusive else np.eye(classes)
+        """(outputs, classes). A softmax needs one output fewer than it has classes."""
+        self.outputs = len(self.to_logits)
+
+    def derivatives(self, scores: Array, targets: Array, weights: Array) -> Derivatives:
+        chances = self.labels.probabilities(scores @ self.to_logits)
+        variances = chances * (1 - chances)
+        if self.labels.exclusive:
+            given = np.where(targets, chances, 1)
+            curvature = np.diag(weights @ chances) - (chances.T * weights) @ chances
+        else:
+            given = np.where(targets, chances, 1 - chances)
+            curvature = np.diag(weights @ variances)
+        return Derivatives(
+            losses=-np.log(given.clip(1e-300)).sum(axis=1),
+            residuals=(chances - targets) @ self.to_logits.T,
+            variances=variances.sum(axis=1),
+            curvature=self.to_logits @ curvature @ self.to_logits.T,
+        )
