@@ -153,7 +153,8 @@ class Input:
             pooled += [averaged(biased.op("Relu")), deviation.op("Log"), z.reduced("Max", 2)]
 
             of_response, of_z = bank.thresholds[index, ..., None]
-            for above in (responses / deviation, (responses - of_response) / deviation, z - of_z):
+            over = [(responses - level) / deviation for level in (bank.floor / 10, of_response)]
+            for above in (*over, z - of_z):
                 pooled.append(averaged(above.op("Clip", 0.0, bank.ramp)) / bank.ramp)
             steps = graph.op("Range", 0, length, stride).to(FLOAT)
             phases = (steps + 0.5) * np.pi / length.to(FLOAT)

@@ -24,7 +24,7 @@ class WideBank(Record):
     """Each kernel's response r, and z = (r - its mean) / its deviation, is pooled over time by
 
         mean relu(r + bias),  log deviation,  max z
-        the shares of steps with r above zero, with r above a threshold, and with z above another
+        the shares of steps with r just above zero, r above a threshold, and z above another
         mean relu(z) cos(pi k t) for k = 1, 2 and t from 0 to 1, which say where it responds
 
     A share counts a step in part while it is within `ramp` deviations of the threshold, so that
@@ -86,7 +86,8 @@ class WideBank(Record):
         deviation = np.sqrt(average @ (gaps * gaps)) + self.floor
         z = gaps / deviation[:, None]
         pools = [average @ np.maximum(responses + biases, 0), np.log(deviation), z.max(axis=1)]
-        for level in (-mean / deviation, (of_response - mean) / deviation, of_z[None]):
+        levels = [(threshold - mean) / deviation for threshold in (self.floor / 10, of_response)]
+        for level in (*levels, of_z[None]):
             above = z - level[:, None]
             pools.append(average @ above.clip(0, self.ramp, out=above) / self.ramp)
         return [*pools, *(cosines @ np.maximum(z, 0)).swapaxes(0, 1)]

@@ -12,6 +12,8 @@ from fedsift.models.layers import Affine
 
 LEAST_WITHIN = 0.05
 """The share of a feature's variance that is taken to lie within classes, at least."""
+ROUNDING = 0.005
+"""A feature that varies by less than this is not magnified."""
 SHRINKAGE = 0.02
 LEFTOVER = 2.0
 """The covariance's diagonal grows by the first times its mean eigenvalue, and by the second times
@@ -70,7 +72,7 @@ class WideSums(NamedTuple):
         centre = self.counts @ self.means / samples
         between = self.counts @ (self.means - centre) ** 2 / samples
         within = self.squares / max(samples - classes, 1)
-        within = within + LEAST_WITHIN * (within + between) + 1e-8
+        within = within + LEAST_WITHIN * (within + between) + ROUNDING**2
         ratios = between / within + 1e-9
         by_chance = 2 * ratios.mean() ** 2 / max(classes - 1, 1)
         trust = np.clip(4 * (1 - by_chance / max(ratios.var(), 1e-30)), 0, 1)

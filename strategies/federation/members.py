@@ -266,7 +266,11 @@ class StandingFederation:
             }
             for name, member in members.items()
         }
-        self.doubts = self.method.doubts(contributions, schema)
+        doubts = self.method.doubts(contributions, schema)
+        if self.reviews and doubts.keys() - self.doubts.keys():
+            for name in members:  # these were found with the wrong labels in the sums
+                self.note(name, trials=None, enrolled="")
+        self.doubts = doubts
         self.tallies = {}
         for modality, frame in in_use.items():
             deposits = {

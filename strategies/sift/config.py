@@ -174,6 +174,8 @@ HELD_OUT_TREES = 16
 WEIGHT_PENALTY = 10.0
 WEIGHT_RANGE = 3.0
 """The L2 penalty on the logarithm of each weight over its usual value, and the bound on it."""
+ADDITIVE_PENALTY = 150.0
+"""That penalty for a table with an additive model, which all sites' rows have calibrated."""
 SHIFT_SAMPLES = 10.0
 """What the class prior is worth, in samples, against a shift that cross-validation calls for."""
 
@@ -214,6 +216,8 @@ LEVEL = 0.01
 """A schedule that loses no more than this share of the answers is level with using none."""
 MIXES = ((1.0, 0.0), (1.0, 0.5), (1.0, 1.0), (0.6, 0.5), (0.6, 1.0))
 """Weights of the model from the sums, and of the encoders that rounds train."""
+ENCODER_SHARPNESSES = (1.0, 2.0, 4.0, 8.0, 16.0)
+"""For a shared model that has only the encoders. A penalised head is less sure than it is right."""
 CLEAR_LEAD = 3.0
 """The standard errors by which a mix must beat the first. Several are tried in every round."""
 PROGRESS = 0.25

@@ -58,7 +58,7 @@ class _FromSums(Method):
     """What the four methods with sums share."""
 
     framed = True
-    most_trials = (Rehearsal.blank().packed().size, 2 * len(config.MIXES))
+    most_trials = (Rehearsal.blank().packed().size, 3 * len(config.MIXES))
 
     def statistics(self, layout: Schema) -> list[Statistic]:
         return additive.statistics(layout, self.terms)

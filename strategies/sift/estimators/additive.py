@@ -36,7 +36,7 @@ class Design:
     def of(cls, schema: Schema, modality: str, terms: Terms, sites: int) -> Self | None:
         """The richest design that the federation has rows for, if there is any.
 
-        A cohort's is also one whose gradients most of its `sites` have rows enough to send.
+        A plain cohort's is also one whose gradients most of its `sites` have rows enough to send.
         """
         shape, scale = schema.modalities[modality], schema.moments.get(modality)
         link = ClassLink(schema.labelling, len(schema.classes))
@@ -53,7 +53,7 @@ class Design:
             has_rows = scale.count >= plan.rows * design.size * link.outputs
             if not has_rows or design.size > config.MOST_TERMS:
                 continue
-            if terms.standing or terms.noised or design.numbers() <= allowed:
+            if terms.standing or terms.privacy or design.numbers() <= allowed:
                 return design
         return None
 
@@ -82,21 +82,19 @@ class Design:
     def blurred(self, cells: Array, fewest: int) -> Array:
         """The matrix without what fewer than so many rows stand behind.
 
-        A term in which only a few rows differ from the rest would single them out in its products
-        with the others. A column with only a few rows in some stretch between knots stays straight.
+        A term, or a sum of terms, in which only a few rows differ from the rest would single them
+        out in its products with the others. A column with few rows around a knot stays straight.
         """
         matrix = self.matrix(cells)
         straight = matrix[:, : self.straight]
+        blurred = _without_rare_patterns(straight, fewest)
         for column, hinges in self._curves:
             counts = np.bincount(np.searchsorted(self.terms.knots, straight[:, column]))
             around_each_knot = np.convolve(np.r_[counts, 0], [1, 1])
-            if ((around_each_knot > 0) & (around_each_knot < fewest)).any():
+            is_thin = ((around_each_knot > 0) & (around_each_knot < fewest)).any()
+            if is_thin or (blurred[:, column] != straight[:, column]).any():
                 matrix[:, hinges] = 0
-        usual = np.median(straight, axis=0)
-        is_thin = (straight != usual).sum(axis=0) < fewest
-        straight[:, is_thin] = usual[is_thin]
-        for column, hinges in self._curves:
-            matrix[:, hinges] *= not is_thin[column]
+        straight[:] = blurred
         return matrix
 
     @cached_property
@@ -149,6 +147,26 @@ class Design:
             (1 + column, self.straight + knots * index + np.arange(knots))
             for index, column in enumerate(self.terms.bent)
         ]
+
+
+def _without_rare_patterns(terms: Array, fewest: int) -> Array:
+    """The terms with their usual values in place of those that set a few rows apart.
+
+    If a sum of terms is zero but in k rows, one of those has a leverage of at least 1/k. Only terms
+    with few values, such as gaps and categories, cancel so.
+    """
+    terms, usual = terms.copy(), np.quantile(terms, 0.5, axis=0, method="lower")
+    has_few_values = np.count_nonzero(np.diff(np.sort(terms, axis=0), axis=0), axis=0) < 3
+    while fewest > 1:
+        is_thin = (terms != usual).sum(axis=0) < fewest
+        terms[:, is_thin] = usual[is_thin]
+        patterns = terms[:, has_few_values]
+        leverages = (patterns @ np.linalg.pinv(patterns.T @ patterns, 1e-10) * patterns).sum(axis=1)
+        stand_out = (leverages > 0.999 / (fewest - 1)) & (patterns != usual[has_few_values]).any(1)
+        if not stand_out.any():
+            break
+        terms[np.ix_(stand_out, has_few_values)] = usual[has_few_values]
+    return terms
 
 
 class Rows(NamedTuple):

@@ -10,7 +10,7 @@ from fedsift.common.records import Array
 from fedsift.data.splits import last_fifth
 from fedsift.maths import metrics
 from fedsift.models.experts import Chain, Experts, has_any
-from fedsift.models.fusion import ENCODER, Blend, Fusion
+from fedsift.models.fusion import ENCODER, Blend, Evidence, Fusion
 from fedsift.models.gaussian import Gaussian
 from fedsift.models.inputs import Inputs
 from fedsift.models.model import Additive, Model, Origin
@@ -166,7 +166,8 @@ class SiftLearner(Learner):
         _, blend = self._from_sums()
         if not self._received and not (self._model.checkable and self._model.seen.all()):
             # The encoders are all that it has of other sites, and it needs them.
-            encoder_weight = max(encoder_weight, 1)
+            alone = Hyperparameters(**self.hyperparameters).encoder_sharpness
+            encoder_weight = max(encoder_weight, 1 if len(self.targets) else alone)
         weights = blend.weights * sums_weight
         weights[:, ENCODER] = encoder_weight
         return blend.but(weights=weights, local_weights=blend.local_weights * sums_weight)
@@ -187,17 +188,31 @@ class SiftLearner(Learner):
         ).packed()
 
     def round_trials(self, fit: Fit) -> Array | None:
-        """(2, mixes): the held-out samples that each mix puts right, and that it puts wrong."""
-        held_out = self._held_out[self.judged]
-        if not held_out.any():
+        """(3, mixes): the held-out samples that each mix puts right, and that it puts wrong; and
+        the encoders' loss at each of their sharpnesses."""
+        if not len(self.targets):
             return None
+        held_out = self._held_out[self.judged]
         evidence, targets = fit.evidence.take(held_out), self.targets[self.judged[held_out]]
         hits = []
         for mix in config.MIXES:
             blend = self._mixed(*mix)
             hits.append(metrics.hits(targets, blend.decide(blend.probabilities(evidence))))
         right = np.array(hits)
-        return np.array([(right > right[0]).sum(axis=1), (right < right[0]).sum(axis=1)], "f4")
+        changes = (right > right[0]).sum(axis=1), (right < right[0]).sum(axis=1)
+        return np.array([*changes, self._encoder_losses(fit.evidence)], "f4")
+
+    def _encoder_losses(self, evidence: Evidence) -> list[float]:
+        """The encoders may have seen these samples, so one more counts as wrong (Platt 1999)."""
+        logits = (evidence.logits[:, :, ENCODER] * evidence.shares()[..., None]).sum(axis=1)
+        targets = self.targets[self.judged]
+        others = np.roll(targets, 1, axis=1) if self.labels.exclusive else ~targets
+        losses = []
+        for sharpness in config.ENCODER_SHARPNESSES:
+            sharpened = sharpness * logits + self.log_prior
+            if_wrong = self.labels.loss(sharpened, others) / len(targets)
+            losses.append(max(self.labels.loss(sharpened, targets) + if_wrong, 0))
+        return losses
 
     def rows(self, encoder: Encoder) -> Array:
         trainable = has_any(encoder.modalities, self.inputs) & ~self._held_out

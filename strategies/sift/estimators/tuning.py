@@ -50,6 +50,7 @@ class Hyperparameters(NamedTuple):
     """1 if hardly any training sample in the federation has none of the labels."""
     sums_weight: float = 1.0
     encoder_weight: float = 0.0
+    encoder_sharpness: float = 1.0
 
 
 class Rehearsal(NamedTuple):
@@ -210,16 +211,19 @@ def can_judge_rounds(total: Array) -> bool:
 def after_round(trials: Sequence[Array], before: Hyperparameters) -> tuple[Hyperparameters, float]:
     """The hyperparameters with the best mix, and that mix's lead in standard errors.
 
-    Each trial is (2, mixes): the held-out samples that a mix puts right, and those that it puts
-    wrong. The lead is McNemar's statistic, (right - wrong) / sqrt(right + wrong).
+    Each trial is a site's `round_trials`. The lead is McNemar's statistic on the samples that a mix
+    puts right and wrong: (right - wrong) / sqrt(right + wrong).
     """
-    mended, broken = _sound(trials, (2, len(MIXES))).sum(axis=0)
+    mended, broken, losses = _sound(trials, (3, len(MIXES))).sum(axis=0)
     leads = (mended - broken) / np.sqrt(np.maximum(mended + broken, 1))
     best = int(np.argmax(np.where(leads >= config.CLEAR_LEAD, mended - broken, 0)))
     sums_weight, encoder_weight = MIXES[best]
-    return before._replace(sums_weight=sums_weight, encoder_weight=encoder_weight), float(
-        leads.max()
+    after = before._replace(
+        sums_weight=sums_weight,
+        encoder_weight=encoder_weight,
+        encoder_sharpness=config.ENCODER_SHARPNESSES[losses.argmin()],
     )
+    return after, float(leads.max())
 
 
 def _sound(trials: Sequence[Array], shape: tuple[int, ...]) -> Array:

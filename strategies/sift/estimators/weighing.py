@@ -70,8 +70,10 @@ def refined(model: SiteModel, mix: Mix, uniform: bool, pull: Pull) -> tuple[Arra
     targets = model.targets[model.judged][:, classes]
     prior = model.prior_without_each(pull)[:, classes]
 
-    stiffness = _stiffness(prior, pull, model.labels)
-    factors, fitted_shift = _fitted(terms, targets, prior, stiffness, model.labels)
+    penalties = np.full(usual.shape, config.WEIGHT_PENALTY)
+    penalties[[name in model.additive for name in model.modalities]] = config.ADDITIVE_PENALTY
+    penalties = np.r_[penalties.ravel(), _stiffness(prior, pull, model.labels)]
+    factors, fitted_shift = _fitted(terms, targets, prior, penalties, model.labels)
     shift = np.zeros(len(classes))
     if not uniform:
         shift[classes] = fitted_shift
@@ -91,14 +93,12 @@ def _terms(evidence: Evidence) -> Array:
 
 
 def _fitted(
-    terms: Array, targets: Array, prior: Array, stiffness: Array, labels: Labelling
+    terms: Array, targets: Array, prior: Array, penalties: Array, labels: Labelling
 ) -> tuple[Array, Array]:
     """The factors and the shift that minimise
 
-    loss(factors . terms + prior + shift)
-    + WEIGHT_PENALTY |log factors|^2 / 2 + stiffness . shift^2 / 2
+    loss(factors . terms + prior + shift) + penalties . (log factors, shift)^2 / 2
     """
-    penalties = np.r_[np.full(len(terms), config.WEIGHT_PENALTY), stiffness]
 
     def objective(values: Array) -> tuple[float, Array]:
         factors, shift = np.exp(values[: len(terms)]), values[len(terms) :]

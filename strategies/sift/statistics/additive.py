@@ -79,7 +79,7 @@ class _OfRows(Statistic):
     def compute(self, site: SiteData, totals: Totals) -> Arrays:
         arrays: Arrays = {}
         for name, design in self.designs(totals).items():
-            if name not in site.samples.columns:
+            if name not in site.samples.columns or not site.samples.columns[name].present.any():
                 continue
             rows = _rows(site, totals, name, design)
             values = len(rows.matrix) * len(tables.by_column(site.samples.columns[name].channels))
@@ -105,7 +105,8 @@ class Curvature(_OfRows):
         about = "how the additive model's terms vary together"
         fields = {"moments": (Field(entries, 32, 2.0**-6, design.size + 1, about), 0.96)}
         if not terms.noised:
-            about = "the coefficients of its own additive model, times its rows"
+            fields["fits"] = Field((1,), 16, 1.0, about="1 if it has rows enough to add to it"), 0
+            about = "the coefficients of its own additive model"
             fields["start"] = (
                 Field((design.size, design.link.outputs), 40, 2.0**-10, about=about),
                 0,
@@ -116,10 +117,12 @@ class Curvature(_OfRows):
         design = self.designs(totals)[table]
         if not _may_send(design, values, totals.terms):
             return {}
-        arrays, variances = {}, np.ones(len(rows.matrix))
+        arrays: dict[str, Array] = {}
+        variances = np.ones(len(rows.matrix))
         if not totals.terms.noised:
             own = _own_fit(rows, totals, table, design)
-            arrays["start"], variances = len(variances) * own, rows.at(own)[0].variances
+            arrays = {"start": own, "fits": np.ones(1)}
+            variances = rows.at(own)[0].variances
         moments = rows.second_moments(variances)
         if not _may_send(design, values, totals.terms, whole=True):
             moments *= design.within_columns
@@ -137,7 +140,7 @@ class Curvature(_OfRows):
             start = np.zeros((design.size, design.link.outputs))
             start[0] = design.link.to_logits @ _log_prior(design, counts)
             if (name, "start") in total:
-                start = total[name, "start"] / counts[-1]
+                start = total[name, "start"] / max(total[name, "fits"][0], 1)
             descent = Descent(start, moments, design.kinds)
             totals.derived[_Progress, name] = _Progress(design, descent, counts)
 
@@ -292,9 +295,8 @@ def _is_at_odds(rows: Rows, totals: Totals, table: str) -> bool:
     A masked site must not ask: a forged total could make all its peers hold back.
     """
     total = totals[Curvature.name]
-    other_rows = total[table, "counts"][-1] - len(rows.matrix)
-    if other_rows < len(rows.matrix):
+    other_sites = total[table, "fits"][0] - 1
+    if other_sites < config.FEWEST_TO_COMPARE - 1:
         return False
     own = _own_fit(rows, totals, table, _progress(totals)[table].design)
-    others = (total[table, "start"] - len(rows.matrix) * own) / other_rows
-    return rows.contradict(others)
+    return rows.contradict((total[table, "start"] - own) / other_sites)

@@ -88,7 +88,7 @@ def test_without_the_additive_model_they_are_not(monkeypatch):
 
 
 def test_visitors_come_to_the_same_risks_and_keep_them_when_the_frame_is_replaced():
-    fleet = Fleet(write_patients("data", hospitals(5)))
+    fleet = Fleet(write_patients("data", hospitals(5, 1000)))
     fleet.visit("s0", "s1", "s2", "s3", "s4")
     in_use = fleet.federation.state.frames["table"][0].id
     assert excess_loss(fleet.out / "model") < 0.01
@@ -170,3 +170,15 @@ def test_no_term_that_is_summed_singles_out_a_few_rows(seed, rows):
     for column in range(3):
         is_bent = matrix[:, design.straight + 3 * column].any()
         assert not (is_bent and 0 < (matrix[:, 1 + column] > 1).sum() < fewest)
+
+
+def test_no_difference_of_two_gaps_singles_out_a_row():
+    cells = np.random.default_rng(0).normal(size=(200, 3))
+    cells[:20, :2] = cells[50, 1] = np.nan
+    names = ["systolic", "diastolic", "age"]
+    design = Design(
+        AdditiveTerms.of(names, frame.moments(cells), ()), names, ClassLink(ONE_LABEL, 2), 1
+    )
+    for fewest, differing in ((1, 1), (3, 0)):
+        *_, first_gaps, second_gaps = design.blurred(cells, fewest).T
+        assert (first_gaps != second_gaps).sum() == differing and first_gaps.sum() == 20

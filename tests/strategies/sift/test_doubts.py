@@ -66,11 +66,18 @@ def test_a_site_with_wrong_labels_is_named_and_harms_nobody(fault, says, visitin
     assert 2 * abs(guarded - sound).mean() < abs(unguarded - sound).mean()
 
 
-def test_a_hospital_that_writes_the_outcome_the_other_way_round_bends_no_risk():
-    tables = [patients(seed) for seed in range(4)]
-    tables[3]["label"] = 1 - tables[3].label
-    done, fresh = run(write_patients("data", tables), rounds=0), patients(9, 3000)
-    assert list(doubts(done.summary)) == ["s3"]
+@pytest.mark.parametrize("visiting", [False, True])
+def test_a_hospital_that_writes_the_outcome_the_other_way_round_bends_no_risk(visiting):
+    """Though it comes first, and has more patients than the others together."""
+    tables = [patients(0, 3000), *(patients(seed) for seed in range(1, 4))]
+    tables[0]["label"] = 1 - tables[0].label
+    data, fresh = write_patients("data", tables), patients(9, 3000)
+    if visiting:
+        done = Fleet(data)
+        done.visit(*["s0", "s1", "s2", "s3"] * 2)  # the first gradients were made at its model
+    else:
+        done = run(data, rounds=0)
+    assert list(doubts(done.summary)) == ["s0"]
     found = fedsift.load(done.out / "model").predict(fresh.drop(columns="label")).probabilities
     assert abs(found[:, 1] - risk(fresh)).mean() < 0.04
 

@@ -1,5 +1,6 @@
 """What sift does in a run, and the yardstick that it is held to."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -65,7 +66,7 @@ def test_rounds_go_on_while_held_out_samples_gain_and_encoders_count_only_if_tha
         state = SimpleNamespace(hyperparameters={}, memory={}, members={})
         method = method_of(Sift({}).run_terms())
         for round, count in enumerate(mended, 1):
-            mixes = [[0, count, 0, 0, 0], [0, broken, 9, 9, 9]]
+            mixes = [[0, count, 0, 0, 0], [0, broken, 9, 9, 9], [0] * 5]
             method.review(state, round, [np.array(mixes, "f4")])
             if state.settled:
                 return round, state.hyperparameters["encoder_weight"]
@@ -182,3 +183,20 @@ def test_sift_does_not_harm_a_site_that_labels_differently(tmp_path):
     write_site(data / "odd.npz", 9, n=150, shift=1)
     odd = run(data, rounds=8).summary["sites"]["odd"]
     assert odd["accuracy"] >= odd["alone_accuracy"] - 0.07
+
+
+def test_a_shared_model_without_sums_is_about_as_sure_as_it_is_right(narrow):
+    """One sample a class at each site is too few to be summed, so only the rounds teach it."""
+    rng, labels = np.random.default_rng(0), np.arange(12)
+    centres = rng.normal(size=(12, 1, 6))
+    Path("data").mkdir()
+    for site in range(5):
+        signals = centres + 0.5 * rng.normal(size=(12, 1, 6)) + rng.normal(size=(12, 16, 6))
+        np.savez(f"data/s{site}.npz", acc=signals, label=labels + 10, split=["train"] * 12)
+    model = fedsift.load(run("data", rounds=12).out / "model")
+    labels = np.tile(labels, 20)
+    fresh = centres[labels] + 0.5 * rng.normal(size=(240, 1, 6)) + rng.normal(size=(240, 16, 6))
+    chances = model.predict({"acc": fresh}).probabilities
+    assert chances.max(axis=1).mean() == pytest.approx(
+        np.mean(chances.argmax(1) == labels), abs=0.15
+    )

@@ -110,3 +110,10 @@ def test_a_quantised_number_is_within_half_a_step(seed, rows, bits):
     matrix = np.random.default_rng(seed).normal(size=(rows, 7))
     half_step = np.ptp(matrix, axis=0) / (2**bits - 1) / 2
     assert (abs(restored(quantised(matrix, bits)) - matrix) <= half_step + 0.004).all()
+
+
+def test_rounding_in_a_flat_signal_moves_no_feature_far():
+    flat = [np.full((20, 2), level, "f4") for level in np.linspace(-3, 3, 9)]
+    bank = wide_bank_for(2, 20, 512)
+    nudged = bank.embed([np.nextafter(signal, np.float32(9)) for signal in flat])
+    assert abs(bank.embed(flat) - nudged).max() < 0.01
