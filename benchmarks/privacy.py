@@ -30,7 +30,7 @@ TASKS = {
     "secure": ("har", "har-some", "heart", "myo"),
     "noise": ("har-some", "heart", "busi", "myo"),
 }
-EPSILONS, SEEDS = (8, 3, 1), range(3)
+EPSILONS, SEEDS = (8, 1), range(3)
 Rows = Iterator[list[object]]
 
 
@@ -62,8 +62,9 @@ def secure(task: str, data: Path) -> Rows:
 
 
 def noise(task: str, data: Path) -> Rows:
+    seeds = SEEDS if task in ("heart", "busi") else SEEDS[:1]  # those have few test samples
     for epsilon in EPSILONS:
-        configs = [config_of(task, data) | {"epsilon": epsilon, "seed": seed} for seed in SEEDS]
+        configs = [config_of(task, data) | {"epsilon": epsilon, "seed": seed} for seed in seeds]
         shared, separate = (
             [run(f"privacy/{task}", config | {"secure-sum": masked})[0] for config in configs]
             for masked in (True, False)

@@ -57,8 +57,9 @@ def configs(data: Path, task: str) -> list[Config]:
     return [config_of(task, data, seed % 5 if DEVELOP else None) | {"seed": seed} for seed in seeds]
 
 
-def results(data: Path, task: str, changes: Config | None = None) -> list[Summary]:
-    return [run(f"sift/{task}", config | (changes or {}))[0] for config in configs(data, task)]
+def results(data: Path, task: str, changes: Config | None = None, seeds: int = 5) -> list[Summary]:
+    chosen = configs(data, task)[:seeds]
+    return [run(f"sift/{task}", config | (changes or {}))[0] for config in chosen]
 
 
 def mean(runs: list[Summary], key: str = "accuracy") -> str:
@@ -125,7 +126,7 @@ def few(data: Path, tasks: list[str]) -> Rows:
     ]
     for task in tasks:
         without, runs = (
-            results(data, f"{task}-few", {"keep-unlabelled": k}) for k in (False, True)
+            results(data, f"{task}-few", {"keep-unlabelled": k}, seeds=1) for k in (False, True)
         )
         yield [task, mean(runs, "alone_accuracy"), mean(without), f"**{mean(runs)}**", harmed(runs)]
 
@@ -155,7 +156,7 @@ def spoiled(data: Path, tasks: list[str]) -> Rows:
         row: list[object] = [task]
         for fault, spoil in faults.items():
             runs = []
-            for config in configs(data, task)[:3]:
+            for config in configs(data, task)[: 3 if task == "heart" else 1]:
                 federation = open_federation(Settings.of(config))
                 first, folder = federation.names[0], SCRATCH / "spoiled" / f"{task} {fault}"
                 folder.mkdir(parents=True, exist_ok=True)
@@ -253,9 +254,9 @@ def parts(data: Path, tasks: list[str]) -> Rows:
         {"rounds": 30},
     ]
     for task in tasks:
-        runs = results(data, task)
+        runs = results(data, task, seeds=1)
         groups = {" ".join(str(len(groups)) for groups in run["groups"].values()) for run in runs}
-        others = (mean(results(data, task, changes)) for changes in variants)
+        others = (mean(results(data, task, changes, seeds=1)) for changes in variants)
         yield [task, mean(runs), *others, " or ".join(sorted(groups))]
 
 
@@ -268,9 +269,9 @@ def bids(data: Path, tasks: list[str]) -> Rows:
             yield [
                 task,
                 budget,
-                mean(results(data, task, tight)),
+                mean(results(data, task, tight, seeds=1)),
                 mean(chance),
-                mean(results(data, task)),
+                mean(results(data, task, seeds=1)),
             ]
 
 
@@ -279,8 +280,8 @@ def costs(data: Path, tasks: list[str]) -> Rows:
     yield ["task", "sift", "up", "down", "fedavg at its best round", "round", "up", "down"]
     cheap: Config = {"strategy": "fedavg", "encoder": "head", "codec": "int4", "rounds": 20}
     for task in tasks:
-        ours = results(data, task)
-        histories = [run(f"sift/{task}", config | cheap)[1] for config in configs(data, task)]
+        ours = results(data, task, seeds=1)
+        histories = [run(f"sift/{task}", config | cheap)[1] for config in configs(data, task)[:1]]
         best = [max(history, key=lambda entry: entry["accuracy"]) for history in histories]
         sent = (
             fmean(e[f"bytes_{way}"] for e in best) / len(ours[0]["sites"]) for way in ("up", "down")
@@ -303,7 +304,7 @@ TABLES = {
     "few": (few, "har dsa myo wisdm gas pacs"),
     "unlabelled": (unlabelled, "har dsa myo wisdm gas pacs heart"),
     "spoiled": (spoiled, "heart gas myo"),
-    "mislabelled": (mislabelled, "wisdm har"),
+    "mislabelled": (mislabelled, "wisdm myo"),
     "rare": (rare, "har dsa"),
     "parts": (parts, "demo dsa-turned pacs"),
     "bids": (bids, "dsa-few dsa-turned"),

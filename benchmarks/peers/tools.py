@@ -74,7 +74,7 @@ def boosting(training: Rows, test: Rows, classes: int, seed: int) -> Array:
         early_stopping=stops,
         random_state=seed,
     )
-    known = ~np.isnan(training.table).all(axis=0)
+    known = np.isfinite(training.table).sum(axis=0) >= 10  # it fails on an empty column
     model.fit(training.table[:, known], training.labels)
     return _chances(model, test.table[:, known], classes)
 

@@ -35,8 +35,10 @@ SHARPNESSES = 1.4 ** np.arange(-8, 5)
 """What a candidate's logits may be multiplied by."""
 MARGIN = 1.0
 FEW_HELD_OUT = 300
+VERY_FEW_HELD_OUT = 50
 """The standard errors by which a challenger must win on fewer held-out samples than the second.
-With signals it is always thrice that, since neighbouring windows are right or wrong together."""
+It is thrice that on fewer than the third; and with signals, since neighbouring windows are right or
+wrong together."""
 
 Blend = Mapping[str, float]
 """A candidate: the weight of each tool's logits."""
@@ -139,7 +141,9 @@ class Alone:
 
         gains = calibrated[0][1] - np.array([losses for _, losses in calibrated])
         has_signals = any(shape.kind == "signal" for shape in self._schema.modalities.values())
-        margin = 3 * MARGIN if has_signals else MARGIN * (len(targets) < FEW_HELD_OUT)
+        margin = MARGIN * (len(targets) < FEW_HELD_OUT)
+        if has_signals or len(targets) < VERY_FEW_HELD_OUT:
+            margin = 3 * MARGIN
         return calibrated[np.argmax(gains.sum(axis=1) - margin * np.linalg.norm(gains, axis=1))][0]
 
     def _calibrated(

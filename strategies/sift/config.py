@@ -213,7 +213,8 @@ LEVEL_PULL = 2.0
 TRIED_SHARE = 16
 """Mixes are tried on a sixteenth as many samples as fit into one array."""
 LEVEL = 0.01
-"""A schedule that loses no more than this share of the answers is level with using none."""
+LEVEL_LOSS = 0.05
+"""A schedule is level with using none within these shares of the answers, and of the loss."""
 MIXES = ((1.0, 0.0), (1.0, 0.5), (1.0, 1.0), (0.6, 0.5), (0.6, 1.0))
 """Weights of the model from the sums, and of the encoders that rounds train."""
 ENCODER_SHARPNESSES = (1.0, 2.0, 4.0, 8.0, 16.0)

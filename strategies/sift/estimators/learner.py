@@ -17,14 +17,15 @@ from fedsift.models.model import Additive, Model, Origin
 from fedsift.models.training import Encoder
 from fedsift.models.unfamiliar import fitting
 from fedsift.models.unfamiliar.detector import Detector
+from fedsift.models.wide_discriminant import WideSums
 from fedsift.schema.frame import floored, standardise
 from fedsift.values import Pooled, Terms
 from strategies.sift import config
-from strategies.sift.estimators import tuning, weighing
+from strategies.sift.estimators import tuning, weighing, wide
 from strategies.sift.estimators.additive import Fitted
 from strategies.sift.estimators.site_model import LINEAR, LOCAL, Pull, SiteModel
 from strategies.sift.estimators.tuning import Hyperparameters
-from strategies.sift.estimators.unlabelled import Points, adapted
+from strategies.sift.estimators.unlabelled import Points, adapted, guessed
 from strategies.sift.estimators.weighing import Mix
 from strategies.site.learner import Fit, Learner
 
@@ -71,9 +72,26 @@ class SiftLearner(Learner):
 
     def _expert(self, modality: str, kind: int) -> list[Chain]:
         if (modality, kind) not in self._experts:
-            fit = self._model.local_expert if kind == LOCAL else self._model.linear_expert
-            self._experts[modality, kind] = fit(modality, np.ones(len(self.targets), bool))
+            everything = np.ones(len(self.targets), bool)
+            if kind == LOCAL:
+                chains = self._model.local_expert(modality, everything)
+            else:
+                chains = self._model.linear_expert(modality, everything, self._guessed(modality))
+            self._experts[modality, kind] = chains
         return self._experts[modality, kind]
+
+    def _guessed(self, modality: str) -> WideSums | None:
+        """The unlabelled samples' wide sums, if they have moved the Gaussians."""
+        schedule = config.EM_SCHEDULES[int(Hyperparameters(**self.hyperparameters).em_schedule)]
+        gaussians, blend = self._from_sums()
+        points, rows = self._unlabelled_points, self._unlabelled_rows
+        has_wide = wide.width_of(self.inputs.schema, modality) > 0
+        if not (schedule.steps and has_wide and gaussians and points.present[modality].any()):
+            return None
+        present = points.present[modality]
+        likeliest = guessed(gaussians, points, blend.prior)[present].argmax(axis=1)
+        features = self.unlabelled.wide(modality)[rows[present]]
+        return WideSums.of(features, np.eye(self._classes, dtype=bool)[likeliest], config.WIDE_ROWS)
 
     def held_out_logits(self) -> Array:
         return self._model.cross_validation.logits
@@ -125,6 +143,7 @@ class SiftLearner(Learner):
             prior = self._model.class_prior(self.uniform, Pull(tuned.pull, tuned.unseen_pull))
             gaussians = adapted(self._model.posteriors, schedule, self._unlabelled_points, prior)
             self._fitted = {tuned: (gaussians, self._blend(tuned))}
+            self._experts = {key: kept for key, kept in self._experts.items() if key[1] == LOCAL}
         return self._fitted[tuned]
 
     def _blend(self, tuned: Hyperparameters) -> Blend:
@@ -173,9 +192,12 @@ class SiftLearner(Learner):
         return blend.but(weights=weights, local_weights=blend.local_weights * sums_weight)
 
     @cached_property
+    def _unlabelled_rows(self) -> Array:
+        return chunks.some(np.arange(len(self.unlabelled.samples)), self._classes)
+
+    @cached_property
     def _unlabelled_points(self) -> Points:
-        rows = chunks.some(np.arange(len(self.unlabelled.samples)), self._classes)
-        return Points.of(self.unlabelled, rows)
+        return Points.of(self.unlabelled, self._unlabelled_rows)
 
     # ---- Trials and rounds ----
 

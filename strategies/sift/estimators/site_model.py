@@ -197,12 +197,17 @@ class SiteModel:
         decisions = self.labels.decide(self.labels.probabilities(logits))
         return metrics.hits(self.targets[self.judged], decisions).astype(int)
 
-    def linear_expert(self, modality: str, chosen: Array) -> list[Chain]:
-        """The additive model, or else the discriminant from the others' and the chosen samples."""
+    def linear_expert(
+        self, modality: str, chosen: Array, guessed: WideSums | None = None
+    ) -> list[Chain]:
+        """The additive model, or else the discriminant from the others' and the chosen samples.
+
+        `guessed` are the sums of unlabelled samples, by their likeliest class.
+        """
         if modality in self.additive:
             return [self.additive[modality].model.chain]
         if self._has_wide(modality):
-            return self._weighted_discriminant(modality, "wide", chosen)
+            return self._weighted_discriminant(modality, "wide", chosen, guessed)
         return []
 
     def optimism(self, modality: str, rows: Array) -> Array:
@@ -236,11 +241,16 @@ class SiteModel:
         return wide.width_of(self.inputs.schema, modality) > 0
 
     def _weighted_discriminant(
-        self, modality: str, source: Literal["embeddings", "wide"], chosen: Array
+        self,
+        modality: str,
+        source: Literal["embeddings", "wide"],
+        chosen: Array,
+        guessed: WideSums | None = None,
     ) -> list[Chain]:
         rows, others = chosen & self.inputs.present(modality), self._wide.get(modality)
         features = getattr(self.inputs, source)(modality)[rows]
         own = WideSums.of(features, self.targets[rows], config.WIDE_ROWS)
+        own = own.joined(guessed) if guessed else own
         if np.count_nonzero(own.counts + (others.counts if others else 0)) < 2:
             return []
         even = np.full(self.targets.shape[1], 1 / self.targets.shape[1])

@@ -170,7 +170,7 @@ def tuned(total: Array) -> Hyperparameters:
     """The hyperparameters that a tally calls for.
 
     A schedule wins if it beats the first by more than the standard error of its gain over the
-    sites. If none does, the least loss decides among those that are level with the first.
+    sites. If none does, one that is level with the first wins by a clearly smaller loss.
     """
     results = Rehearsal.unpacked(total)
     samples, _, without_labels = results.counts
@@ -190,7 +190,8 @@ def tuned(total: Array) -> Hyperparameters:
         schedule = int(margins.argmax())
     else:
         is_level = gains >= -config.LEVEL * samples
-        schedule = int(np.where(is_level, least_losses, np.inf).argmin())
+        is_better = least_losses < (1 - config.LEVEL_LOSS) * least_losses[0]
+        schedule = int(np.where(is_level & is_better, least_losses, np.inf).argmin())
     blind, shared = (_likeliest(results.blind_losses[row], _BLIND) for row in (schedule, 0))
     return chosen._replace(
         em_schedule=schedule,

@@ -46,6 +46,11 @@ def scores(gaussians: dict[str, Gaussian], points: Points) -> Array:
     return total / np.maximum(sum(points.present[name] for name in gaussians), 1)[:, None]
 
 
+def guessed(gaussians: dict[str, Gaussian], points: Points, log_prior: Array) -> Array:
+    """(samples, classes): the chance of each class."""
+    return _balanced(config.SHARPNESS * scores(gaussians, points), log_prior)
+
+
 def adapted(
     posteriors: dict[str, Posterior], schedule: EMSchedule, points: Points, log_prior: Array
 ) -> dict[str, Gaussian]:
@@ -59,7 +64,7 @@ def adapted(
         return gaussians
 
     for step in range(schedule.steps):
-        guesses = _balanced(config.SHARPNESS * scores(gaussians, points), log_prior)
+        guesses = guessed(gaussians, points, log_prior)
         guesses /= 1 + guesses.sum(axis=0) / schedule.most_samples
         refits = schedule.refits_covariance and step == schedule.steps - 1
         for name, posterior in posteriors.items():
