@@ -120,12 +120,17 @@ def tables(data: Path, names: list[str]) -> Table:
 
 def risks(data: Path, names: list[str]) -> Table:
     yield ["task", "models", "observed / expected", "over 75", "calibration slope"]
+    learners: dict[str, Learner] = {
+        "sites'": Task.sift,
+        "shared": partial(Task.sift, shared=True),
+        "logistic regression, pooled": partial(Task.pooled, peer=tools.logistic),
+    }
     for name in names:
         tasks = [Task(name, data, seed) for seed in SEEDS]
-        for title, shared in (("sites'", False), ("shared", True)):
+        for title, learner in learners.items():
             figures = []
             for task in tasks:
-                risk, died = task.sift(shared)[:, 1].astype("f8"), task.test.labels
+                risk, died = learner(task)[:, 1].astype("f8"), task.test.labels
                 old = task.test.table[:, task.shapes["table"].channels.index("age")] > 75
                 slope = LogisticRegression(C=np.inf).fit(logit(risk)[:, None], died).coef_[0, 0]
                 figures.append([died.sum() / risk.sum(), died[old].sum() / risk[old].sum(), slope])
