@@ -57,7 +57,9 @@ class Task:
 
     def alone(self, peer: Peer) -> Array:
         pairs = zip(self.training, self.tests, strict=True)
-        return np.concatenate([peer(*pair, len(self.classes), self.seed) for pair in pairs])
+        return np.concatenate(
+            [tools.answers(peer, *pair, len(self.classes), self.seed) for pair in pairs]
+        )
 
     def pooled(self, peer: Peer) -> Array:
         return peer(Rows.joined(self.training), self.test, len(self.classes), self.seed)

@@ -39,9 +39,15 @@ Peer = Callable[[Rows, Rows, int, int], Array]
 """From training rows, test rows, the number of classes and a seed to the test rows' chances."""
 
 
+def answers(peer: Peer, training: Rows, test: Rows, classes: int, seed: int) -> Array:
+    """Most tools refuse a site with one class, or one with nothing to test on."""
+    if len(np.unique(training.labels)) < 2 or not len(test.labels):
+        return np.eye(classes)[training.labels[:1].repeat(len(test.labels))]
+    return peer(training, test, classes, seed)
+
+
 def logistic(training: Rows, test: Rows, classes: int, seed: int) -> Array:
     """With its penalty chosen by cross-validation."""
-    present = np.unique(training.labels)
 
     def fit_of(model: Any, table: Array, labels: Array) -> float:
         chances = _chances(model, table, classes)
@@ -51,8 +57,6 @@ def logistic(training: Rows, test: Rows, classes: int, seed: int) -> Array:
     grid = {"logisticregression__C": np.logspace(-3, 1, 5)}
     folds = KFold(3, shuffle=True, random_state=seed)
     search = GridSearchCV(make_pipeline(*steps), grid, scoring=fit_of, cv=folds)
-    if len(present) < 2:
-        return np.eye(classes)[present.repeat(len(test.labels))]
     return _chances(search.fit(training.table, training.labels), test.table, classes)
 
 
