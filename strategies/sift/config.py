@@ -125,6 +125,8 @@ SWAPPED = -0.6
 CLEAR_DISAGREEMENT = 3.0
 """A site's labels are doubted if it shows less than the first's share of how the others' classes
 differ, or less than the second's for two of them; and that by the third's standard errors."""
+BY_SWAP = 0.75
+"""A swap is blamed only if undoing it gains this share of what any renaming of classes would."""
 FEWEST_TO_COMPARE = 3
 REFERENCE_SITES = 48
 """Of two sites that disagree, either may be right. More than the second add nothing to a median."""

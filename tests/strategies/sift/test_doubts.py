@@ -66,6 +66,18 @@ def test_a_site_with_wrong_labels_is_named_and_harms_nobody(fault, says, visitin
     assert 2 * abs(guarded - sound).mean() < abs(unguarded - sound).mean()
 
 
+def test_a_band_of_sensors_that_is_worn_turned_is_not_taken_for_a_swap():
+    """Half a turn exchanges two pairs of the twelve gestures' channels."""
+    rng, labels = np.random.default_rng(0), np.arange(480) % 12
+    Path("data").mkdir()
+    for site in range(4):
+        values = 3 * np.eye(12)[labels] + rng.normal(size=(480, 12))
+        if site == 3:
+            values[:, :4] = np.roll(values[:, :4], 2, axis=1)
+        np.savez(f"data/s{site}.npz", band=values, label=labels)
+    assert not doubts(run("data", rounds=0).summary)
+
+
 @pytest.mark.parametrize("visiting", [False, True])
 def test_a_hospital_that_writes_the_outcome_the_other_way_round_bends_no_risk(visiting):
     """Though it comes first, and has more patients than the others together."""
