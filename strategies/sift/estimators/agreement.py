@@ -148,9 +148,13 @@ def _stand_out(shown: Array, usual: Array, variances: Array, below: float) -> Ar
         if len(rows) < config.FEWEST_TO_COMPARE:
             continue
         agreements = shown[rows, column] / usual[rows, column]
-        middle = np.median(agreements)
-        of_sites = 1.48 * np.median(np.abs(agreements - middle))
+        if np.median(agreements) <= 0:
+            continue
+        # Several wrong sites would pass for the way in which sites differ, and hide each other.
+        sound = agreements[agreements >= below * np.median(agreements)]
+        middle = np.median(sound)
+        of_sites = 1.48 * np.median(np.abs(sound - middle))
         errors = np.sqrt(variances[rows, column] / usual[rows, column] ** 2 + of_sites**2)
         is_far = middle - agreements > config.CLEAR_DISAGREEMENT * errors
-        flagged[rows, column] = is_far & (agreements < below * middle) & (middle > 0)
+        flagged[rows, column] = is_far & (agreements < below * middle)
     return flagged

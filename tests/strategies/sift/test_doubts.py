@@ -66,6 +66,16 @@ def test_a_site_with_wrong_labels_is_named_and_harms_nobody(fault, says, visitin
     assert 2 * abs(guarded - sound).mean() < abs(unguarded - sound).mean()
 
 
+def test_several_sites_with_shuffled_labels_do_not_hide_each_other():
+    rng = np.random.default_rng(0)
+    Path("data").mkdir()
+    for site, gap in enumerate([*np.linspace(2.4, 3.8, 8), 3, 3, 3, 3]):
+        values = gap * np.eye(3, 6)[LABELS] + rng.normal(size=(120, 6))
+        labels = rng.permutation(LABELS) if site >= 8 else LABELS
+        np.savez(f"data/s{site:02}.npz", lab=values, label=labels)
+    assert sorted(doubts(run("data", rounds=0).summary)) == ["s08", "s09", "s10", "s11"]
+
+
 def test_a_band_of_sensors_that_is_worn_turned_is_not_taken_for_a_swap():
     """Half a turn exchanges two pairs of the twelve gestures' channels."""
     rng, labels = np.random.default_rng(0), np.arange(480) % 12
