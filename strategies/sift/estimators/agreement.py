@@ -107,7 +107,7 @@ def _compared(
     first, second = pairs.T
     gaps = usual.means[first] - usual.means[second]
     axes = usual.directions[first] - usual.directions[second]
-    axes *= usual.is_common[pairs].all(axis=1)[:, None]
+    axes *= (usual.is_common[first] & usual.is_common[second])[:, None]
     lengths, spreads = (axes * gaps).sum(axis=1), (axes @ usual.within * axes).sum(axis=1)
 
     result = np.zeros((3, len(contributions), len(pairs)))
