@@ -304,7 +304,7 @@ TABLES = {
     "few": (few, "har dsa myo wisdm gas pacs"),
     "unlabelled": (unlabelled, "har dsa myo wisdm gas pacs heart"),
     "spoiled": (spoiled, "heart gas myo"),
-    "mislabelled": (mislabelled, "wisdm myo"),
+    "mislabelled": (mislabelled, "wisdm"),
     "rare": (rare, "har dsa"),
     "parts": (parts, "demo dsa-turned pacs"),
     "bids": (bids, "dsa-few dsa-turned"),
