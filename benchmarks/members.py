@@ -58,6 +58,7 @@ class Crowd(EmbeddedGrid):
         write_npz(folder / "data.npz", replace(samples, columns={"acc": samples.columns["acc"]}))
         self._replies: dict[str, bytes] = {}
         self.roll, self._here = Roll(frozenset(self.names)), [NodeInfo()]
+        self.remembered: tuple[tuple[str, str], ...] = ()
 
     def get_nodes(self) -> list[NodeInfo]:
         return self._here

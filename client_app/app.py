@@ -11,6 +11,7 @@ from client_app.consent import HeldError
 from client_app.home import home_of
 from client_app.site import Site
 from fedsift import protocol
+from fedsift.common import files
 from fedsift.config.policy import RefusalError
 from fedsift.errors import UserError
 from fedsift.protocol import Refusal, Request
@@ -38,6 +39,9 @@ def answer(kind: type[Request], message: Message, context: Context) -> Message:
     except (UserError, OSError) as error:
         if simulated:
             code, reason = Refusal.MISTAKE, str(error)
+        elif files.is_disk_fault(error):
+            log.error("%s", error)
+            code, reason = Refusal.DISK, "its disk is full or failing"
         else:
             log.error("%s", error)
             code, reason = Refusal.UNABLE, "its data, disk or owner's settings do not allow this"

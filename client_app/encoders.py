@@ -72,10 +72,11 @@ class SiteEncoders:
         impacts = fit.impacts() if self._plan.impact else np.zeros(len(self.used))
         bids = {}
         for encoder, loss, impact in zip(self.used, fit.losses(), impacts, strict=True):
+            rows = self._learner.sendable(np.arange(len(self._learner.targets)), encoder)
             for part in encoder.parts:
                 modalities = encoder.modalities if part == JOINT else [part]
                 bids[part] = protocol.RawBid(
-                    samples=int(has_any(modalities, self._learner.inputs).sum()),
+                    samples=int(has_any(modalities, self._learner.inputs)[rows].sum()),
                     loss=loss,
                     impact=float(impact),
                     drift=self._drift(part) if self._training.keep_trained else 0,

@@ -6,6 +6,8 @@ from dataclasses import replace
 from difflib import get_close_matches
 from functools import cached_property
 
+import numpy as np
+
 from client_app.home import Home
 from client_app.screening import Screened
 from fedsift.common.records import Array
@@ -16,6 +18,7 @@ from fedsift.data.samples import Samples
 from fedsift.errors import UserError
 from fedsift.models import embedders
 from fedsift.models.inputs import Inputs
+from fedsift.privacy.small_cells import without_lone_patients
 from fedsift.schema import frame
 from fedsift.values import Moments, Schema, Shape, Terms
 from strategies.site import summaries
@@ -24,16 +27,29 @@ log = logging.getLogger("fedsift")
 
 
 class LocalData:
-    def __init__(self, home: Home, terms: Terms) -> None:
+    def __init__(self, home: Home, terms: Terms, samples: Samples | None = None) -> None:
+        """By default it has the samples that the site's files hold."""
         self._home, self._terms = home, terms
         self.reading = home.policy.applied_to(terms.reading)
         self.private = set(listed(home.policy.private))
-        self._as_read = home.read(self.reading)
+        self._as_read = home.read(self.reading) if samples is None else samples
         self.has_labels = len(self._as_read.train_rows) > 0
         self.notes: list[str] = []
         """What the owner should know of samples that are left out."""
         self.samples = self._of_listed_classes(self._as_read)
         """All of them, unscreened. Only scoring, and statistics under noise, read their values."""
+
+    def of(self, samples: Samples) -> "LocalData":
+        return self if samples is self.samples else LocalData(self._home, self._terms, samples)
+
+    def within(self, schema: Schema) -> "LocalData":
+        """Without the classes and modalities that the federation has not been told of yet."""
+        samples, known = self.samples, set(schema.classes)
+        if known.issuperset(samples.classes) and samples.columns.keys() <= schema.modalities.keys():
+            return self
+        samples = with_modalities(samples, schema.modalities)
+        is_known = np.array([known.issuperset(labels) for labels in samples.labels], bool)
+        return self.of(samples.take(np.flatnonzero(is_known & samples.present), keep_empty=True))
 
     def inspect(self) -> None:
         """Raise UserError if the data cannot be used as it is."""
@@ -99,13 +115,16 @@ class LocalData:
         self, screened: Screened, modalities: Collection[str], schema: Schema
     ) -> Inputs:
         """What contributions and statistics are made of, unless noise covers them."""
-        schema = self.schema_at_site(schema)
-        return Inputs(screened.stirred(modalities, schema), schema, self.reading)
+        shapes = schema.modalities
+        safe = [name for name in modalities if not (name in shapes and shapes[name].is_curved)]
+        return Inputs(screened.summarisable(safe), self.schema_at_site(schema), self.reading)
 
     def inputs_to_fit(self, schema: Schema, scales: dict[str, Moments]) -> tuple[Inputs, Inputs]:
         """The labelled and the unlabelled samples that the site's own model is fitted to."""
         readable = self._readable()
-        training = with_modalities(self.training.samples, readable)
+        training = without_lone_patients(
+            with_modalities(self.training.samples, readable), self.reading
+        )
         inputs = Inputs(training, self.schema_at_site(schema), self.reading, scales)
         return inputs, inputs.of(with_modalities(self.unlabelled.samples, readable))
 
@@ -123,7 +142,7 @@ class LocalData:
 
     def _screened(self, rows: Array) -> Screened:
         samples = self.samples.take(rows, keep_empty=True)
-        return Screened(samples, self.private, self.reading.min_class_size)
+        return Screened(samples, self.private, self.reading)
 
     def _of_listed_classes(self, samples: Samples) -> Samples:
         """Without the classes that the study does not list. To refuse would give them away."""

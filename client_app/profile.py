@@ -41,7 +41,7 @@ def profile_of(
         layout.contributes = data.has_labels and summands.affords_run()
         layout.grouped = samples.groups is not None
     if terms.noised and terms.standing:
-        return _with_words_marked(method.noised_profile(layout, summands.noised_alone), data)
+        return method.noised_profile(layout, summands.noised_alone)
     return layout
 
 
@@ -70,7 +70,7 @@ def _shapes(data: LocalData) -> dict[str, Shape]:
         if column.kind != "table":
             column = data.samples.columns[name]
         elif name in data.private:
-            column = with_categories_of(column, math.inf)
+            column = with_categories_of(column, data.described.samples.units, math.inf)
         shapes[name] = embedders.describe(column, data.reading)
     return shapes
 
@@ -88,23 +88,3 @@ def _bare_shape(column: Column, reading: Reading) -> Shape:
         columns = sorted(tables.by_column(shape.channels))
         return shape.but(channels=columns, width=len(columns))
     return shape.but(length=reading.window) if shape.ragged else shape
-
-
-def _with_words_marked(profile: Profile, data: LocalData) -> Profile:
-    """Mark the columns of categories in each table whose scales noise hides.
-
-    If they passed for numbers, sites that come later would be refused.
-    """
-    shapes = dict(profile.modalities)
-    for name, shape in profile.modalities.items():
-        if shape.flexible and name not in profile.moments:
-            channels = data.samples.columns[name].channels
-            worded = {
-                tables.column_of(channel) for channel in channels if tables.category_of(channel)
-            }
-            marked = [
-                tables.channel(column, tables.BUCKETS[0]) if column in worded else column
-                for column in shape.channels
-            ]
-            shapes[name] = shape.but(channels=marked)
-    return profile.but(modalities=shapes)

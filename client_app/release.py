@@ -1,35 +1,53 @@
 """The one exit. No reply leaves by another way; a refusal is a code and a fixed sentence.
 
 `screening.py` limits what goes into a reply. Here, whatever the run's privacy or the owner
-withholds is taken out of it, the budget is enforced, and the reply is logged.
+withholds is taken out of it, the allowance of numbers and the budget are enforced, and the reply is
+logged.
 """
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import TypeVar
 
+from client_app.allowance import WHOLE_SITE, Allowance
 from client_app.local_data import LocalData
 from client_app.sent_log import SentLog
 from fedsift import limits, protocol
 from fedsift.config.policy import Policy, budget_of
 from fedsift.errors import UserError
+from fedsift.privacy.vectors import Arrays
 from fedsift.protocol import Reply, Request
-from fedsift.values import Contribution, Terms
+from fedsift.values import Contribution, Profile, Schema, Terms
 from strategies.site.summaries import most_directions
 
 T = TypeVar("T")
 
+CONTRIBUTIONS, TRIALS = "contributions", "trials"
 _AGGREGATED = (
     protocol.Summand | protocol.Keys | protocol.Shares | protocol.Confirmation | protocol.Reveal
 )
 
 
 class Release:
-    def __init__(self, policy: Policy, terms: Terms, data: LocalData, log: SentLog) -> None:
+    def __init__(
+        self, policy: Policy, terms: Terms, data: LocalData, log: SentLog, allowance: Allowance
+    ) -> None:
         self._policy, self._terms, self._data, self._log = policy, terms, data, log
+        self.allowance = allowance
+
+    def summand(self, statistic: str, arrays: Arrays, schema: Schema) -> Arrays:
+        """What may leave of a statistic. It comes here before the aggregator masks it."""
+        numbers: Counter[str] = Counter()
+        for (name, _), array in arrays.items():
+            numbers[name] += self.allowance.count(array)
+        admitted = self.allowance.admit(f"sum of {statistic}", numbers, schema)
+        return {key: array for key, array in arrays.items() if key[0] in admitted}
 
     def send(self, request: Request, received: int, reply: Reply) -> tuple[Reply, bytes]:
         """The reply as it leaves, and its bytes. Raises UserError if the budget lets none leave."""
-        reply = self._hidden(reply) if self._terms.privacy else self._without_withheld(reply)
+        reply = (
+            self._hidden(reply) if self._terms.privacy else self._without_withheld(request, reply)
+        )
         round = None
         if isinstance(request, protocol.Offer | protocol.Collect):
             assert isinstance(reply, protocol.Uploads)
@@ -58,20 +76,39 @@ class Release:
             raise UserError("A reply was held back: the run's privacy does not cover it.")
         return reply
 
-    def _without_withheld(self, reply: Reply) -> Reply:
-        data = self._data
-        if isinstance(reply, protocol.Scores) and not data.shares_everything:
-            reply = reply.but(trials=None)  # they are of the site's whole model
+    def _without_withheld(self, request: Request, reply: Reply) -> Reply:
+        if isinstance(reply, protocol.Description) and reply.profile:
+            return reply.but(profile=self._within_allowance(reply.profile))
         if isinstance(reply, protocol.Signatures):
-            contributions = _only(reply.contributions, data.described.shareable)
-            safe = [name for name, sent in contributions.items() if self._hides_rows(name, sent)]
-            return reply.but(contributions=_only(contributions, safe))
+            return reply.but(contributions=self._safe(reply.contributions))
+        if isinstance(reply, protocol.Scores) and reply.trials is not None:
+            assert isinstance(request, protocol.Step)
+            item = (
+                f"trials of round {request.round}" if isinstance(reply, protocol.Bids) else TRIALS
+            )
+            numbers = {WHOLE_SITE: self.allowance.count(reply.trials)}
+            # They are of the site's whole model.
+            if not (self._data.shares_everything and self.allowance.admit(item, numbers)):
+                reply = reply.but(trials=None)
         if isinstance(reply, protocol.Uploads):
             return self._without_withheld_parts(reply)
         return reply
 
+    def _within_allowance(self, profile: Profile) -> Profile:
+        numbers = {name: moments.numbers for name, moments in profile.moments.items()}
+        return profile.but(moments=_only(profile.moments, self.allowance.admit("scales", numbers)))
+
+    def _safe(self, contributions: Mapping[str, Contribution]) -> dict[str, Contribution]:
+        shareable = _only(contributions, self._data.described.shareable)
+        numbers = {
+            name: sent.numbers for name, sent in shareable.items() if self._hides_rows(name, sent)
+        }
+        return _only(contributions, self.allowance.admit(CONTRIBUTIONS, numbers))
+
     def _without_withheld_parts(self, reply: protocol.Uploads) -> protocol.Uploads:
-        allowed = set() if self._terms.plan.upload == "never" else self._data.training.shareable
+        allowed = (
+            set() if self._terms.plan.upload == "never" else set(self._data.training.summarised)
+        )
         if self._terms.training.joint and allowed:  # it has read nothing that is withheld
             return reply
         if isinstance(reply, protocol.Bids):
@@ -82,10 +119,13 @@ class Release:
         """Whether its scatter has too few directions to span the samples."""
         if contribution.scatter is None:
             return contribution.wide is None
-        samples = len(self._data.training.summarised.get(modality, ()))
-        allowed = most_directions(samples, self._data.reading.min_class_size)
+        training = self._data.training
+        if modality not in training.summarised:
+            return False
+        patients = training.headcount(modality, training.summarised[modality])
+        fewest = self._data.reading.fewest(training.samples.columns[modality].kind)
         wide_rank = contribution.wide.rank if contribution.wide else 0
-        return samples > 0 and max(len(contribution.scatter.steps), wide_rank) <= allowed
+        return max(len(contribution.scatter.steps), wide_rank) <= most_directions(patients, fewest)
 
     def _check_budget(self, size: int, round: int | None) -> None:
         budget = budget_of(self._policy)

@@ -12,7 +12,7 @@ from client_app.local_data import LocalData
 from client_app.sent_log import SentLog
 from fedsift import protocol
 from fedsift.common import files, words
-from fedsift.common.words import printable, size, some
+from fedsift.common.words import counted, printable, size, some
 from fedsift.data.samples import Samples
 from fedsift.maths import metrics
 from fedsift.models.model import Model
@@ -42,6 +42,7 @@ def save(
     common: Schema,
     model: Model,
     scores: FinalScores,
+    held_back: int,
 ) -> None:
     """Write the site's results, its report and its model's card. `common` is the run's schema."""
     terms, samples = model.origin.terms, data.samples
@@ -53,6 +54,9 @@ def save(
     results = {"name": home.name, "time": files.now(), **counts, **_entries(samples, model, scores)}
     results["bytes_up"], results["bytes_down"] = sent.spent()
     results["notes"] = list(_notes(data, common, model))
+    if held_back:
+        note = f"it holds back {counted(held_back, 'sample')} until about ten have changed"
+        results["notes"].append(f"{note}. Its own model has them" if terms.standing else note)
     if terms.standing:
         results["visits"] = visits.latest(store).count
 

@@ -10,7 +10,6 @@ import numpy as np
 from fedsift.common import chunks
 from fedsift.common.records import Array
 from fedsift.data.samples import Samples
-from fedsift.data.splits import units_of
 from fedsift.maths import intervals, metrics
 from fedsift.models.alone import Alone
 from fedsift.models.inputs import Inputs
@@ -42,7 +41,7 @@ class Scorer:
         right = self._hits(answers.decisions)
         majority, by_alone = self._baselines(model)
         alone = self._hits(by_alone.decisions) if by_alone else np.zeros_like(right)
-        units = units_of(self._test.groups or [""] * len(right))
+        units = self._test.units
         of_accuracy = intervals.design_effect(right.astype(float), units)
         of_gain = intervals.design_effect(right.astype(float) - alone, units)
         return FinalScores(

@@ -50,7 +50,7 @@ class SentLog:
         if isinstance(reply, Summand):
             entry["statistic"] = reply.statistic
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        with self._path.open("a", encoding="utf-8") as file:
+        with files.naming(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(entry) + "\n")
 
     def keep(self, reply: Reply, packed: bytes) -> None:

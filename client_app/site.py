@@ -3,17 +3,19 @@
 It can restart between any two messages: all that it must remember is in its store.
 """
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Self
 
-from client_app import results, visits
+from client_app import editions, results, visits
+from client_app.allowance import Allowance
 from client_app.briefing import agreed_schema, received_totals
 from client_app.encoders import SiteEncoders
+from client_app.fitting import Fitting
 from client_app.home import Home
 from client_app.local_data import LocalData
 from client_app.profile import profile_of
-from client_app.release import Release
-from client_app.scoring import Scorer
+from client_app.release import CONTRIBUTIONS, TRIALS, Release
 from client_app.sent_log import SentLog
 from client_app.summands import Summands
 from client_app.terms import check_renewal, check_request, check_terms, require_same
@@ -24,13 +26,14 @@ from fedsift.errors import UserError
 from fedsift.models.encoders import build
 from fedsift.models.model import Model
 from fedsift.protocol import Reply, Request
+from fedsift.storage import records
 from fedsift.storage.models import save_model
-from fedsift.storage.site import Agreement, Enrolment, Generation
+from fedsift.storage.site import Agreement, Enrolment, Generation, Released
 from fedsift.storage.store import Store
 from fedsift.values import JOINT, FinalScores, Schema, Terms
-from strategies.method import Enrolled, method_of
+from strategies.method import method_of
 from strategies.recipe import recipe_of
-from strategies.site.learner import Fit, Learner
+from strategies.site.learner import Fit
 
 
 class Site:
@@ -39,10 +42,17 @@ class Site:
         self._home, self._store, self._terms = home, store, terms
         self._log = SentLog(store.folder / "sent.jsonl", start=visits.latest(store).logged)
         self._method, self._recipe = method_of(terms), recipe_of(terms)
-        self.data = LocalData(home, terms)
-        self.summands = Summands(home, store, self.data, self._method, self._trials, self._scores)
-        self._release = Release(home.policy, terms, self.data, self._log)
-        labelled, unlabelled = self.data.samples.fingerprints
+        self._read = self._everything = self.data = LocalData(home, terms)
+        """The samples as read, as the site's own model has them, and as it tells of them."""
+        self._remember: Callable[[], None] = lambda: None
+        if not terms.noised and (terms.standing or not home.simulated_sites):
+            self._choose_edition()
+        self.allowance = Allowance(self.data, terms, store)
+        self._release = Release(home.policy, terms, self.data, self._log, self.allowance)
+        self.summands = Summands(
+            home, store, self.data, self._release, self._method, self._trials, self._scores
+        )
+        labelled, unlabelled = self._read.samples.fingerprints
         self._agreement = Agreement(terms=terms, labelled=labelled, unlabelled=unlabelled)
         self._closed: tuple[Model, FinalScores] | None = None
 
@@ -57,9 +67,10 @@ class Site:
         if terms.standing:
             site._begin_visit()
         else:
-            site.data.inspect()
+            site._read.inspect()
             if earlier:
                 site._check_unchanged(earlier)
+        site._remember()
         store.save(site._agreement)
         if not earlier:
             store.prune()
@@ -88,7 +99,15 @@ class Site:
             results.say_sent(reply, len(packed), self._terms)
         if self._closed:  # only now does the log have the last reply
             common = self._store.load(Enrolment).schema_
-            results.save(self._home, self._store, self.data, self._log, common, *self._closed)
+            results.save(
+                self._home,
+                self._store,
+                self._own.data,
+                self._log,
+                common,
+                *self._closed,
+                held_back=len(self._read.samples) - len(self.data.samples),
+            )
         return packed
 
     def _reply_to(self, request: Request) -> Reply:
@@ -128,6 +147,7 @@ class Site:
             edition=visit.edition,
             enrolled=visit.enrolled,
             closed=visit.closed,
+            erasures=visits.keep_erasures(self._store, request.erasures),
         )
 
     def _compute(self, request: protocol.Compute) -> protocol.Summand:
@@ -162,7 +182,8 @@ class Site:
             contributions = self._method.noised_contributions(asked, self.summands.noised_alone)
         else:
             inputs = data.inputs_to_summarise(data.described, request.modalities, schema)
-            contributions = self._method.contribute(inputs, request.room)
+            numbers = self.allowance.room(CONTRIBUTIONS)
+            contributions = self._method.contribute(inputs, request.room, numbers)
         return protocol.Signatures(contributions=contributions)
 
     # ---- The model ----
@@ -179,24 +200,28 @@ class Site:
             require_same(earlier, earlier.but(scales=request.scales), "scales")
         self._note_visit(enrolled="")
         self._store.save(enrolment)
-        for outdated in ("_learner", "_scorer"):
+        for outdated in ("_told", "_own"):
             vars(self).pop(outdated, None)
 
         encoders = self._encoders(request, Generation())
         model = encoders.personal().finished()
-        save_model(model, self._store.model_folder(final=False))
+        if self.data is self._everything:  # else a visitor's close follows at once
+            save_model(model, self._store.model_folder(final=False))
         self._store.save_generation(request.base + 1, encoders.generation(), request.committed)
         self._note_visit(enrolled=request.stamp)
         if self._terms.privacy:
             return protocol.Scores()
-        return protocol.Scores(correct=self._scorer.correct(model), trials=self._trials())
+        return protocol.Scores(correct=self._told.scorer.correct(model), trials=self._trials())
 
     def _offer(self, request: protocol.Offer) -> protocol.Bids:
         plan = self._terms.plan
         collect_follows = plan.upload == "on-collect"
         encoders = self._encoders(request, self._store.generation(request.base))
         fit = encoders.personal()
-        correct, trials = self._scorer.correct(fit.model()), self._learner.round_trials(fit)
+        correct, trials = (
+            self._told.scorer.correct(fit.model()),
+            self._told.learner.round_trials(fit),
+        )
         if plan.train == "before-bid":
             for encoder in encoders.used:
                 encoders.train(encoder)
@@ -218,45 +243,48 @@ class Site:
         return uploads
 
     def _close(self, request: protocol.Close) -> protocol.Closed:
-        model = self._encoders(request, self._store.generation(request.base)).personal().finished()
+        generation = self._store.generation(request.base)
+        model = self._encoders(request, generation).personal().finished()
+        scores = own_scores = self._told.scorer.final_scores(model)
+        if self._own is not self._told:
+            self._own.learner.hyperparameters = request.hyperparameters
+            model = Fit(self._own.learner, {}).finished()
+            own_scores = self._own.scorer.final_scores(model)
         save_model(model, self._store.model_folder(final=True))
         self._store.prune()
-        scores = self._scorer.final_scores(model)
-        self._closed = model, scores
+        self._closed = model, own_scores
         if self._terms.standing:
             self._note_visit(closed=request.stamp, model=visits.model_hash(self._store))
         return protocol.Closed(scores=scores, rho=self.summands.spent())
 
     def _encoders(self, step: protocol.Step, generation: Generation) -> SiteEncoders:
-        self._learner.hyperparameters = step.hyperparameters
-        return SiteEncoders(self._recipe, self._learner, generation, step)
+        self._told.learner.hyperparameters = step.hyperparameters
+        return SiteEncoders(self._recipe, self._told.learner, generation, step)
 
     def _trials(self) -> Array | None:
         """They are of the site's whole model, so a site that withholds a modality has none."""
-        return self._learner.enrolment_trials() if self.data.shares_everything else None
+        if not self.data.shares_everything:
+            return None
+        return self._told.learner.enrolment_trials(self.allowance.whole_site_room(TRIALS))
 
     def _scores(self, hyperparameters: dict[str, float]) -> FinalScores:
-        self._learner.hyperparameters = hyperparameters
-        return self._scorer.final_scores(Fit(self._learner, {}).model())
+        self._told.learner.hyperparameters = hyperparameters
+        return self._told.scorer.final_scores(Fit(self._told.learner, {}).model())
 
     @cached_property
-    def _learner(self) -> Learner:
+    def _told(self) -> Fitting:
+        """The model whose trials and scores leave."""
         enrolment = self._store.load(Enrolment)
-        totals = self.summands.totals(enrolment.schema_, enrolment.received)
-        enrolled = Enrolled(
-            site=self._home.name,
-            schema=enrolment.schema_,
-            priors=enrolment.priors,
-            totals=totals,
-            others=self.summands.others(totals, enrolment.counted),
-            inputs=lambda schema: self.data.inputs_to_fit(schema, enrolment.scales),
-            shapes=self.data.shapes,
-        )
-        return self._method.learner(enrolled)
+        return Fitting(self._home.name, self.data, self._method, enrolment, self.summands)
 
     @cached_property
-    def _scorer(self) -> Scorer:
-        return Scorer(self.data.samples, self._learner.inputs)
+    def _own(self) -> Fitting:
+        """The model that the site keeps. A visitor's has the rows that it holds back too."""
+        if self.data is self._everything:
+            return self._told
+        enrolment = self._store.load(Enrolment)
+        data = self._everything.within(enrolment.schema_)
+        return Fitting(self._home.name, data, self._method, enrolment, self.summands)
 
     # ---- What stays fixed ----
 
@@ -271,12 +299,32 @@ class Site:
                 " Put it back, or start a new run."
             )
 
+    def _choose_edition(self) -> None:
+        samples, reading, store = self._read.samples, self._read.reading, self._store
+        if self._terms.standing:
+            edition = editions.edition_of(samples, reading, store.find(Released))
+            self._everything = self._read.of(edition.samples)
+            self._remember = partial(store.save, edition.released)
+        else:
+            memory = editions.memory_of_runs(samples, reading, store)
+            edition = editions.edition_of_run(samples, reading, memory)
+            self._everything = self._read.of(edition.told)
+            self._remember = partial(records.save, memory, edition.released)
+        self.data = self._everything.of(edition.told)
+
     def _begin_visit(self) -> None:
-        state = visits.state_of(self.data, self._home.policy)
-        if state != visits.latest(self._store).state:
-            self.data.inspect()
+        policy, store = self._home.policy, self._store
+        local = visits.state_of(self._read, policy)
+        if local != visits.latest(store).local:
+            self._read.inspect()
+        state = visits.state_of(self.data, policy)
+        if self._terms.noised:
+            samples = self.data.samples
+            state = visits.hashed(
+                [editions.noised_stamp(samples, store), [*samples.columns]], policy
+            )
         self._log.start = self._log.end()
-        visits.begin(self._store, state, self.summands.affords_edition(), self._log.start)
+        visits.begin(store, state, local, self.summands.affords_edition(), self._log.start)
 
     def _note_visit(self, **changes: object) -> None:
         if self._terms.standing:

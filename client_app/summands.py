@@ -1,6 +1,7 @@
 """A site's part of each statistic: computed by the method, and passed through the aggregator."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import NoReturn
@@ -9,9 +10,9 @@ import numpy as np
 
 from client_app.home import Home
 from client_app.local_data import LocalData, with_modalities
+from client_app.release import Release
 from fedsift.common.records import Array
 from fedsift.config.policy import RefusalError
-from fedsift.data.splits import units_of
 from fedsift.errors import UserError
 from fedsift.models.inputs import Inputs
 from fedsift.privacy.vectors import Arrays
@@ -21,7 +22,11 @@ from fedsift.storage.store import Store
 from fedsift.values import FinalScores, Schema, Total
 from strategies.aggregation import Participant, Query, aggregator_for
 from strategies.method import Method
-from strategies.statistic import SiteData, Statistic, Totals
+from strategies.statistic import Phase, SiteData, Statistic, Totals
+
+_RELEASED = 2 / 3
+_LEAST_LEFT = 0.005
+"""With less of its budget left than this, a sum would be mostly noise."""
 
 
 class Summands:
@@ -30,12 +35,14 @@ class Summands:
         home: Home,
         store: Store,
         data: LocalData,
+        release: Release,
         method: Method,
         trials: Callable[[], Array | None],
         scores: Callable[[dict[str, float]], FinalScores],
     ) -> None:
         """`trials` and `scores` are those of the site's own model."""
         self._home, self._store, self._data = home, store, data
+        self._release = release
         self._method, self._terms = method, method.terms
         self._trials, self._scores = trials, scores
         self._aggregator = aggregator_for(method.terms.privacy)
@@ -75,7 +82,8 @@ class Summands:
         """The site's part of the next statistic. Empty from a visitor that cannot afford it."""
         query = totals.query()
         if self._terms.standing:
-            query = query._replace(name=self._release_name(query.name, totals.basis_id()))
+            name = self._release_name(query.name, totals.basis_id())
+            query = query._replace(name=name, share=self._share_of(name, query.share))
             if not self._affords([query.name], [query.share]):
                 return b""
         return self._send(totals, query, inbox)
@@ -89,8 +97,10 @@ class Summands:
         basis = hashlib.sha256(schema.pack()).hexdigest()[:12]
         wanted = [statistic.name for statistic in totals.statistics if statistic.name in names]
         releases = {name: self._release_name(name, basis) for name in wanted}
-        if not self._affords(releases.values(), [totals.shares[name] for name in wanted]):
+        shares = {name: self._share_of(releases[name], totals.shares[name]) for name in wanted}
+        if not self._affords(releases.values(), [*shares.values()]):
             return totals
+        totals.shares = {**totals.shares, **shares}
 
         while releases.keys() - totals.taken.keys():
             query, vector = totals.query(), b""
@@ -105,7 +115,10 @@ class Summands:
         self._check_protection(statistic)
         if modalities is None:
             modalities = self._participant.modalities
-        return statistic.compute(self._site_data(statistic, modalities), totals)
+        arrays = statistic.compute(self._site_data(statistic, modalities, totals.schema), totals)
+        if statistic.phase == Phase.AFTER_CLOSE:  # the scores
+            return arrays
+        return self._release.summand(statistic.name, arrays, totals.schema)
 
     # ---- Privacy spent ----
 
@@ -114,17 +127,43 @@ class Summands:
         return sum(self._aggregator.releases(self._participant).values())
 
     def affords_run(self) -> bool:
-        """Whether the owner's epsilon covers what is left of this run."""
+        """Whether the owner's epsilon covers the rest of this run, or a visitor's first sums."""
+        if self._terms.standing:
+            return self.spent() > 0 or self.affords_edition()
         return self._aggregator.affords(self._participant, self._aggregator.rho - self.spent())
 
     def affords_edition(self) -> bool:
-        """Whether it covers making every sum anew."""
-        return self._aggregator.affords(self._participant, self._aggregator.rho)
+        """Whether the study's and the owner's epsilon cover making every sum anew."""
+        if not self._terms.noised:
+            return True
+        paid = self._aggregator.releases(self._participant)
+        editions = max(Counter(map(_statistic_of, paid)).values(), default=0)
+        share_left = (1 - _RELEASED) ** editions
+        left = self._aggregator.rho - self.spent()
+        if share_left <= _LEAST_LEFT or left < 0.999 * share_left * self._aggregator.rho:
+            return False
+        return self._aggregator.affords(self._participant, _RELEASED * left)
+
+    def _share_of(self, release: str, lifelong: float) -> float:
+        """A visitor's share of the study's budget for one release of a statistic.
+
+        Each takes two thirds of what the statistic has left, so that all stay within `lifelong`.
+        """
+        if not self._terms.noised:
+            return lifelong
+        paid = self._aggregator.releases(self._participant)
+        if release in paid:
+            return paid[release] / self._aggregator.rho
+        statistic = _statistic_of(release)
+        spent = sum(rho for name, rho in paid.items() if _statistic_of(name) == statistic)
+        left = lifelong - spent / self._aggregator.rho
+        return _RELEASED * left if left > _LEAST_LEFT * lifelong else 0.0
 
     def _affords(self, releases: Collection[str], shares: Sequence[float]) -> bool:
         paid = self._aggregator.releases(self._participant)
         unpaid = [share for name, share in zip(releases, shares, strict=True) if name not in paid]
-        return self._aggregator.affords(self._participant, self._aggregator.rho * sum(unpaid))
+        cost = self._aggregator.rho * sum(unpaid)
+        return all(shares) and self._aggregator.affords(self._participant, cost)
 
     def _release_name(self, statistic: str, basis: str) -> str:
         """A visitor draws noise once for each edition of its data, and each basis."""
@@ -155,7 +194,9 @@ class Summands:
             reason = f"a statistic that needs {statistic.needs} does not leave it without"
             raise RefusalError(reason, f"It is '{statistic.name}'.")
 
-    def _site_data(self, statistic: Statistic, modalities: Collection[str]) -> SiteData:
+    def _site_data(
+        self, statistic: Statistic, modalities: Collection[str], schema: Schema
+    ) -> SiteData:
         """Screened samples; or under noise, where none may affect another, the unscreened."""
         data, on_test = self._data, statistic.on_test_samples
         modalities = set(modalities) - data.private
@@ -166,7 +207,7 @@ class Summands:
         else:
             rows = data.samples.test_rows if on_test else data.samples.train_rows
             samples = with_modalities(data.samples.take(rows, keep_empty=True), modalities)
-            units = units_of(samples.groups or [""] * len(samples))
+            units = samples.units
             weights, trials, scores = 1 / np.bincount(units)[units], _unbounded, _unbounded
 
         def inputs(schema: Schema) -> Inputs:
@@ -179,8 +220,13 @@ class Summands:
             return self._inputs[1]
 
         classes = len(data.training.samples.classes)
-        return SiteData(samples, classes, weights, inputs, trials, scores)
+        rooms = self._release.allowance.room(f"sum of {statistic.name}", schema)
+        return SiteData(samples, classes, weights, rooms, inputs, trials, scores)
 
 
 def _unbounded(*_: object) -> NoReturn:
     raise UserError("Noise cannot cover what a site's own model gives: one sample may move it far.")
+
+
+def _statistic_of(release: str) -> str:
+    return release.split("-", 2)[-1]

@@ -20,7 +20,7 @@ def check_terms(terms: Terms, home: Home) -> None:
     if terms.noised and not _is_stable(terms.reading):
         raise UserError("The coordinator asks to read the data in a way that noise cannot cover.")
     if policy.hold:
-        consent.check(home.store, terms)
+        consent.check(home.store, terms, consent.federation_of(home.keys))
     factories = filter(is_reference, [terms.training.encoder, *terms.reading.embedders.values()])
     for reference in [*factories, *own_code(terms)]:
         policy.check_code(reference)

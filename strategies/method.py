@@ -41,7 +41,7 @@ from strategies.pool import Pool
 from strategies.site import summaries
 from strategies.site.learner import Learner
 from strategies.site.weighted import WeightedLearner
-from strategies.statistic import Statistic, Totals
+from strategies.statistic import Room, Statistic, Totals
 
 NoisedAlone = Callable[[Schema, Sequence[str]], Totals]
 """Gives a site's own noisy sums of these local statistics, as far as its owner's epsilon allows."""
@@ -114,7 +114,9 @@ class Method:
 
     # ---- At a site ----
 
-    def contribute(self, inputs: Inputs, room: int) -> dict[str, Contribution]:
+    def contribute(
+        self, inputs: Inputs, room: int, numbers: Mapping[str, Room]
+    ) -> dict[str, Contribution]:
         """A contribution for each modality of `inputs`, in no more than `room` bytes together."""
         by_class = self.plan.signature == "classes"
         labelled = len(inputs.samples.train_rows) > 0
@@ -141,7 +143,9 @@ class Method:
                 return Signature(vectors=vectors.mean(axis=0, keepdims=True))
             case "subspace":
                 # As many vectors as samples would span the samples themselves.
-                rank = min(self.subspace_rank, len(rows) // inputs.reading.min_class_size)
+                rank = min(
+                    self.subspace_rank, inputs.headcount(modality) // inputs.fewest(modality)
+                )
                 vectors = self.vectors(inputs, modality, rows)
                 return Signature(vectors=np.linalg.svd(vectors, full_matrices=False).Vh[:rank])
         return None
@@ -237,6 +241,10 @@ class Method:
 
     def review(self, state: Checkpoint, round: int, trials: Sequence[Array]) -> None:
         """After enrolment and each round, revise `state.hyperparameters` and `state.settled`."""
+
+    def untrained(self, schema: Schema) -> set[str]:
+        """The modalities whose encoders are not asked for under `rounds=auto`."""
+        return set()
 
     def shared_model(
         self, nothing: Inputs, origin: Origin, pools: Mapping[str, Pool], totals: Totals

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from fedsift.common.records import Array
 from fedsift.data.samples import Samples
@@ -34,6 +34,14 @@ class Phase(IntEnum):
     AFTER_CLOSE = 3
 
 
+class Room(NamedTuple):
+    """How many numbers may leave of a modality: over the run, and from here on. Past that, the site
+    holds back all that a reply has of it."""
+
+    total: float
+    left: float
+
+
 @dataclass(frozen=True)
 class SiteData:
     """All that a statistic sees of a site. The owner's policy has been applied to it."""
@@ -45,6 +53,7 @@ class SiteData:
     """How many classes the site has training samples of, however few."""
     weights: Array
     """One for each sample. Under noise, a unit's samples share a weight of one."""
+    rooms: Mapping[str, Room]
     inputs: Callable[[Schema], Inputs]
     """The same samples, as a model reads them."""
     trials: Callable[[], Array | None]
@@ -61,6 +70,8 @@ def bounded_field(shape: tuple[int, ...], squared_bound: float, share: float, ab
 
 class Statistic(ABC):
     name: str
+    about: ClassVar[str] = ""
+    """What it holds, for the owner who previews a study. Without it, each field says."""
     phase: ClassVar[Phase] = Phase.BEFORE_MODEL
     needs: ClassVar[Literal["nothing", "secure-sum", "epsilon"]] = "nothing"
     """The protection without which a site does not let it leave."""

@@ -13,6 +13,7 @@ from fedsift.inference.predictor import read_labelled
 from fedsift.maths import metrics
 from fedsift.models.inputs import Inputs
 from fedsift.models.model import Model
+from fedsift.privacy.small_cells import without_lone_patients
 from fedsift.schema import frame
 from fedsift.storage.models import open_model, save_model
 from fedsift.values import Schema
@@ -41,7 +42,7 @@ def adapt(source: Path, data: Path, out: Path, prior: str | None) -> list[str]:
     if not len(rest):
         raise UserError(f"{data} has only test samples. Mark some as train, labelled or not.")
     schema, scale_notes = _schema_at_site(model.schema_, rest)
-    training = rest.take(rest.train_rows, keep_empty=True)
+    training = without_lone_patients(rest.take(rest.train_rows, keep_empty=True), model.reading)
     inputs = Inputs(training, schema, model.reading, model.scales, model.embeddings)
     unlabelled = inputs.of(rest.take(rest.unlabelled_rows, keep_empty=True))
 

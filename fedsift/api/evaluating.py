@@ -12,7 +12,6 @@ from fedsift.common import files
 from fedsift.common.records import Array
 from fedsift.data import checks
 from fedsift.data.samples import Samples
-from fedsift.data.splits import units_of
 from fedsift.errors import UserError
 from fedsift.inference.deciding import Decider, Shares
 from fedsift.inference.predictor import answer, read_labelled
@@ -30,7 +29,7 @@ def evaluate(folder: Path, data: Path, sensitivity: float, threshold: Shares) ->
     samples = _samples_to_score(read_labelled(data, model))
     predictions = answer(model, samples, decider)
     targets = samples.targets(classes)
-    units = units_of(samples.groups or [""] * len(samples))
+    units = samples.units
     probabilities = predictions.probabilities.astype("f8")
     decisions = decider.decide(probabilities)
     scores = _scores(targets, probabilities, decisions, units, classes)

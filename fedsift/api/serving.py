@@ -2,13 +2,15 @@
 
 import logging
 from pathlib import Path
-from typing import NoReturn
+
+from flwr.app import Context
+from flwr.serverapp import Grid
 
 from fedsift.api.studies import out_folder
 from fedsift.common.references import resolve
 from fedsift.common.words import some
 from fedsift.config.study import Study
-from fedsift.deploy.coordinator import listening
+from fedsift.deploy.coordinator import coordinate
 from fedsift.deploy.credentials import Roster, Served
 from fedsift.errors import UserError
 from server_app.catalogue import configure
@@ -36,18 +38,26 @@ def run(credentials: Path, study: Study, listen: str | None) -> Path:
         )
     sites = len(roster.sites) if study.config["sites"] == "auto" else study.config["sites"]
     app = resolve(study.server_app)
-    with listening(credentials, study, listen) as (grid, context):
+    config = study.config | {"out": str(out), "sites": sites}
+
+    def go_on(grid: Grid, context: Context) -> None:
         Served.add(credentials, out)
-        context.run_config = study.config | {"out": str(out), "sites": sites}
+        context.run_config = dict(config)
+        config["resume"] = True  # should the SuperLink be started again
         app(grid, context)
+
+    coordinate(credentials, study, listen, go_on)
     return out
 
 
-def stand(credentials: Path, study: Study, listen: str | None) -> NoReturn:
+def stand(credentials: Path, study: Study, listen: str | None) -> None:
     """Serve visits until stopped, going on from whatever the output folder holds."""
     strategy = configure(study.config)
     standing_terms(strategy)  # to refuse it before listening
     out = out_folder(study.config | {"resume": True}, "standing")
-    with listening(credentials, study, listen) as (grid, _):
+
+    def serve(grid: Grid, _: Context) -> None:
         Served.add(credentials, out)
         visits.serve(strategy, grid, out)
+
+    coordinate(credentials, study, listen, serve)

@@ -8,7 +8,7 @@ import typer
 from typer.core import TyperCommand
 
 from fedsift.cli import compare, consent, data, deploy, models, run, status
-from fedsift.common import logs
+from fedsift.common import files, logs
 from fedsift.errors import RunError, UserError
 
 
@@ -72,4 +72,4 @@ def main() -> None:
         app(prog_name="fedsift")
     except (UserError, RunError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, RunError) else 2)
+        sys.exit(1 if isinstance(error, RunError) or files.is_disk_fault(error) else 2)

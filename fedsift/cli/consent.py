@@ -23,15 +23,18 @@ def preview(
     sets: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="As for `join`.")
     ] = None,
-    full: Annotated[bool, typer.Option("--full", help="Every number, not the first few.")] = False,
+    full: Annotated[
+        bool, typer.Option("--full", help="Add every number, and the whole terms.")
+    ] = False,
     standing: Annotated[
         bool, typer.Option("--standing", help="The STUDY will be served with --standing.")
     ] = False,
 ) -> None:
-    """Show what a study asks for, and the values that would leave. It sends nothing."""
+    """Show what a study would have this site send, and of how many patients. It sends nothing."""
     from client_app import consent
     from client_app.home import deployed_home
     from client_app.preview import Preview
+    from client_app.preview_page import Page
     from fedsift.api.studies import proposal
     from fedsift.storage import records
     from fedsift.storage.site import study_id
@@ -47,8 +50,7 @@ def preview(
     else:
         raise UserError(f"{source} is no study, and holds none. Run `join --set hold=true` first.")
     with tempfile.TemporaryDirectory() as scratch:
-        for line in Preview(deployed_home(node), terms, Path(scratch), full).lines():
-            print(line)
+        print(Page(Preview(deployed_home(node), terms, Path(scratch)), full))
     print(f"To agree: fedsift approve {place} {study_id(terms)}")
 
 
@@ -60,7 +62,7 @@ def approve(
 
     if not store.is_dir():
         raise UserError(f"{store} is no folder. Give the site's store, or its bundle.")
-    consent.approve(_store_in(store), study)
+    consent.approve(_store_in(store), study, store if (store / "ca.crt").exists() else None)
     print(f"Approved. To take that back, delete {_store_in(store) / 'approved' / study}")
 
 

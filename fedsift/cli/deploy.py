@@ -69,7 +69,8 @@ def provision(
     if erase:
         from fedsift.api.erasure import carry_out
 
-        print("\n".join(map(printable, carry_out(folder / "coordinator", erase))))
+        for line in carry_out(folder / "coordinator", erase):
+            print(printable(line))
     if study:
         image, build = ("fedsift-light", "build") if is_light(study) else ("fedsift", "build full")
         print(f"Build the image in the checkout with: docker compose {build}")

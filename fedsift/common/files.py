@@ -1,13 +1,14 @@
 """Writing to disk: whole or not at all, with a format number, under names that stay names."""
 
 import csv
+import errno
 import hashlib
 import io
 import json
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -29,13 +30,37 @@ def write(path: Path, data: bytes | str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.draft")
     try:
-        with draft.open("wb") as file:
+        with naming(path), draft.open("wb") as file:
             file.write(data.encode() if isinstance(data, str) else data)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Have an OSError name this file. That of a full disk names none."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = str(path)
+        raise
+
+
+def is_disk_fault(error: BaseException) -> bool:
+    """Whether a disk is full or failing. That is nobody's mistake, and may pass."""
+    faults = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO
+    return isinstance(error, OSError) and error.errno in faults
+
+
+def keep_private(folder: Path) -> None:
+    """Make a folder if need be, and let only its owner in."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if folder.stat().st_mode & 0o077:
+        with suppress(PermissionError):  # it is another user's, who has let this one in
+            folder.chmod(0o700)
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

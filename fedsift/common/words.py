@@ -1,6 +1,7 @@
 """Formatting numbers, names and tables for people."""
 
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -81,3 +82,10 @@ def shared_model(strategy: str, sites: int) -> str:
         f"This is the shared model of {sites} sites, made by {strategy}. The report's scores are"
         " of the sites' own models, not of this one. Fit it to a site with fedsift adapt."
     )
+
+
+def is_named(name: str, patterns: Sequence[str]) -> bool:
+    """Whether a name matches a pattern, or equals one, since a header may hold brackets."""
+    name = name.casefold()
+    folded = [pattern.casefold() for pattern in patterns]
+    return name in folded or any(fnmatchcase(name, pattern) for pattern in folded)

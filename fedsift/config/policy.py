@@ -8,6 +8,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from fedsift import limits
+from fedsift.common.words import is_named
 from fedsift.config.settings import (
     DELTA,
     Count,
@@ -22,11 +23,14 @@ from fedsift.config.settings import (
 from fedsift.errors import UserError, nearest
 from fedsift.values import Budget, Privacy, Reading, Terms
 
-_REVEALING = ("label_column", "categories", "folders")
-"""With these a coordinator could have patients' names sent to it, as classes or categories."""
+_REVEALING = ("label_column", "categories", "numbers", "folders")
+"""With these a coordinator could have patients' names sent to it, as classes or categories, or the
+mean of their record numbers."""
 _ADDED = ("ignore", "group_column", "split_column", "text", "missing")
 """Of these the owner's are added to the study's. The others replace the study's."""
 _HARMLESS = ("multi_label", "frames")
+_LARGE_EPSILON = 10
+"""Noise takes the place of the smallest sizes. Past this it would hide too little for that."""
 
 
 class RefusalError(UserError):
@@ -46,7 +50,7 @@ def _fingerprints(text: str) -> str:
 class Policy(Layout, Limits):
     private: str = setting("", "Modalities from which nothing is ever sent: 'audio, notes'.")
     min_class_size: Count = setting(
-        3, "The fewest samples behind a mean or an update that is sent."
+        3, "The fewest patients behind what is sent. For a table, 3 and 4 count as 5."
     )
     allow_code: bool = setting(False, "Run a study's own code: a recipe or a module:factory.")
     secure_sum: bool = setting(False, "Take part only in runs with a secure sum.")
@@ -68,6 +72,13 @@ class Policy(Layout, Limits):
             raise RefusalError("its owner requires secure-sum", "The study has none.")
         if self.epsilon != "none" and not terms.noised:
             raise RefusalError("its owner requires epsilon", "The study sets none.")
+        epsilon = terms.privacy.epsilon if terms.privacy else None
+        has_agreed = self.epsilon != "none" or self.hold or self.allow_code
+        if epsilon and epsilon > _LARGE_EPSILON and not has_agreed:
+            raise RefusalError(
+                f"an epsilon over {_LARGE_EPSILON} needs its owner's consent",
+                f"To agree, set epsilon={epsilon:g}.",
+            )
 
     def check_private(self, modalities: Collection[str]) -> None:
         """Refuse a misspelt name, which would share the very modality that it was meant to keep."""
@@ -103,6 +114,12 @@ class Policy(Layout, Limits):
         else:
             guarded = [*_REVEALING]
 
+        for column in [*layout["group_column"], "group"]:
+            if is_named(column, reading.ignore) and not is_named(column, layout["ignore"]):
+                raise UserError(
+                    f"The study asks to read the data with ignore={column}, which tells patients"
+                    " apart. To agree, set that."
+                )
         for name in guarded:
             asked = getattr(reading, name)
             agreed = set(asked) <= set(layout[name]) if name in _ADDED else bool(layout[name])

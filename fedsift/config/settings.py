@@ -141,6 +141,9 @@ class Layout(Options):
     time_column: str = setting("", "A recording's clocks, the best first, or 'none'. Else a guess.")
     text: str = setting("", "Columns that are prose, whatever they look like, as patterns.")
     categories: str = setting("", "Columns that are categories, whatever they look like.")
+    numbers: str = setting(
+        "", "Columns of numbers that are input, though they look like identifiers."
+    )
     missing: str = setting("", "Codes for a missing value, in all columns or one: '-9, weight:0'.")
     folders: Annotated[str, AfterValidator(_parse_folder_roles)] = setting(
         "", "What each level of image folders names: 'split/label/group', with * for neither."
@@ -210,7 +213,7 @@ class Settings(Layout, Limits):
         "auto", "'auto' embeds in 16 or 8 bits where the hardware is faster at it."
     )
     min_class_size: Count = setting(
-        3, "The fewest samples behind a mean or an update that is sent."
+        3, "The fewest patients behind what is sent. For a table, 3 and 4 count as 5."
     )
 
     secure_sum: bool = setting(False, "The coordinator learns only totals over the sites.")

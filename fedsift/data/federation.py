@@ -11,10 +11,11 @@ import numpy as np
 
 from fedsift import limits
 from fedsift.common.seeds import generator
+from fedsift.common.words import is_named
 from fedsift.config.settings import Layout, Settings, listed
 from fedsift.data import checks, publishers
 from fedsift.data.checks import between_sites
-from fedsift.data.formats.names import entries, is_named, normal
+from fedsift.data.formats.names import entries, normal
 from fedsift.data.publishers.watch import read_watch
 from fedsift.data.reading.forms import is_site, read_site
 from fedsift.data.reading.held import read_held

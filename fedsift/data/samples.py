@@ -11,7 +11,7 @@ import numpy as np
 from fedsift.common.records import Array
 from fedsift.data.columns import Column
 from fedsift.data.numbering import jointly_numbered, numbered
-from fedsift.values import Shape
+from fedsift.values import Kind, Shape
 
 Labels = tuple[str, ...]
 
@@ -47,6 +47,8 @@ class Samples:
     places: Sequence[str] | None = None
     """File and row of each sample, where the id does not say."""
     test: Array | None = None
+    is_drawn: bool = False
+    """Chance has chosen the test samples, and may choose others once the data changes."""
     groups: list[str] | None = None
     spans: Array | None = None
     """Start and end of each sample on one clock, for windows of a recording."""
@@ -98,6 +100,18 @@ class Samples:
     @property
     def test_rows(self) -> Array:
         return np.arange(0) if self.test is None else np.flatnonzero(self.test)
+
+    @cached_property
+    def units(self) -> Array:
+        """A number for each group, and one of its own for each sample that is in none."""
+        if not self.groups:
+            return np.arange(len(self))
+        return numbered([group or row for row, group in enumerate(self.groups)])
+
+    def patients(self, kind: Kind) -> Array:
+        """Whom each sample is of. Where all signals are one wearer's, each window counts."""
+        is_one_wearer = kind == "signal" and not self.units.any()
+        return np.arange(len(self)) if is_one_wearer else self.units
 
     def in_content_order(self, rows: Array) -> Array:
         """These rows by a hash of their group and content, so that the file's order has no say.

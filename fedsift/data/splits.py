@@ -2,16 +2,15 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
 
 import numpy as np
 
 from fedsift.common.records import Array
+from fedsift.common.words import is_named
 from fedsift.config.settings import Settings, listed
-from fedsift.data.formats.names import is_named
-from fedsift.data.numbering import jointly_numbered, numbered, rows_by
+from fedsift.data.numbering import jointly_numbered, rows_by
 from fedsift.data.samples import Samples
 from fedsift.errors import UserError
 from fedsift.values import RULES
@@ -40,18 +39,18 @@ def hold_out(
         labelled = samples.take(rows, keep_empty=True)
     test = np.zeros(len(samples), bool)
     if samples.groups and labelled.groups and (stable or len(set(labelled.groups)) > 1):
-        chosen = _by_hash(labelled, rng) if stable else _by_group(labelled.groups, rng)
+        chosen = _by_hash(labelled, rng) if stable else _by_group(labelled.units, rng)
         test[rows] = chosen
         test_groups = set(compress(samples.groups, test)) - {""}
         in_test_group = np.array([group in test_groups for group in samples.groups])
         cause = "unlabelled samples are of a test sample's group; left out."
-        return _without(replace(samples, test=test), in_test_group & ~test, cause)
+        return _without(replace(samples, test=test, is_drawn=True), in_test_group & ~test, cause)
     if labelled.groups:
         cause = "it has only one group, so the group cannot guide the split."
         samples = samples.noting(cause, doubt=True)
     if samples.spans is None:
         test[rows] = _by_hash(labelled, rng) if stable else _stratified(labelled, rng)
-        return replace(samples, test=test)
+        return replace(samples, test=test, is_drawn=True)
     test[rows] = _last_in_time(labelled)
     # A window overlaps a test window if more of those start before its end than end by its start.
     test_starts, test_ends = np.sort(samples.spans[test], axis=0).T
@@ -68,19 +67,13 @@ def _without(samples: Samples, unwanted: Array, cause: str) -> Samples:
     return samples.take(np.flatnonzero(~unwanted)).noting(f"{unwanted.sum()} {cause}")
 
 
-def units_of(groups: Sequence[str]) -> Array:
-    """A number for each group, and one of its own for each sample that is in none."""
-    return numbered([group or row for row, group in enumerate(groups)])
-
-
-def _by_group(groups: list[str], rng: np.random.Generator) -> Array:
+def _by_group(units: Array, rng: np.random.Generator) -> Array:
     """Choose whole groups in random order, if each brings the test share closer to a fifth."""
-    units = units_of(groups)
     sizes = np.bincount(units).tolist()
     chosen = np.zeros(len(sizes), bool)
     taken = 0
     for unit in rng.permutation(len(sizes)).tolist():
-        if taken + sizes[unit] / 2 <= TEST_SHARE * len(groups):
+        if taken + sizes[unit] / 2 <= TEST_SHARE * len(units):
             chosen[unit] = True
             taken += sizes[unit]
     if not taken:
@@ -169,7 +162,7 @@ def dirichlet_sites(
 
     A group goes to one site whole. A site that would be empty takes one unit from the largest.
     """
-    units = rows_by(units_of(pooled.groups or [""] * len(pooled)))
+    units = rows_by(pooled.units)
     if len(units) < sites:
         raise UserError(f"{pooled.source} is too small to split {sites} ways. Lower 'sites'.")
     classes = rows_by(pooled.kinds[[unit[0] for unit in units]])

@@ -1,6 +1,6 @@
 """Runs `flower-superlink` or `flower-supernode`, with the changes that bad links call for.
 
-This and `runtime.py` are the modules of a deployment that use Flower's internals, as of 1.39.
+This, `superlink.py` and `runtime.py` use Flower's internals, as of 1.39.
 """
 
 import json
@@ -19,11 +19,10 @@ from typing import Any
 import grpc
 from flwr.supercore.corestate.in_memory_corestate import InMemoryCoreState
 
-from fedsift.deploy.process import IN_USE, REVOKED, ROSTER, STORE_ID, UNKNOWN
+from fedsift.deploy.process import ROSTER, TICKETS, TICKETS_HEADER
 
 _POLL_PAUSES = (0.15, 0.3, 0.6, 1.0)
 """Seconds between the polls that follow an exchange. Then Flower's own 3 take over."""
-_STORE_HEADER = "fedsift-store"
 
 
 class _CallReporter(grpc.UnaryUnaryClientInterceptor):  # type: ignore[misc]
@@ -38,7 +37,7 @@ class _CallReporter(grpc.UnaryUnaryClientInterceptor):  # type: ignore[misc]
     def intercept_unary_unary(self, call: Callable[..., Any], details: Any, request: Any) -> Any:
         method = details.method.rpartition("/")[2]
         if method == "ActivateNode":
-            details = details._replace(metadata=[(_STORE_HEADER, os.environ[STORE_ID])])
+            details = details._replace(metadata=[(TICKETS_HEADER, os.environ[TICKETS])])
         elif method == "SendNodeHeartbeat":  # its own 5 s are too few behind an upload
             details = details._replace(timeout=60)
         outcome = call(details, request)
@@ -83,38 +82,6 @@ def _report_calls(parent_fd: int) -> _CallReporter:
     return reporter
 
 
-def _explain_refusals(roster_file: Path) -> None:
-    """Patch the SuperLink to say whether a key that it refuses is revoked, unknown or in use.
-
-    Flower gives one answer to all three, and a dead process keeps its key in use. So a site with
-    the same store may take its own place over, since the store's lock shows that process is gone.
-    """
-    from flwr.server.superlink.fleet.grpc_rere.fleet_servicer import FleetServicer
-    from flwr.supercore.error import FlowerError
-
-    activate = FleetServicer.ActivateNode
-    store_ids: dict[int | None, str | None] = {}
-
-    def activate_or_explain(servicer: Any, request: Any, context: Any) -> Any:
-        state = servicer.state_factory.state()
-        node_id = state.get_node_id_by_public_key(request.public_key)
-        store_id = dict(context.invocation_metadata()).get(_STORE_HEADER)
-        if node_id and store_id and store_ids.get(node_id) == store_id:
-            state.deactivate_node(node_id)
-        with suppress(FlowerError):
-            response = activate(servicer, request, context)
-            store_ids[node_id] = store_id
-            return response
-        roster = json.loads(roster_file.read_bytes())
-        key = request.public_key.decode(errors="replace")
-        if key in roster["sites"].values():  # and perhaps not registered yet
-            context.abort(grpc.StatusCode.UNAVAILABLE, IN_USE if node_id else "starting")
-        revoked = any(removal["key"] == key for removal in roster.get("removed", ()))
-        return context.abort(grpc.StatusCode.FAILED_PRECONDITION, REVOKED if revoked else UNKNOWN)
-
-    FleetServicer.ActivateNode = activate_or_explain  # type: ignore[method-assign,assignment]
-
-
 def main() -> None:
     """Run the Flower command that the arguments name, until the parent closes stdin."""
     parent_fd = os.dup(1)
@@ -129,7 +96,10 @@ def main() -> None:
     if command == "flower-supernode":
         reporter = _report_calls(parent_fd)
     elif command == "flower-superlink":
-        _explain_refusals(Path(os.environ[ROSTER]))
+        from fedsift.deploy import superlink
+
+        superlink.guard_activation(Path(os.environ[ROSTER]), parent_fd)
+        superlink.mend_state()
 
     def end_with_parent() -> None:
         while os.read(sys.stdin.fileno(), 1):  # the pipe closes with the parent

@@ -16,6 +16,7 @@ from cryptography import x509
 
 from fedsift.deploy import process
 from fedsift.deploy.credentials import Bundle
+from fedsift.deploy.tickets import Tickets
 from fedsift.errors import UserError
 
 SILENCE = 180.0
@@ -33,7 +34,10 @@ class LostError(Exception):
 class Connection:
     """The state of a SuperNode's link, kept up from the calls that its process reports."""
 
-    def __init__(self, child: process.Child, folder: Path, home: Path, address: str) -> None:
+    def __init__(
+        self, child: process.Child, folder: Path, home: Path, address: str, tickets: Tickets
+    ) -> None:
+        self._tickets = tickets
         self._bundle_folder = folder
         self._home = home
         self._address = address
@@ -68,6 +72,8 @@ class Connection:
         elif method != "SendNodeHeartbeat":
             if code != "OK":
                 raise self._refusal(details)
+            if method == "ActivateNode":
+                self._tickets.taken()
             self.heard = time.monotonic()
             self.connected = True
             self.trouble = ""
@@ -100,6 +106,11 @@ class Connection:
             cause = "the coordinator has revoked this site"
         elif details == process.UNKNOWN:
             cause = "the coordinator refused this site's key, which is not on its roster"
+        elif details == process.SHARED:
+            cause = (
+                "another device uses this site's bundle. Give each its own, or if that one is gone"
+                " for good, delete the file `id` in this one's store"
+            )
         elif details == "Invalid timestamp":
             cause = (
                 f"the clock here says {now:%F %T} UTC, over 5 s ahead of the coordinator's or 5"
@@ -125,7 +136,7 @@ class Connection:
 
 @contextmanager
 def connect(
-    folder: Path, bundle: Bundle, store_id: str, home: Path, port: int
+    folder: Path, bundle: Bundle, tickets: Tickets, home: Path, port: int
 ) -> Iterator[Connection]:
     """Start a SuperNode that dials the bundle's coordinator, and serves us on loopback's `port`."""
     arguments = [
@@ -138,9 +149,9 @@ def connect(
     }
     if proxy := proxy_for(bundle.coordinator):
         environment["grpc_proxy"] = proxy
-    environment[process.STORE_ID] = store_id
+    environment[process.TICKETS] = str(tickets)
     with process.flower("flower-supernode", home, environment, *arguments) as child:
-        yield Connection(child, folder, home, bundle.coordinator)
+        yield Connection(child, folder, home, bundle.coordinator, tickets)
 
 
 def proxy_for(address: str) -> str:

@@ -2,23 +2,46 @@
 
 import logging
 import os
+import socket
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from flwr.app import Context
 
 from fedsift.config.study import CLIENT_APP, SERVER_APP, Study, project_text
 from fedsift.deploy import process
+from fedsift.deploy.admission import Admission
 from fedsift.deploy.credentials import Roster
 from fedsift.deploy.runtime import FleetGrid, SuperLink, Unreachable
 from fedsift.errors import RunError, UserError
-from fedsift.protocol.transport import Roll
 
 log = logging.getLogger("fedsift")
+T = TypeVar("T")
+
+RESTARTS = 5
+"""Of a SuperLink that stops answering, within an hour."""
+
+
+def coordinate(
+    credentials: Path, study: Study, listen: str | None, work: Callable[[FleetGrid, Context], T]
+) -> T:
+    """Do the work over a SuperLink. If that dies or hangs, start another and the work again."""
+    failures: list[float] = []
+    while True:
+        try:
+            with listening(credentials, study, listen) as (grid, context):
+                return work(grid, context)
+        except Unreachable as error:
+            now = time.monotonic()
+            failures = [*(moment for moment in failures if moment > now - 3600), now]
+            if len(failures) > RESTARTS:
+                raise RunError("The SuperLink keeps failing. Start again with --resume.") from error
+            log.warning("The SuperLink stopped answering, and is started again.")
 
 
 @contextmanager
@@ -35,6 +58,7 @@ def listening(
     if not listen:
         every_interface = "[::]" if ":" in roster.host else "0.0.0.0"
         listen = f"{every_interface}:{roster.port}"
+    _check_free(listen)
     arguments = [
         *("--isolation", "process", "--enable-supernode-auth", "--fleet-api-address", listen),
         *("--host", "127.0.0.1", "--port", port, "--ssl-ca-certfile", credentials / "ca.crt"),
@@ -48,56 +72,30 @@ def listening(
         process.flower("flower-superlink", Path(home), environment, *arguments) as child,
     ):
         link = SuperLink(port, (credentials / "ca.crt").read_bytes())
-        if not _admit_when_ready(link, roster, child):
+        admission = Admission(credentials, link)
+        if not admission.start(child):
             raise RunError(f"Cannot listen on {listen}:{process.log_tail(Path(home))}")
         try:
             with link.run(_bundle(study)) as (grid, context):
-                grid.roll = _roll(roster, credentials)
-                threading.Thread(
-                    target=_watch_roster, args=(link, grid, roster_file, done), daemon=True
-                ).start()
+                admission.keep_current(grid, done)
                 log.info("Listening on %s for %d sites.", listen, len(roster.sites))
                 yield grid, context
-        except Unreachable as error:
-            raise RunError("The SuperLink stopped answering. Start again with --resume.") from error
         finally:
             done.set()
 
 
-def _roll(roster: Roster, credentials: Path) -> Roll:
-    """The roster as the grid needs it. Unsigned keys are signed, if the authority's is at hand."""
-    return roster.endorsed(credentials.parent / "authority.key").roll()
-
-
-def _admit_when_ready(link: SuperLink, roster: Roster, child: process.Child) -> bool:
-    """Register the roster's keys as soon as the SuperLink answers. False if it never does."""
-    deadline = time.monotonic() + 300
-    while child.poll() is None and time.monotonic() < deadline:
-        try:
-            link.admit_only(roster.sites)
-            return True
-        except Unreachable:
-            time.sleep(0.2)
-    return False
-
-
-def _watch_roster(
-    link: SuperLink, grid: FleetGrid, roster_file: Path, done: threading.Event
-) -> None:
-    """Apply additions and revocations while the coordinator runs."""
-    applied_version = None
-    while not done.wait(0.5):
-        try:
-            stat = roster_file.stat()
-            version = (stat.st_ino, stat.st_mtime_ns, stat.st_size)
-            if version != applied_version:
-                roster = Roster.read(roster_file)
-                link.admit_only(roster.sites)
-                grid.roll = _roll(roster, roster_file.parent)
-                applied_version = version
-        except (UserError, OSError, Unreachable) as error:
-            if not done.wait(5):
-                log.warning("The roster could not be applied: %s", error)
+def _check_free(listen: str) -> None:
+    host, _, port = listen.rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 2**16):
+        raise UserError(f"--listen cannot be '{listen}'. Give HOST:PORT, such as 0.0.0.0:9092.")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host.strip("[]"), int(port)), family=family).close()
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0].lower()
+        raise RunError(
+            f"Cannot listen on {listen}: {cause}. Stop what is there, or give another --listen."
+        ) from None
 
 
 def _bundle(study: Study) -> dict[str, bytes]:

@@ -90,6 +90,12 @@ class Roster(Document):
         }
         return Roll(frozenset(self.sites), revoked, erasures, credentials)
 
+    def remove(self, name: str, time: str, erase: bool) -> None:
+        self.endorsements.pop(name, None)
+        self.removed.append(
+            Removal(name=name, key=self.sites.pop(name, ""), time=time, erase=erase)
+        )
+
     @property
     def address(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
@@ -152,13 +158,10 @@ def provision(
     if not (path.parent / "server.crt").exists():
         _certify(folder, roster.host)
     for name in leaving:
-        key = roster.sites.pop(name, "")
-        roster.endorsements.pop(name, None)
         removals = [removal for removal in roster.removed if removal.name == name]
-        already_erased = not key and bool(removals) and removals[-1].erase
+        already_erased = name not in roster.sites and bool(removals) and removals[-1].erase
         if not already_erased:
-            time = datetime.now(UTC).isoformat(timespec="milliseconds")
-            roster.removed.append(Removal(name=name, key=key, time=time, erase=name in erase))
+            roster.remove(name, datetime.now(UTC).isoformat(timespec="milliseconds"), name in erase)
     for name in add:
         if name not in roster.sites:
             roster.sites[name] = _make_bundle(folder, name, roster.address, keys.get(name))

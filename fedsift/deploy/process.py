@@ -10,14 +10,16 @@ from pathlib import Path
 
 Child = subprocess.Popen[bytes]
 
-# Variables in a child's environment: the roster's path, and a name for the site's store.
+# Variables in a child's environment: the roster's path, and the site's tickets.
 ROSTER = "FEDSIFT_ROSTER"
-STORE_ID = "FEDSIFT_STORE_ID"
+TICKETS = "FEDSIFT_TICKETS"
+TICKETS_HEADER = "fedsift-tickets"
 
 # Why a SuperLink turns a key away.
 REVOKED = "revoked"
 UNKNOWN = "not on the roster"
 IN_USE = "in use"
+SHARED = "shared"
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Running the two apps in our own process, in place of Flower's process per task.
 
-This and `child.py` are the modules of a deployment that use Flower's internals, as of 1.39.
+This, `child.py` and `superlink.py` use Flower's internals, as of 1.39.
 """
 
 import hashlib
@@ -32,7 +32,7 @@ from flwr.superlink.grid import HttpGrid
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
 from fedsift.protocol import Refusal
-from fedsift.protocol.transport import Roll
+from fedsift.protocol.transport import Erased, Roll
 
 Unreachable = httpx.HTTPError
 
@@ -57,6 +57,7 @@ class FleetGrid(HttpGrid):
         self._partial_replies: dict[str, _PartialReply] = {}
         """By the id of the message that each one answers."""
         self.roll = Roll()
+        self.remembered: tuple[Erased, ...] = ()
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         message_ids = list(message_ids)

@@ -1,7 +1,6 @@
 """`fedsift join`: connect a SuperNode, answer its messages, and leave when that is called for."""
 
 import logging
-import secrets
 import tempfile
 import time
 from collections.abc import Iterator
@@ -26,6 +25,7 @@ from fedsift.deploy.connection import Connection, LostError, connect
 from fedsift.deploy.credentials import Bundle
 from fedsift.deploy.process import free_port
 from fedsift.deploy.runtime import Unreachable, WarmRunner
+from fedsift.deploy.tickets import Tickets
 from fedsift.errors import RunError, UserError
 from fedsift.privacy.noise import require_sampler
 from fedsift.protocol import Request
@@ -64,7 +64,8 @@ class Caller:
         while True:
             port = self.runner.port
             try:
-                with connect(self.folder, self.bundle, self._id(), self.home, port) as connection:
+                tickets = Tickets(self.store)
+                with connect(self.folder, self.bundle, tickets, self.home, port) as connection:
                     return self._answer(connection, None if patient else give_up)
             except LostError as lost:
                 if connection.connected:
@@ -84,9 +85,9 @@ class Caller:
             pause = every or USUAL_INTERVAL
             try:
                 self.visit(patient=every is None)
-            except (UserError, RunError) as error:
+            except (UserError, RunError, OSError) as error:
                 log.warning("%s", error)
-                pause = min(pause, USUAL_INTERVAL) if isinstance(error, RunError) else pause
+                pause = pause if isinstance(error, UserError) else min(pause, USUAL_INTERVAL)
             log.info("The next visit is in %g minutes.", round(pause / 60, 1))
             self._said = ""
             time.sleep(pause)
@@ -94,9 +95,10 @@ class Caller:
     def note(self, state: str) -> None:
         """Write the connection's state for `fedsift status`."""
         about = {"name": self.bundle.name, "coordinator": self.bundle.coordinator}
-        files.write_json(
-            self.store / "connection.json", {**about, "state": state, "time": files.now()}
-        )
+        with suppress(OSError):  # a full disk shows in the files that matter
+            files.write_json(
+                self.store / "connection.json", {**about, "state": state, "time": files.now()}
+            )
 
     def _answer(self, connection: Connection, give_up: float | None) -> None:
         """Answer messages on one connection. With no time to `give_up`, stay after a run."""
@@ -171,11 +173,6 @@ class Caller:
             log.info("%s", text)
             self.note(text)
 
-    def _id(self) -> str:
-        if not (path := self.store / "id").exists():
-            files.write(path, secrets.token_bytes(8))
-        return path.read_bytes().hex()[:16]
-
 
 @contextmanager
 def caller(
@@ -189,6 +186,7 @@ def caller(
     store = (store or folder / "store").absolute()
     if not (visits and (store / "model").exists() and data.exists()):  # a visit checks what changed
         _check(bundle.name, data, policy)
+    files.keep_private(store)
     config = {key: str(value) for key, value in owners.items()}
     config |= {"name": bundle.name, "data": str(data.absolute()), "store": str(store)}
     config |= {"keys": str(folder.absolute())}

@@ -1,5 +1,6 @@
 """The terms of an additive model of a table: each column as a line that may bend, and its gaps."""
 
+from functools import cache
 from typing import Literal, Self
 
 import numpy as np
@@ -10,6 +11,11 @@ from fedsift.values import Moments
 
 SQUASH = 2.0
 """Values are drawn in from about this many deviations on, so that no outlier has much leverage."""
+
+
+@cache
+def _normal_quadrature() -> tuple[Array, Array]:
+    return np.polynomial.hermite_e.hermegauss(99)
 
 
 class AdditiveTerms(Record):
@@ -39,7 +45,7 @@ class AdditiveTerms(Record):
         is_number = np.array([not tables.category_of(name) for name in channels])
         bends = is_number & ~frame.is_binary(scale) & (scale.variance > 0) & bool(knots)
 
-        cells, weights = np.polynomial.hermite_e.hermegauss(99)
+        cells, weights = _normal_quadrature()
         straight = SQUASH * np.arcsinh(cells / SQUASH)
         hinges = np.maximum(straight[:, None] - knots, 0)
         return cls(

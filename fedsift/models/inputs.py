@@ -55,6 +55,16 @@ class Inputs:
     def present(self, modality: str) -> Array:
         return self.column(modality).present
 
+    def patients(self, modality: str) -> Array:
+        """Whom each sample is of, as far as this modality goes."""
+        return self.samples.patients(self.schema.modalities[modality].kind)
+
+    def headcount(self, modality: str) -> int:
+        return len(np.unique(self.patients(modality)[self.present(modality)]))
+
+    def fewest(self, modality: str) -> int:
+        return self.reading.fewest(self.schema.modalities[modality].kind)
+
     def columns(self, modality: str) -> Array:
         """A table's columns, standardised."""
         return self._once(modality, "columns", lambda: self._embedded(modality))

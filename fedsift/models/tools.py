@@ -94,7 +94,9 @@ def logistic(features: Features, targets: Array, labels: Labelling, penalty: flo
 
 
 def extra_trees(features: Features, targets: Array, labels: Labelling, count: int) -> Fitted | None:
-    trees = features.cells.size and Trees.extra(np.nan_to_num(features.cells), targets, count)
+    trees = features.cells.size and Trees.extra(
+        np.nan_to_num(features.cells), targets, np.arange(len(targets)), count
+    )
     if not trees:
         return None
     prior = labels.logits(targets.mean(axis=0), LEAST_VOTE)

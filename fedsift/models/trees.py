@@ -1,5 +1,6 @@
 """Ensembles of decision trees: fitted by scikit-learn, and then kept as plain arrays."""
 
+import zlib
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -29,13 +30,20 @@ class Trees(Record):
     """(nodes, classes)"""
 
     @classmethod
-    def extra(cls, columns: Array, targets: Array, count: int = TREES) -> Self | None:
-        """Fit extremely randomised trees. None if they cannot have two samples of each class."""
+    def extra(
+        cls, columns: Array, targets: Array, patients: Array, count: int = TREES, leaf: int = 1
+    ) -> Self | None:
+        """Fit extremely randomised trees, with at least `leaf` of the `patients` in each leaf.
+
+        None if they cannot have two samples of each class, and two leaves.
+        """
         rows = chunks.some(np.arange(len(targets)), TREES * targets.shape[1])
         classes = targets.any(axis=0).sum()
-        if not classes or len(rows) < 2 * classes:
+        _, whose, sizes = np.unique(patients[rows], return_inverse=True, return_counts=True)
+        if not classes or len(rows) < 2 * classes or (leaf > 1 and len(sizes) < 2 * leaf):
             return None
-        trees = cls.of(_extra_trees(columns[rows], targets[rows], count))
+        weights = 1 / sizes[whose] if leaf > 1 else np.ones(len(rows))
+        trees = cls.of(_extra_trees(columns[rows], targets[rows], weights, count, leaf))
         return trees.but(
             children=trees.children.astype("i4"),
             features=trees.features.astype("i4"),
@@ -74,21 +82,43 @@ class Trees(Record):
             nodes = following
 
 
-def _extra_trees(columns: Array, targets: Array, count: int) -> list[Any]:
+def _extra_trees(
+    columns: Array, targets: Array, weights: Array, count: int, leaf: int
+) -> list[Any]:
     """The trees of an ExtraTreesRegressor, which spends most of a small fit on copying settings."""
     from sklearn import config_context
     from sklearn.tree import ExtraTreeRegressor
 
     columns = columns.astype("f4")
     targets = targets.astype("f8")
-    random = np.random.RandomState(0)
-    leaf = max(len(targets) // MOST_LEAVES, 1)
+    # A threshold is drawn between a node's extremes, so it would give those away to whoever knows
+    # the seed. Here `leaf` patients share each extreme, and the labels' order is the seed.
+    low = _inner_minimum(columns, weights, leaf)
+    high = -_inner_minimum(-columns, weights, leaf)
+    columns = columns.clip(low, high)
+    random = np.random.RandomState(zlib.crc32(targets.tobytes()) if leaf > 1 else 0)
     root = columns.shape[1] ** 0.5
     tried = int(max(root, min(TRIED * columns.shape[1], 3 * root)))
-    grower = ExtraTreeRegressor(max_features=tried, min_samples_leaf=leaf, random_state=random)
+    if leaf > 1:  # a branch ends if every split that it tries makes too small a leaf
+        tried = max(tried, min(columns.shape[1], 3))
+    grower = ExtraTreeRegressor(
+        max_features=tried,
+        min_samples_leaf=max(len(targets) // MOST_LEAVES, leaf),
+        min_weight_fraction_leaf=(leaf - 0.5) / weights.sum(),
+        random_state=random,
+    )
+    unequal = None if (weights == 1).all() else weights  # each fit would check them anew
     trees = []
     with config_context(skip_parameter_validation=True):
         for seed in random.randint(2**31 - 1, size=count):
             random.seed(seed)
-            trees.append(grower.fit(columns, targets, check_input=False).tree_)
+            trees.append(grower.fit(columns, targets, unequal, check_input=False).tree_)
     return trees
+
+
+def _inner_minimum(columns: Array, weights: Array, patients: int) -> Array:
+    """Each column's least value that has so many patients at it or below it."""
+    order = np.argsort(columns, axis=0)
+    ranks = (np.cumsum(weights[order], axis=0) < patients - 0.5).sum(axis=0)
+    channels = np.arange(columns.shape[1])
+    return np.asarray(columns[order[ranks, channels], channels])

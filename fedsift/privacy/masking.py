@@ -3,18 +3,20 @@
 Site u sends  x[u] + stream(b[u]) + sum over v of ±stream(agree(s[u], s[v])),  with the sign by the
 order of u and v, so the pairs cancel. Beforehand it has given each peer a share of both seeds. For
 a site whose vector came, the peers then reveal their shares of b; for one that dropped out, of s;
-and never both. Every sum has seeds of its own.
+and never both. A site that is still there reveals its own b, so that the shares are needed only for
+those that have left. Every sum has seeds of its own.
 
-X25519, HKDF, ChaCha20 and Poly1305 are `cryptography`'s, and Shamir's scheme is PyCryptodome's.
+X25519, HKDF, ChaCha20 and Poly1305 are `cryptography`'s, and Shamir's scheme is `shamirs`'.
 Sites are known by their position among the peers. `context` names the run and the sum.
 """
 
 import secrets
 from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
 from typing import Self, TypeVar
 
 import numpy as np
-from Crypto.Protocol.SecretSharing import Shamir
+import shamirs
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
@@ -28,6 +30,8 @@ from fedsift.values import Advert
 K = TypeVar("K")
 SEED = 16
 ENVELOPE = 2 * SEED + 16
+_PRIME = 2**128 - 159
+"""The largest below 2^128. A seed is larger once in 2^120."""
 _NONCE = bytes(12)
 """A fixed nonce is safe, because each envelope has a key of its own."""
 
@@ -104,11 +108,11 @@ class Seeds(Record):
 
     def envelopes(self, me: int, peers: Sequence[Advert], threshold: int) -> list[bytes]:
         """Encrypt a Shamir share of both mask seeds for each peer, this site included."""
-        pair_shares = Shamir.split(threshold, len(peers), self.pairs, ssss=False)
-        self_shares = Shamir.split(threshold, len(peers), self.own, ssss=False)
+        pair_shares = _split(self.pairs, len(peers), threshold)
+        self_shares = _split(self.own, len(peers), threshold)
         envelopes = []
         for receiver, peer in enumerate(peers):
-            shares = pair_shares[receiver][1] + self_shares[receiver][1]  # without their indices
+            shares = pair_shares[receiver] + self_shares[receiver]
             envelopes.append(self._cipher_for(peer, me, receiver).encrypt(_NONCE, shares, None))
         return envelopes
 
@@ -128,17 +132,19 @@ class Seeds(Record):
         self_mask = _stream(self.own, self.context, len(vector))
         return vector + self_mask + _pair_masks(self.pairs, me, sharers, self.context, len(vector))
 
+    def revealed(
+        self, me: int, shares: Mapping[int, bytes], survivors: Collection[int]
+    ) -> list[bytes]:
+        """For each peer in `opened`, a share of b if it survived, else of s. For this site, b."""
+        picked = {
+            site: both[SEED:] if site in survivors else both[:SEED] for site, both in shares.items()
+        }
+        return [share for _, share in sorted((picked | {me: self.own}).items())]
+
     def _cipher_for(self, peer: Advert, sender: int, receiver: int) -> ChaCha20Poly1305:
         """The cipher for one envelope between this site and `peer`."""
         purpose = b"envelope %d %d %s" % (sender, receiver, self.context)
         return ChaCha20Poly1305(_derive_key(_shared_secret(self.cipher, peer.cipher_key), purpose))
-
-
-def revealed(shares: Mapping[int, bytes], survivors: Collection[int]) -> list[bytes]:
-    """Pick from `Seeds.opened` one share per peer, in order: of b if it survived, else of s."""
-    return [
-        both[SEED:] if site in survivors else both[:SEED] for site, both in sorted(shares.items())
-    ]
 
 
 def unmasked(
@@ -146,16 +152,21 @@ def unmasked(
     sharers: Mapping[int, Advert],
     survivors: Collection[int],
     reveals: Mapping[int, Sequence[bytes]],
+    threshold: int,
     context: bytes,
 ) -> Array:
     """Remove the masks from `total`, the sum of the survivors' vectors, at the coordinator.
 
-    `reveals` holds the `revealed` shares of a threshold of sites.
+    `reveals` holds what a threshold of sites, or more, have `revealed`.
     """
     surviving_adverts = {site: sharers[site] for site in survivors}
     for index, (site, advert) in enumerate(sorted(sharers.items())):
-        shares = [(sender + 1, reveal[index]) for sender, reveal in reveals.items()]
-        seed = Shamir.combine(shares, ssss=False)
+        if site in reveals:
+            seed = reveals[site][index]
+        else:
+            seed = _combine(
+                {sender: reveal[index] for sender, reveal in reveals.items()}, threshold
+            )
         if site in survivors:
             total = total - _stream(seed, context, len(total))
         elif _public_key(seed) == advert.mask_key:
@@ -163,6 +174,16 @@ def unmasked(
         else:
             raise ValueError("the shares of a site that dropped out do not give its key")
     return total
+
+
+def _split(seed: bytes, peers: int, threshold: int) -> list[bytes]:
+    shares = shamirs.shares(int.from_bytes(seed), peers, _PRIME, threshold, compact=True)
+    return [share.value.to_bytes(SEED) for share in shares]
+
+
+def _combine(shares: Mapping[int, bytes], threshold: int) -> bytes:
+    points = [shamirs.share(site + 1, int.from_bytes(share)) for site, share in shares.items()]
+    return int(shamirs.interpolate(points, _PRIME, threshold)).to_bytes(SEED)
 
 
 def _pair_masks(
@@ -181,6 +202,7 @@ def _derive_key(material: bytes, purpose: bytes) -> bytes:
     return HKDF(SHA256(), length=32, salt=None, info=b"fedsift " + purpose).derive(material)
 
 
+@lru_cache(maxsize=2)
 def _private_key(seed: bytes) -> X25519PrivateKey:
     return X25519PrivateKey.from_private_bytes(_derive_key(seed, b"key"))
 

@@ -10,7 +10,7 @@ from typing import Annotated
 from pydantic import Field
 
 from fedsift.common.records import Finite, Record
-from fedsift.protocol.content import VERSION, Content, Payload, nbytes
+from fedsift.protocol.content import VERSION, Content, Payload, Seals, nbytes
 from fedsift.values import (
     Advert,
     ByteCount,
@@ -33,6 +33,8 @@ class Refusal(IntEnum):
     NO_STORE = 102
     HELD = 103
     """Its owner has not approved the study yet."""
+    DISK = 104
+    """Its disk is full or failing. It may do better later."""
 
 
 class Reply(Content):
@@ -51,6 +53,8 @@ class Description(Reply):
     enrolled: Token = ""
     closed: Token = ""
     """In a visit: the stamps of the last such steps whose results the site's store still has."""
+    erasures: Seals = []
+    """In a visit: those that the site has kept, and that the coordinator no longer names."""
 
 
 class Summand(Reply):

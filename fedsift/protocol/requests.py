@@ -7,7 +7,7 @@ from pydantic import Field
 
 from fedsift import limits
 from fedsift.common.records import Finite, Record
-from fedsift.protocol.content import VERSION, Content, Payload, nbytes
+from fedsift.protocol.content import VERSION, Content, Payload, Seals, nbytes
 from fedsift.values import ByteCount, Moments, Natural, Peer, Prior, Schema, Terms, Token, Total
 
 Stage = Annotated[int, Field(ge=0, le=limits.STATISTICS)]
@@ -27,6 +27,8 @@ class Describe(Request):
     """The frame is still to be made, which needs more moments."""
     edition: Token = ""
     """In a visit: that of the site's data, as the coordinator has it."""
+    erasures: Seals = []
+    """In a visit: the federation's, sealed. The site keeps them."""
 
 
 class Setup(Request):

@@ -1,7 +1,7 @@
 """A record inside a Flower message, and what a deployed grid knows beyond Flower's own."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from flwr.app import ConfigRecord, RecordDict
@@ -39,15 +39,37 @@ def _name(piece: int) -> str:
     return f"fedsift {piece}" if piece else "fedsift"
 
 
+Erased = tuple[str, str]
+"""A site's name, and when its erasure was asked for."""
+
+
 class Roll(NamedTuple):
     """Who may take part, and who no longer may."""
 
     sites: frozenset[str] = frozenset()
     revoked: frozenset[str] = frozenset()
-    erasures: tuple[tuple[str, str], ...] = ()
-    """Each site's name, and when its erasure was asked for."""
+    erasures: tuple[Erased, ...] = ()
     credentials: Mapping[str, Credential] = {}
     """With which sites check each other in a secure sum."""
+    doubts: Mapping[str, str] = {}
+    """About the sites whose bundle may be on two devices."""
+    secret: bytes = b""
+    """The coordinator's, which outlives its output folder."""
+
+    def forgotten(self, erasures: Iterable[Erased]) -> list[Erased]:
+        """Those of these erasures that came after all that the roll knows of their site."""
+        latest = dict(sorted(self.erasures))
+        return sorted({(name, time) for name, time in erasures if time > latest.get(name, "")})
+
+    def remembering(self, erasures: Iterable[Erased]) -> "Roll":
+        """The roll with these erasures too, as it would be had no backup been restored."""
+        forgotten = self.forgotten(erasures)
+        names = {name for name, _ in forgotten}
+        return self._replace(
+            sites=self.sites - names,
+            revoked=self.revoked | names,
+            erasures=(*self.erasures, *forgotten),
+        )
 
 
 @runtime_checkable
@@ -55,6 +77,8 @@ class Deployed(Protocol):
     """The grid of `fedsift serve`."""
 
     roll: Roll
+    remembered: tuple[Erased, ...]
+    """Erasures that the federation knows of. The grid mends a roster that lacks them."""
 
     def abandon(self, message_id: str) -> None:
         """Free a message that is no longer wanted, and whatever has come of its reply."""

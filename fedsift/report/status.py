@@ -47,7 +47,8 @@ def read_status(folder: Path) -> Status:
         "connected": presence.get("connected", []) if running else [],
         "awaited": presence.get("awaited", absent) if running else absent,
         "sites": summary.get("sites", {}),
-        "left_out": [entry for entry in left_out if entry["state"] != "awaited"],
+        "left_out": [entry for entry in left_out if entry["state"] != "awaited" or entry["cause"]],
+        "notes": summary.get("notes", []),
         "erasures": [files.read_json(path) for path in sorted(folder.glob("erasures/*.json"))],
     }
 
@@ -120,6 +121,8 @@ def _coordinator_lines(status: Status) -> Iterator[str]:
             continue  # its receipt says more
         cause = f": {entry['cause']}" if entry["cause"] else ""
         yield f"Site {entry['site']} is {entry['state']}{cause}."
+    for note in status["notes"][:_MAX_SITES]:
+        yield f"Note: site {note['site']}: {note['note']}."
     for receipt in status["erasures"]:
         yield from erasure_lines(receipt)
 

@@ -127,9 +127,9 @@ def _column_conflicts(shapes: Mapping[str, Shapes]) -> Iterator[str]:
             channels |= {(name, channel) for channel in shape.channels}
             if shape.kind == "text":
                 readings[name].setdefault("text", site)
-            elif shape.flexible:
+            elif shape.flexible:  # under noise, a site does not tell which are categories
                 for column, kind in _column_kinds(shape.channels).items():
-                    readings[column].setdefault(kind, site)
+                    readings[column].setdefault("either" if shape.probed else kind, site)
 
     for column, sites in readings.items():
         if len(sites) > 1 and ("text" in sites or "either" not in sites):

@@ -53,6 +53,8 @@ class Visit(Record):
 
     state: str = ""
     """A hash of the data and the owner's settings. It stays here; the edition stands for it."""
+    local: str = ""
+    """The same, with the rows that are held back."""
     edition: str = ""
     enrolled: str = ""
     closed: str = ""
@@ -62,6 +64,32 @@ class Visit(Record):
     logged: int = 0
     """Where this visit starts in the log. Budgets count from there."""
     count: int = 0
+
+
+class Spent(Record):
+    """The numbers that have left, by item and then by table."""
+
+    numbers: dict[str, dict[str, int]] = {}
+
+
+class Released(Record):
+    """The rows behind what a site has sent. Rows and patients are known by their hashes."""
+
+    state: str
+    """A hash of the data, for which alone `rows` and `test` hold."""
+    rows: Finite
+    test: Finite
+    """The positions of the rows that it tells of, and of all test rows."""
+    sides: Finite
+    """(patients, 2): each one's hash, and 1 if it is held out."""
+    sets: dict[str, list[Finite]]
+    """For each class and the like, its (rows, 2) rows and patients in the last few editions."""
+
+
+class Erasures(Record):
+    """A standing federation's, as its coordinator has sealed them."""
+
+    seals: list[bytes] = []
 
 
 class Vector(Record):

@@ -2,10 +2,12 @@
 
 OUT/charter          the settings, the frames and the erasures
 OUT/members/NAME     all that one site has sent
+OUT/damaged/NAME     such a file that cannot be read, until its site has come again
 
 Each file is replaced whole, so a crash counts nothing twice.
 """
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +17,8 @@ from fedsift.config.settings import Config
 from fedsift.storage import records
 from fedsift.storage.checkpoint import Traffic
 from fedsift.values import Contribution, FinalScores, Moments, Profile, Shape
+
+log = logging.getLogger("fedsift")
 
 
 class Frame(Record):
@@ -39,7 +43,9 @@ class Erasure(Record):
     rescaled: str = ""
     """When the last tainted frame was replaced."""
     epochs: list[int] = []
-    """The epoch that began at each of the two. Zero if the site had sent nothing."""
+    """The epoch that began at each of the two."""
+    holders: list[str] = []
+    """The roster's other sites then. Any may hold its sums, whatever the members' files say."""
 
 
 class StandingState(Record):
@@ -109,10 +115,18 @@ class StandingMember(Record):
         return self.but(deposits=deposits)
 
 
+class LostMemberError(Exception):
+    """A member's file is damaged or gone."""
+
+    def __init__(self, site: str) -> None:
+        super().__init__(site)
+        self.site = site
+
+
 class Archive:
     def __init__(self, out: Path) -> None:
         self._state = out / "charter"
-        self._members = out / "members"
+        self._members, self._damaged = out / "members", out / "damaged"
 
     def state(self) -> StandingState | None:
         return records.load(self._state, StandingState) if self._state.exists() else None
@@ -121,24 +135,41 @@ class Archive:
         records.save(self._state, state)
 
     def member(self, name: str) -> StandingMember:
-        return records.load(self._path(name), StandingMember)
+        member = self._read(self._path(name))
+        if member is None:
+            raise LostMemberError(name)
+        return member
 
     def members(self) -> Iterator[StandingMember]:
         for path in sorted(self._members.glob("*")):
             if path.name.startswith("."):  # half written in a crash
                 path.unlink()
-                continue
-            try:
-                yield records.load(path, StandingMember)
-            except files.DamagedError as error:
-                remedy = "Or delete it, and the site sends it all again at its next visit."
-                raise files.DamagedError(f"{error} {remedy}") from None
+            elif member := self._read(path):
+                yield member
+
+    def is_set_aside(self, name: str) -> bool:
+        return (self._damaged / files.folder_name(name)).exists()
 
     def save_member(self, member: StandingMember) -> None:
-        records.save(self._path(member.profile.name), member)
+        path = self._path(member.profile.name)
+        records.save(path, member)
+        (self._damaged / path.name).unlink(missing_ok=True)
 
     def delete_member(self, name: str) -> None:
-        self._path(name).unlink(missing_ok=True)
+        for folder in (self._members, self._damaged):
+            (folder / files.folder_name(name)).unlink(missing_ok=True)
+
+    def _read(self, path: Path) -> StandingMember | None:
+        """The member in a file. One that is damaged is set aside."""
+        try:
+            return records.load(path, StandingMember)
+        except FileNotFoundError:
+            return None
+        except files.DamagedError:
+            self._damaged.mkdir(exist_ok=True)
+            path.replace(self._damaged / path.name)
+            log.warning("%s is damaged, and is set aside. Its site will send it all again.", path)
+            return None
 
     def _path(self, name: str) -> Path:
         return self._members / files.folder_name(name)

@@ -4,10 +4,12 @@ STORE/model/                       the last finished model, or else the first en
 STORE/results.json, report.html    how that model scores
 STORE/held/ID, approved/ID         studies that wait for the owner, and those agreed to
 STORE/privacy.json                 the privacy spent, over all runs
+STORE/released-*                   the rows behind the last few runs' sums, as hashes
 STORE/runs/RUN/sent.jsonl, sent/   everything that was sent, and perhaps its contents
 STORE/runs/RUN/agreement, schema, received, enrolment    what the coordinator has said
 STORE/runs/RUN/generation-N        encoders and the recipe's state after the site's N-th step
-STORE/runs/RUN/visit               where the site stands in a standing federation
+STORE/runs/RUN/visit, erasures     where the site stands in a standing federation
+STORE/runs/RUN/spent, released     how many numbers have left, and in visits of which rows
 STORE/runs/RUN/exact-*, noised-*   its part of each statistic, without and with noise
 STORE/runs/RUN/sum-*               its seeds and answers in secure sums
 """
@@ -40,6 +42,7 @@ class Store:
     def __init__(self, root: Path, run: str) -> None:
         self.root, self.run = root, run
         self.folder = root / "runs" / run
+        files.keep_private(root)
         stores.upgrade(root)
 
     def save(self, record: Record, name: str = "") -> None:

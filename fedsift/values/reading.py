@@ -12,6 +12,9 @@ RULES = 2
 
 Before 2, the order of a table's rows had a say in which were held out.
 """
+USUAL_PATIENTS = 3
+TABLE_PATIENTS = 5
+"""The default `min-class-size`, and what that or more comes to at least for a table."""
 
 
 class Reading(Record):
@@ -30,12 +33,24 @@ class Reading(Record):
     time_column: list[str] = []
     text: list[str] = []
     categories: list[str] = []
+    numbers: list[str] = []
     missing: list[str] = []
     rate: Annotated[float, Field(ge=0)] = 0.0
     folders: str = ""
     frames: Literal["", "first", "middle"] = ""
     stable: bool = False
     """For noise: no sample has a say in another's split, categories or rounding."""
+
+    @property
+    def is_guarded(self) -> bool:
+        """With `min-class-size=1` the study and the owner agree that single samples may leave."""
+        return self.min_class_size > 1
+
+    def fewest(self, kind: Kind) -> int:
+        """The fewest patients behind what is sent of a modality."""
+        if kind == "table" and self.min_class_size >= USUAL_PATIENTS:
+            return max(self.min_class_size, TABLE_PATIENTS)
+        return self.min_class_size
 
     @property
     def legacy(self) -> bool:

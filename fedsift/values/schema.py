@@ -47,6 +47,11 @@ class Shape(Record):
         return self.frame_width or self.width
 
     @property
+    def is_curved(self) -> bool:
+        """Whether it is a table in random curves, whose exact sums can be solved for its rows."""
+        return self.kind == "table" and self.frame_width > 0 and not (self.revision or self.probed)
+
+    @property
     def named(self) -> bool:
         """Whether the channels have names, in alphabetical order. Others are only numbered."""
         return not "".join(self.channels).isdigit()
@@ -79,6 +84,11 @@ class Moments(Record):
     def channel_counts(self) -> Array:
         """How many values each channel has."""
         return np.full(len(self.mean), self.count) if self.counts is None else self.counts
+
+    @property
+    def numbers(self) -> int:
+        gaps = np.count_nonzero(self.channel_counts < self.count)
+        return int(1 + 2 * np.count_nonzero(self.channel_counts) + gaps)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -57,9 +57,12 @@ class Factor(Record):
         return self
 
 
+def _entries(width: int, rank: int) -> int:
+    return rank * width - rank * (rank - 1) // 2
+
+
 def _code_bytes(width: int, rank: int) -> int:
-    entries = rank * width - rank * (rank - 1) // 2
-    return (6 * entries + 7) // 8
+    return (6 * _entries(width, rank) + 7) // 8
 
 
 class Quantised(Record):
@@ -142,6 +145,19 @@ class Contribution(Record):
     scatter: Factor | None = None
     """The sum of (x - m)(x - m)' over those samples, with m the mean of x's class."""
     wide: WideSummary | None = None
+
+    @property
+    def numbers(self) -> int:
+        """How many it holds."""
+        count = self.moments.numbers if self.moments else 0
+        if self.signature:
+            count += self.signature.vectors.size + len(self.signature.counts)
+        if self.scatter:
+            width, rank = self.scatter.diagonal.size, self.scatter.steps.size
+            count += width + rank + _entries(width, rank)
+        if self.wide:
+            count += self.wide.width * (len(self.wide.classes) + 1 + self.wide.rank)
+        return count
 
 
 class Pooled(Record):

@@ -140,13 +140,14 @@ def _unmasked(exchange: Exchange, query: Query) -> Array:
         progress.threshold,
         lambda reply: [*map(len, reply.shares)] == [masking.SEED] * len(progress.envelopes),
     )
-    reveals = {positions[name]: replies[name].shares for name in [*replies][: progress.threshold]}
+    reveals = {positions[name]: reply.shares for name, reply in replies.items()}
     try:
         return masking.unmasked(
             query.format.unpack(progress.masked),
             _sharers(progress),
             [positions[name] for name in progress.survivors],
             reveals,
+            progress.threshold,
             context_of(exchange.run, query.stage),
         )
     except ValueError as error:

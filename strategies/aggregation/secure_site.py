@@ -123,7 +123,8 @@ class SiteHalf:
         if len(signers) < cohort.threshold:
             raise UserError("Too few peers have signed the same list of sites, so this one stops.")
         shares = self._opened(self._asked(Inbox).envelopes)
-        return Reveal(shares=masking.revealed(shares, confirmed.survivors))
+        me = self._position(cohort)
+        return Reveal(shares=self._seeds().revealed(me, shares, confirmed.survivors))
 
     def _check_peers(self, request: Share) -> None:
         peers = request.peers

@@ -4,7 +4,7 @@ A secure sum also checks the lengths of its own shares, and a round that uploads
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 from flwr.app import Message
@@ -56,7 +56,13 @@ def is_from_site(message: Message | None) -> bool:
     """Whether the site itself said this, and not Flower for a site that is gone."""
     if message is None:
         return False
-    return message.has_content() or error_code(message) in (Refusal.UNABLE, Refusal.HELD)
+    codes = Refusal.UNABLE, Refusal.HELD, Refusal.DISK
+    return message.has_content() or error_code(message) in codes
+
+
+def outcome_of(message: Message | None) -> Literal["refused", "early"]:
+    """How a site is sent away that answered so: for good, or to try again later."""
+    return "early" if error_code(message) == Refusal.DISK else "refused"
 
 
 def profile_in(description: Description, registered: str) -> Profile:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -116,9 +116,11 @@ class Link:
                 self._journal.book(name, replies[name], size)
         return replies
 
-    def turn_away(self, name: str, cause: str) -> None:
+    def turn_away(
+        self, name: str, cause: str, outcome: Literal["refused", "early"] = "refused"
+    ) -> None:
         self._journal.trouble(name, "was turned away", cause)
-        self._dismiss(self._nodes.pop(name), name, cause)
+        self._dismiss(self._nodes.pop(name), name, cause, outcome)
 
     def _registered(self) -> dict[int, str]:
         """The connected nodes and their keys' names. Those that left or came anew are forgotten."""
@@ -142,7 +144,7 @@ class Link:
             self.hopeless.append(cause)
         if self._deployed and checks.is_from_site(answer):
             self._nodes.pop(name, None)
-            self._dismiss(node, name, cause)
+            self._dismiss(node, name, cause, checks.outcome_of(answer))
 
     def _failed(
         self, name: str, request: Request, answer: Message | None, largest: int, cause: str
@@ -160,20 +162,22 @@ class Link:
                 self._met.discard(self._nodes[name])
 
         joining = isinstance(request, protocol.Sign | protocol.Enrol)
-        if code == Refusal.UNABLE and self._deployed and joining:
-            self.turn_away(name, cause)
+        if code in (Refusal.UNABLE, Refusal.DISK) and self._deployed and joining:
+            self.turn_away(name, cause, checks.outcome_of(answer))
         elif answer and answer.has_content():
             self._journal.trouble(name, "was refused", cause)
         else:
             self._journal.trouble(name, "dropped out", cause)
 
-    def _dismiss(self, node: int, name: str, cause: str) -> None:
+    def _dismiss(
+        self, node: int, name: str, cause: str, outcome: Literal["refused", "early"]
+    ) -> None:
         """Tell a site why, and speak to it no more until it connects anew."""
         self._met.add(node)
         self.refused[name] = cause
         if self._deployed:
             text = f"The run goes on without this site: {cause}."[: limits.NOTICE_LENGTH]
-            notice = protocol.Notice(run=self._run, outcome="refused", text=text)
+            notice = protocol.Notice(run=self._run, outcome=outcome, text=text)
             message = Message(wrap(notice.pack()), node, notice.message_type, ttl=600)
             self._grid.push_messages([message])
 

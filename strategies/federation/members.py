@@ -7,7 +7,7 @@ from pathlib import Path
 from fedsift import limits
 from fedsift.common import files
 from fedsift.errors import UserError
-from fedsift.protocol.transport import Roll
+from fedsift.protocol.transport import Erased, Roll
 from fedsift.schema import agreement
 from fedsift.storage.standing import Archive, Deposit, Erasure, Frame, StandingMember, StandingState
 from fedsift.values import Profile, Schema, Terms, Total
@@ -43,14 +43,14 @@ class StandingFederation:
         self.method = method_of(self.terms)
         self.aggregator = aggregator_for(terms.privacy)
 
-        self.members = {member.profile.name: member.outline() for member in self.archive.members()}
+        self.members: dict[str, StandingMember] = {}
         self.classes: list[str] = []
         self.tallies: dict[str, Tally] = {}
         self.doubts: dict[str, str] = {}
         """The members whose labels disagreed with the others' at the last review, with a note."""
         self.reviews = 0
         self._changes = 0
-        self.review()
+        self.reread()
 
     def _first_state(self, terms: Terms) -> StandingState:
         for name in ("checkpoint", "summary.json", "comparison.json"):
@@ -134,7 +134,8 @@ class StandingFederation:
                 needed = needed[-1:]
             for frame in needed:
                 deposit = member.deposits.get(frame.id)
-                if not deposit or deposit.edition != member.edition:
+                leaks = frame.shape.is_curved and not self.terms.noised  # so they are taken back
+                if not deposit or deposit.edition != member.edition or (leaks and deposit.classes):
                     lacking.setdefault(modality, frame)
         return lacking
 
@@ -163,7 +164,11 @@ class StandingFederation:
             for versions in self.state.frames.values()
         )
 
-    def to_erase(self, roll: Roll) -> list[tuple[str, str]]:
+    @property
+    def erased(self) -> list[Erased]:
+        return [(erasure.site, erasure.requested) for erasure in self.state.erasures]
+
+    def to_erase(self, roll: Roll) -> list[Erased]:
         done = {(entry.site, entry.requested) for entry in self.state.erasures if entry.removed}
         return [erasure for erasure in roll.erasures if erasure not in done]
 
@@ -219,31 +224,36 @@ class StandingFederation:
                     self.tallies[modality].remove(name, earlier)
                 self.tallies[modality].add(name, deposits[frame.id])
 
-    def erase(self, name: str, requested: str) -> None:
-        """Take out all that a site has sent. A crash on the way is mended by doing it again."""
+    def erase(self, name: str, requested: str, roll: Roll) -> None:
+        """Take out all that a site has sent. A crash on the way is mended by doing it again.
+
+        That it has no file here proves nothing: the file may have been lost.
+        """
         state = self.state
         begun = [e for e in state.erasures if (e.site, e.requested) == (name, requested)]
         erasure = begun[0] if begun else Erasure(site=name, requested=requested)
         if not begun:
             state.erasures.append(erasure)
-        if name in self.members:
-            for versions in state.frames.values():
-                versions[:] = [frame.but(tainted=True) for frame in versions]
-            state.epoch += 1
-            erasure.epochs = [state.epoch]
+        for versions in state.frames.values():
+            versions[:] = [frame.but(tainted=True) for frame in versions]
+        state.epoch = 1 + max(
+            [state.epoch, *(member.epoch or 0 for member in self.members.values())]
+        )
+        erasure.epochs = [state.epoch]
+        erasure.holders = sorted(roll.sites | roll.revoked - dict(roll.erasures).keys())
         state.refused = {}  # their causes quote the federation's names
         self.archive.save_state(state)
 
         self.archive.delete_member(name)
         self.members.pop(name, None)
-        if erasure.epochs:
-            for other in self.members:  # these were found with its sums
-                self.note(
-                    other, trials=None, scores=None, scored_classes=[], enrolled="", closed=""
-                )
-        else:
-            erasure.epochs = [0]
+        for other in self.members:  # these were found with its sums
+            self.note(other, trials=None, scores=None, scored_classes=[], enrolled="", closed="")
         erasure.removed = files.now()
+        self.review()
+
+    def reread(self) -> None:
+        """Begin again from the files, without the members whose file is lost."""
+        self.members = {member.profile.name: member.outline() for member in self.archive.members()}
         self.review()
 
     def review(self) -> None:
@@ -310,11 +320,8 @@ class StandingFederation:
         for erasure in state.erasures:
             if erasure.removed and not erasure.rescaled:
                 erasure.rescaled = files.now()
-                if erasure.epochs[0]:
-                    state.epoch += 1
-                    erasure.epochs.append(state.epoch)
-                else:
-                    erasure.epochs.append(0)
+                state.epoch += 1
+                erasure.epochs.append(state.epoch)
 
     def _tidied(self, name: str) -> StandingMember:
         """The member without sums in frames that are gone, or that it no longer offers."""
@@ -349,6 +356,8 @@ class StandingFederation:
         awaited = [self.members[name].deposits[in_use.id] for name in self.awaited(modality)]
         deposits = (member.deposits.get(proposal.id) for member in self.members.values())
         covered = [deposit for deposit in deposits if deposit and deposit.classes]
+        if in_use.shape.is_curved:  # each visitor leaves it, so the fuller of the two serves
+            return len(covered) >= len(awaited)
         lost_classes = _classes_in(awaited) - _classes_in(covered)
         return frames.is_ripe(versions, len(covered), len(awaited), bool(lost_classes))
 

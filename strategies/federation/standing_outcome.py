@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,20 +13,16 @@ from fedsift.common.words import counted
 from fedsift.models.inputs import no_inputs
 from fedsift.models.model import Model, Origin
 from fedsift.protocol.transport import Roll
-from fedsift.storage.standing import Erasure
 from fedsift.values import FinalScores, Schema
 from strategies.exchange.link import left_out
-from strategies.federation import outputs
+from strategies.federation import erasures, outputs
 from strategies.federation.members import SMALL, StandingFederation
 from strategies.parts import groups
 from strategies.rounds.notes import notes, twins
 from strategies.statistic import Totals
 
 _REVOKED = "it is revoked, and its sums stay until it is erased or the frame is next replaced"
-
-
-def receipt_path(out: Path, site: str) -> Path:
-    return out / "erasures" / f"{files.folder_name(site)}.json"
+_SET_ASIDE = "its file was damaged and is in damaged/. It sends its sums again at its next visit"
 
 
 class Publisher:
@@ -75,9 +70,9 @@ class Publisher:
 
         latest_erasures = {erasure.site: erasure for erasure in federation.state.erasures}
         for site, erasure in latest_erasures.items():
-            receipt = self._receipt(erasure)
+            receipt = erasures.receipt(erasure, federation.members, self.roll)
             if erasure.removed and receipt != self._receipts.get(site):
-                files.write_json(receipt_path(out, site), receipt)
+                files.write_json(erasures.receipt_path(out, site), receipt)
                 self._receipts[site] = receipt
         self.stale = False
 
@@ -114,7 +109,7 @@ class Publisher:
             traffic={name: member.traffic for name, member in members.items()},
             groups={name: groups(tally.members) for name, tally in federation.tallies.items()},
             notes=[*self._total_notes(totals), *self._site_notes(schema), *twins(profiles)],
-            left_out=left_out(self.roll, federation.state.refused, members),
+            left_out=self._left_out(),
             reported=totals.report(),
             privacy=federation.terms.privacy,
             rho=max((member.rho for member in members.values()), default=0),
@@ -124,6 +119,14 @@ class Publisher:
             },
             details={"standing": standing},
         )
+
+    def _left_out(self) -> list[dict[str, str]]:
+        federation = self._federation
+        entries = left_out(self.roll, federation.state.refused, federation.members)
+        for entry in entries:
+            if entry["state"] == "awaited" and federation.archive.is_set_aside(entry["site"]):
+                entry["cause"] = _SET_ASIDE
+        return entries
 
     def _total_notes(self, totals: Totals) -> Iterator[tuple[str, str]]:
         federation = self._federation
@@ -147,26 +150,7 @@ class Publisher:
                 yield name, self._federation.doubts[name]
             if name in self.roll.revoked:
                 yield name, _REVOKED
-
-    def _receipt(self, erasure: Erasure) -> dict[str, Any]:
-        def models_from_before(step: int) -> list[str]:
-            epoch = erasure.epochs[step] if step < len(erasure.epochs) else math.inf
-            return sorted(
-                name
-                for name, member in self._federation.members.items()
-                if member.epoch is not None and member.epoch < epoch
-            )
-
-        with_old_scales = models_from_before(1)
-        return {
-            "site": erasure.site,
-            "requested": erasure.requested,
-            "sums_removed": erasure.removed,
-            "scales_replaced": erasure.rescaled or None,
-            "models_with_its_sums": models_from_before(0),
-            "models_with_old_scales": with_old_scales,
-            "complete": bool(erasure.rescaled) and not with_old_scales,
-        }
+        yield from sorted(self.roll.doubts.items())
 
 
 def _aligned(scores: FinalScores, scored_classes: list[str], classes: list[str]) -> FinalScores:

@@ -41,8 +41,10 @@ Steps = Generator[Question, Any, None]
 
 
 class Visit:
-    def __init__(self, federation: StandingFederation, name: str) -> None:
+    def __init__(self, federation: StandingFederation, name: str, erasures: list[bytes]) -> None:
+        """`erasures` are sealed, for the site to remember."""
         self._federation, self._run = federation, federation.state.run
+        self._erasures = erasures
         self.name = name
         self.traffic = Traffic()
         self.news: list[str] = []
@@ -96,6 +98,7 @@ class Visit:
             terms=federation.terms,
             founding=True,
             edition=self._member.edition if known else "",
+            erasures=self._erasures,
         )
         description = yield Question(request, protocol.Description, checks.LARGEST_DESCRIPTION)
         if description.profile or not known:

@@ -65,10 +65,11 @@ def _note_on(session: Session, cohort: Cohort, grouping: Grouping) -> str:
         return f"{name!r}: {grouping.unmet}" if grouping.unmet else ""
     if signed > 1 and not grouping.unmet:
         return ""
+    fewest = state.terms.reading.fewest(state.schema_.modalities[name].kind)
     outcome = grouping.unmet or f"all share one group, in spite of k={k}"
     return (
         f"{name!r}: {outcome}. Only {signed} of its {counted(holders, 'site')} sent a signature,"
-        f" which takes min-class-size={state.terms.reading.min_class_size} labelled samples of a"
+        f" which takes min-class-size={fewest} labelled samples of a"
         " class, and a modality that is not private"
     )
 

@@ -38,6 +38,9 @@ def play(session: Session, number: int) -> dict[str, Any] | None:
 
     trusted = [site for site in answers if not state.members[site].doubted]
     bids = [bid for site in trusted for bid in _bids(session, number, site, answers[site])]
+    if session.strategy.config()["rounds"] == "auto":
+        untrained = session.method.untrained(state.schema_)
+        bids = [bid for bid in bids if bid.modality not in untrained]
     round = Round(number, bids, generator(session.settings.seed, "round", number), state.memory)
     collected: Collected
     if session.terms.plan.upload == "on-collect":

@@ -92,8 +92,9 @@ PLANS = (
 )
 """The quartiles are a normal's. The true ones would cost an exchange, and fit no better."""
 MOST_TERMS = 320
-NUMBERS_PER_VALUE = 1 / 6
-"""The most that an unmasked site sends for it, for each value in its rows."""
+ADDITIVE_SHARE = 0.5
+SCATTER_SHARE = 0.25
+"""Of the numbers that may leave of a table, the most for this model and for the scatter."""
 SMALL_SITE = 0.75
 """The plan must suit a site with this share of the mean site's rows."""
 FEW_GRADIENTS = 3

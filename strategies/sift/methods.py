@@ -42,15 +42,15 @@ from strategies.sift.estimators.pooling import SumsPool
 from strategies.sift.estimators.tuning import Hyperparameters, Rehearsal
 from strategies.sift.statistics import additive, exact, noisy, noisy_estimates
 from strategies.site.learner import Learner
-from strategies.statistic import Statistic, Totals
+from strategies.statistic import Room, Statistic, Totals
 
 _DOUBTED = (
     ". Check its labels, and how its sensors are worn. It gets the others' sums, and its own are"
     " not used"
 )
 _NO_SUMS = (
-    "it gets no other site's sums, so it learns from them in the rounds alone. Their classes are"
-    " under min-class-size, they withhold its modalities, or its budget-down is too small"
+    "it gets no other site's sums, so it can learn from them only in rounds. They or their classes"
+    " are too small, they withhold its modalities, or its budget-down is too small"
 )
 
 
@@ -115,16 +115,18 @@ class _FromSums(Method):
 
 
 class SiteSums(_FromSums):
-    def contribute(self, inputs: Inputs, room: int) -> dict[str, Contribution]:
-        contributions = super().contribute(inputs, room)
+    def contribute(
+        self, inputs: Inputs, room: int, numbers: Mapping[str, Room]
+    ) -> dict[str, Contribution]:
+        contributions = super().contribute(inputs, room, numbers)
         if not len(inputs.samples.train_rows):
             return contributions
-        contributions = with_scatters(contributions, inputs, room, self.ranked)
+        contributions = with_scatters(contributions, inputs, room, numbers, self.ranked)
         if self.terms.training.prior == "uniform" and not inputs.targets.any(axis=0).all():
             return (
                 contributions  # among sites that need each other's classes, wide sums add nothing
             )
-        return with_wide(contributions, inputs, room)
+        return with_wide(contributions, inputs, room, numbers)
 
     def ranked(self, inputs: Inputs, modalities: list[str]) -> list[str]:
         """The order in which modalities get a share of a small budget."""
@@ -181,11 +183,18 @@ class SiteSums(_FromSums):
                 state.memory["best lead"] = lead, since
             state.settled = round - since >= config.PATIENCE
         else:
-            only_tables = all(shape.kind == "table" for shape in state.schema_.modalities.values())
-            has_heads = only_tables and architecture(self.terms.training, "table") == "head"
-            state.settled = has_heads or not tuning.can_judge_rounds(tuning.tally(trials))
+            state.settled = not tuning.can_judge_rounds(tuning.tally(trials))
         if any(_NO_SUMS in member.notes for member in state.members.values()):
             state.settled = False
+        signed = {name for member in state.members.values() for name in member.contributions}
+        if signed <= self.untrained(state.schema_):
+            state.settled = True
+
+    def untrained(self, schema: Schema) -> set[str]:
+        """Tables. Their heads add nothing to the sums, and their updates could give rows away."""
+        if architecture(self.terms.training, "table") != "head":
+            return set()
+        return {name for name, shape in schema.modalities.items() if shape.kind == "table"}
 
     def shared_model(
         self, nothing: Inputs, origin: Origin, pools: Mapping[str, Pool], totals: Totals

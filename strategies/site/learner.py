@@ -16,6 +16,7 @@ from fedsift.models.model import Additive, Model, Origin
 from fedsift.models.training import Encoder, Parts, TrainingJob
 from fedsift.models.unfamiliar import fitting
 from fedsift.models.unfamiliar.detector import Detector
+from fedsift.privacy.small_cells import eligible
 from fedsift.values import JOINT, Pooled, Terms
 from strategies.maths import shapley
 
@@ -52,7 +53,19 @@ class Learner:
 
     def rows(self, encoder: Encoder) -> Array:
         """The samples that an encoder trains on."""
-        return np.flatnonzero(has_any(encoder.modalities, self.inputs))
+        return self.sendable(np.flatnonzero(has_any(encoder.modalities, self.inputs)), encoder)
+
+    def sendable(self, rows: Array, encoder: Encoder) -> Array:
+        """Without small classes, if the encoder is sent. Its update would hold their samples."""
+        inputs, count = self.inputs, None
+        while self.terms.plan.upload != "never" and count != (count := len(rows)):
+            for name in encoder.modalities:
+                having = inputs.present(name)[rows]
+                kept = eligible(
+                    self.targets, rows[having], inputs.patients(name), inputs.fewest(name)
+                )
+                rows = np.union1d(rows[~having], kept)
+        return rows
 
     def job(self, encoder: Encoder, round: int) -> TrainingJob:
         rows = self.rows(encoder)
@@ -115,7 +128,8 @@ class Learner:
 
     # ---- Trials: sums over training samples, from which the method tunes its hyperparameters ----
 
-    def enrolment_trials(self) -> Array | None:
+    def enrolment_trials(self, room: float) -> Array | None:
+        """They may leave if no more than `room` of them differ from zero."""
         return None
 
     def round_trials(self, fit: "Fit") -> Array | None:

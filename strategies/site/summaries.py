@@ -3,6 +3,7 @@
 import numpy as np
 from scipy import sparse
 
+from fedsift import limits
 from fedsift.common.records import Array
 from fedsift.data.samples import Samples
 from fedsift.models.embedders import describe, embed
@@ -51,6 +52,6 @@ def class_means(embeddings: Array, targets: Array) -> Signature | None:
     )
 
 
-def most_directions(samples: int, min_class_size: int) -> int:
+def most_directions(patients: int, fewest: int) -> int:
     """The highest rank of a scatter that may leave. At the rank of the samples, it spans them."""
-    return samples if min_class_size == 1 else (samples - 1) // max(min_class_size, 3)
+    return limits.SAMPLES if fewest == 1 else (patients - 1) // max(fewest, 3)

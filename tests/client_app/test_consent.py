@@ -5,9 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from client_app import consent
 from fedsift import protocol
 from fedsift.deploy.credentials import Roster
 from fedsift.privacy.identity import Identity
+from fedsift.storage.site import study_id
+from strategies import Sift
 from tests.support.runs import cli, deployed, run
 from tests.support.sheets import ward, wards
 from tests.support.visits import Fleet
@@ -28,7 +31,7 @@ def test_a_held_study_gets_nothing_until_it_is_approved(signals, capsys):
 
     assert cli(capsys, *shown.split("To agree: fedsift ")[1].split())[0] == 0
     member = run(signals, **settings).state.members["s0"]
-    assert f"mean {member.profile.moments['acc'].mean[0]:.6g}," in shown
+    assert f"36        {member.profile.moments['acc'].mean[0]:.6g} " in shown
     log = next(Path("stores/s0").glob("runs/*/sent.jsonl"))
     entry = json.loads(log.read_text().splitlines()[1])
     kept = json.loads((log.parent / "sent" / f"{entry['sha256']}.json").read_text())["contents"]
@@ -83,6 +86,30 @@ def test_a_standing_study_can_be_approved_before_the_first_visit(signals, capsys
     fleet.store("s0").mkdir(parents=True)
     cli(capsys, "approve", fleet.store("s0"), shown.split()[-1])
     assert fleet.visit("s0", hold=True)[-1].outcome == "served"
+
+
+def test_an_approval_is_for_one_federation(capsys):
+    for folder in ("first", "second"):
+        cli(capsys, "provision", folder, "--host", "localhost", "--site", "a")
+    first, second = (consent.federation_of(Path(f"{f}/sites/a")) for f in ("first", "second"))
+    terms, store = Sift({}).run_terms(), Path("store")
+    with pytest.raises(consent.HeldError):
+        consent.check(store, terms, first)
+    assert cli(capsys, "approve", store, study_id(terms))[0] == 0
+    consent.check(store, terms, first)
+    with pytest.raises(consent.HeldError):
+        consent.check(store, terms, second)
+
+
+def test_a_preview_says_how_many_patients_stand_behind_each_number(capsys):
+    table = ward(0, 120, group=[f"p{row // 4}-{row % 2}" for row in range(120)])
+    table.loc[:3, "label"] = "gangrene"
+    data = wards(a=table)
+    cli(capsys, "init", "study", "--data", data)
+    shown = " ".join(cli(capsys, "preview", "study", "--data", Path(data, "a"))[1].split())
+    assert "gangrene 2 its name septic 20 its name, count and mean" in shown
+    assert "table the mean of 40 samples of septic 3 20" in shown
+    assert "no more than 26 numbers leave in all" in shown
 
 
 def test_a_key_made_at_the_site_never_reaches_provision(capsys):

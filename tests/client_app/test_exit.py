@@ -1,5 +1,8 @@
 """Nothing that leaves a site depends on a private modality, whatever the coordinator asks."""
 
+import os
+import subprocess
+import sys
 import tempfile
 from contextlib import suppress
 
@@ -164,7 +167,7 @@ def test_under_sift_neither_the_sums_nor_the_trials_depend_on_a_private_modality
     first = transcript(0)
     assert first == transcript(1)
     sent = protocol.Signatures.unpack(first[0]).contributions
-    assert sorted(sent) == ["gyro", "lab"] and sent["gyro"].scatter
+    assert sorted(sent) == ["gyro"] and sent["gyro"].scatter  # the table is too small
 
 
 def test_the_same_transcript_does_show_a_modality_that_is_not_private(tmp_path):
@@ -198,3 +201,15 @@ def test_a_runs_terms_are_fixed_once(tmp_path, restarted):
             site.ask(request)
     offer = coordinator.step(protocol.Offer, protocol.Bids, 1, upload=EVERY_PART)
     assert sorted(offer.updates) == sorted(offer.bids) == ["gyro", "lab"]
+
+
+def test_importing_fedsift_switches_the_libraries_telemetry_off():
+    code = (
+        "import fedsift, flwr.supercore.telemetry as flower, huggingface_hub.constants as hub;"
+        "print(flower.FLWR_TELEMETRY_ENABLED, hub.HF_HUB_DISABLE_TELEMETRY)"
+    )
+    plain = {name: value for name, value in os.environ.items() if "TELEMETRY" not in name}
+    assert subprocess.check_output([sys.executable, "-c", code], env=plain).split() == [
+        b"0",
+        b"True",
+    ]

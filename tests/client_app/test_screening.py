@@ -6,11 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from client_app.screening import _stir, eligible, too_rare
 from fedsift.data.columns import Column
-from fedsift.models import layers
-from fedsift.models.embedding import embedding_of
-from fedsift.schema import frame
+from fedsift.privacy.small_cells import eligible, too_rare
 from fedsift.storage.models import open_model
 from tests.support.data import waves, write_site
 from tests.support.runs import meddling, run
@@ -20,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("narrow")
 
 def test_the_few_samples_that_lack_a_label_are_in_no_mean():
     targets = np.c_[np.arange(10) > 0, np.arange(10) % 2 == 0]
-    assert eligible(targets, np.arange(10), 3).tolist() == list(range(1, 10))
+    assert eligible(targets, np.arange(10), np.arange(10), 3).tolist() == list(range(1, 10))
 
 
 def write_clinics(root, loads):
@@ -82,22 +79,6 @@ def test_a_modality_or_channel_that_too_few_samples_hold_is_in_no_update(two_sit
     np.testing.assert_equal(sent(1.0), sent(7.0))
 
 
-def test_a_small_tables_sums_are_not_those_of_its_rows(tmp_path):
-    rng, labels = np.random.default_rng(0), np.arange(10) % 2
-    table = rng.normal(size=(10, 3)).astype("f4")
-    write_site(tmp_path / "data/a.npz", 0, acc=table, gyro=None, label=labels, split=["train"] * 10)
-    for fewest in (1, 5):
-        state = run(tmp_path / "data", rounds=0, min_class_size=fewest).state
-        scores = frame.standardise(table[labels == 0], state.schema_.moments["acc"])
-        exact = layers.apply(embedding_of(state.schema_, "acc").layers, scores).mean(axis=0)
-        gap = np.abs(state.members["a"].contributions["acc"].signature.vectors[0] - exact).max()
-        assert gap < 1e-5 if fewest == 1 else 0.01 < gap < 0.5
-    stirred = _stir(table)
-    assert stirred.mean(axis=0) == pytest.approx(table.mean(axis=0), abs=1e-6)
-    assert np.cov(stirred.T) == pytest.approx(np.cov(table.T), abs=1e-6)
-    assert np.linalg.norm(stirred[:, None] - table, axis=2).min() > 0.1
-
-
 @given(st.integers(0, 10**6), st.integers(2, 5), st.booleans())
 def test_no_class_mean_is_left_with_too_few_values(seed, fewest, several):
     rng = np.random.default_rng(seed)
@@ -105,7 +86,7 @@ def test_no_class_mean_is_left_with_too_few_values(seed, fewest, several):
         rng.random((30, 3)) < 0.3 if several else np.eye(3, dtype=bool)[rng.integers(3, size=30)]
     )
     column = Column.of_array(np.where(rng.random((30, 4)) < [1, 0.8, 0.3, 0.1], 1.0, np.nan))
-    while (cells := too_rare(column, targets, fewest)).any():
+    while (cells := too_rare(column, targets, np.arange(30), fewest)).any():
         column = column.without(cells)
     assert column.known[:, 0].all()
     for members in [*targets.T, np.ones(30, bool)]:

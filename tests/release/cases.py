@@ -136,10 +136,10 @@ def result_of(name):
     if way == "visits":
         fleet = Fleet(data, **settings)
         sites = sorted(path.stem for path in Path(data).iterdir())
-        fleet.visit(*sites, *sites)
+        fleet.visit(*sites, *sites, allow_code=True)
         out, store = fleet.out, fleet.store("s0")
     elif way == "deployed":
-        owners = deployed(data)
+        owners = [owner | {"allow-code": True} for owner in deployed(data)]
         out = run(data, settings | {"sites": len(owners)}, owners=owners).out
         store = Path("stores/s0")
     else:

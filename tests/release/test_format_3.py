@@ -106,7 +106,7 @@ def test_a_standing_federation_keeps_its_members_sums_until_it_has_them_anew(nam
         assert revisions() == ([0] if noised else [0, 1])
         asked = fleet.visit(site, allow_code=True)
         assert asked[-1].outcome == "served"
-        assert [type(request).__name__ for request in asked].count("Sign") == (not noised)
+        assert ("Sign" in [type(request).__name__ for request in asked]) != noised
         if site == "a":
             assert_near(fleet.out / "model", expected["shared"])
             assert_near(fleet.store("a") / "model", expected["site"])

@@ -24,6 +24,7 @@ class Fleet(EmbeddedGrid):
         self.data, self.out = Path(data), Path(out)
         self.config = {key.replace("_", "-"): value for key, value in settings.items()}
         self.roll, self.online, self.clock = Roll(), {}, count(2)
+        self.remembered = ()
         self.restart()
 
     def restart(self):
@@ -67,7 +68,7 @@ class Fleet(EmbeddedGrid):
         return asked
 
     def erase(self, name):
-        sites, revoked, erasures, _ = self.roll
+        sites, revoked, erasures = self.roll[:3]
         self.roll = Roll(sites - {name}, revoked | {name}, (*erasures, (name, "today")))
         self.scheduler.poll()
 

@@ -11,7 +11,6 @@ from fedsift.common.records import Array
 from fedsift.data.checks.outliers import bounds
 from fedsift.data.columns import Column
 from fedsift.data.reading.clocks import are_spreadsheet_dates
-from fedsift.data.reading.table import is_personal
 from fedsift.data.samples import Problem, Samples
 from fedsift.schema import tables
 
@@ -66,12 +65,6 @@ def _table_doubts(column: Column, rows: Array, labels: Array) -> Iterator[str]:
     for name, positions in tables.by_column(column.channels).items():
         values = column.values[:, positions[0]]
         numeric = [column.channels[position] for position in positions] == [name]
-        if numeric and _is_identifier(name, values[:20_000]):
-            yield (
-                f"column '{name}' looks like an identifier, and is input. Set ignore={name}, or"
-                f" group-column={name}."
-            )
-            continue
         if numeric and len(np.unique(values[:1000])) >= 10 and are_spreadsheet_dates(values):
             yield f"column '{name}' may hold a spreadsheet's dates, and is input. See 'ignore'."
         cells = column.values[rows[:, None], positions]
@@ -89,19 +82,6 @@ def _table_doubts(column: Column, rows: Array, labels: Array) -> Iterator[str]:
                 f"in column '{name}', {code} lies apart from all other values. If it means missing,"
                 f" set missing={name}:{code}."
             )
-
-
-def _is_identifier(name: str, values: Array) -> bool:
-    """Whether these are whole numbers under an id's name, or all different and close or rising."""
-    values = values[~np.isnan(values)]
-    distinct = len(np.unique(values))
-    if len(values) < 10 or (values % 1).any():
-        return False
-    if is_personal(name):
-        return distinct >= 10 or values.max() >= 2**24
-    if distinct < max(30, len(values)):
-        return False
-    return bool(np.ptp(values) < 3 * distinct or (np.diff(values) > 0).all())
 
 
 def _gives_label_away(values: Array, labels: Array) -> bool:

@@ -23,7 +23,7 @@ _NUMERIC = re.compile(
     r"[-+−(<>≤≥=~'$€£ ]*\.?\d[\d.,'’ \u00a0\u202f]*(?:e[-+]?\d+)?[-%)$€£ ]*", re.IGNORECASE
 )
 BOUND = re.compile(r"^(?:[<>]=?|[≤≥])\s*(?=[-+−.\d])")
-_MEASURE = re.compile(r"^([$€£]?) ?((?:[<>]=? ?)?-?\d[\d.,]*)( ?[%$€£°a-zA-Zµμ]\D{0,9}2?|)$")
+MEASURE = re.compile(r"^([$€£]?) ?((?:[<>]=? ?)?-?\d[\d.,]*)( ?[%$€£°a-zA-Zµμ]\D{0,9}2?|)$")
 """A currency before a number, the number, and a unit after it."""
 _GROUPED = r"[-+]?[1-9]\d{0,2}(?:%s\d{3})+"
 """A whole number with thousands separators. `%s` is the separator."""
@@ -122,13 +122,13 @@ def without_unit(words: Words, skip: set[str]) -> Words:
     for text in words.texts:
         if text.casefold() in skip:
             continue
-        match = _MEASURE.fullmatch(text)
+        match = MEASURE.fullmatch(text)
         if not match:
             return words
         units.add((match[1], match[3].strip().casefold()))
     if len(units) != 1 or units == {("", "")}:
         return words
-    return words.map(lambda text: _MEASURE.sub(r"\2", text))
+    return words.map(lambda text: MEASURE.sub(r"\2", text))
 
 
 class UnclearMarkError(ValueError):
@@ -150,6 +150,18 @@ def numbers(texts: Sequence[str], comma_is_usual: bool) -> Array:
             retry[index] = text.replace(thousands, "").replace(decimal, ".")
     values[list(retry)] = pd.to_numeric(np.array(list(retry.values()), object), errors="coerce")
     return values
+
+
+def check_each_alone(texts: Sequence[str], values: Array, comma_is_usual: bool) -> None:
+    """Raise UnclearMarkError if a text has its value only thanks to the others in its column."""
+    for index, text in enumerate(texts):
+        if re.fullmatch(_GROUPED % "[.,]", _simplified(text)):
+            try:
+                is_clear = numbers([text], comma_is_usual)[0] == values[index]
+            except UnclearMarkError:
+                is_clear = False
+            if not is_clear:
+                raise UnclearMarkError(index)
 
 
 def _simplified(text: str) -> str:

@@ -3,9 +3,9 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 
+from fedsift.common.words import is_named
 from fedsift.data.samples import Labels
 from fedsift.values import Reading
 
@@ -43,13 +43,6 @@ def is_ignored(name: str, patterns: Sequence[str]) -> bool:
     """Whether the user asked to leave this out, or an operating system put it there."""
     name = name.casefold()
     return name.startswith((".", "~$")) or name in _LITTER or is_named(name, patterns)
-
-
-def is_named(name: str, patterns: Sequence[str]) -> bool:
-    """Whether a name matches a pattern, or equals one, since a header may hold brackets."""
-    name = name.casefold()
-    folded = [pattern.casefold() for pattern in patterns]
-    return name in folded or any(fnmatchcase(name, pattern) for pattern in folded)
 
 
 def entries(folder: Path, ignore: Sequence[str] = ()) -> list[Path]:

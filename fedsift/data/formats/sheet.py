@@ -11,10 +11,11 @@ import numpy as np
 
 from fedsift import limits
 from fedsift.common.records import Array
+from fedsift.common.words import is_named
 from fedsift.data.formats import cells
 from fedsift.data.formats.cells import NO_NUMBER, Words, is_number
 from fedsift.data.formats.grid import Row, Text, open_grid
-from fedsift.data.formats.names import is_ignored, is_named, missing_codes, missing_numbers, normal
+from fedsift.data.formats.names import is_ignored, missing_codes, missing_numbers, normal
 from fedsift.data.samples import Problem
 from fedsift.errors import UserError
 from fedsift.values import Reading
@@ -145,6 +146,8 @@ class Sheet:
             words = self.bare(name)
             try:
                 values = cells.numbers(self._ungrouped(words.texts), self._grid.separator == ";")
+                if self.reading.stable:
+                    cells.check_each_alone(words.texts, values, self._grid.separator == ";")
             except cells.UnclearMarkError as error:
                 row = int(np.argmax(words.codes == error.args[0]))
                 mark = "comma" if "," in words[row] else "point"

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fedsift import limits
+from fedsift.common.words import is_named
 from fedsift.data.columns import Column
 from fedsift.data.formats.cells import Words
 from fedsift.data.formats.dicom import patients
-from fedsift.data.formats.names import is_named, normal
+from fedsift.data.formats.names import normal
 from fedsift.data.formats.sheet import Sheet
 from fedsift.data.numbering import Numbered
 from fedsift.data.reading.links import Links
@@ -57,7 +58,7 @@ def _guess_columns(sheet: Sheet, names: list[str]) -> dict[str, Column]:
     for name in names:
         if name in _ID_COLUMNS:
             continue
-        declared = is_named(name, [*reading.text, *reading.categories])
+        declared = is_named(name, [*reading.text, *reading.categories, *reading.numbers])
         if not declared and (kind := links.kind(name)):
             columns[name] = links.column(name, kind, reading.rate)
         else:
@@ -66,7 +67,7 @@ def _guess_columns(sheet: Sheet, names: list[str]) -> dict[str, Column]:
         if name in names and not (columns or reading.legacy) and (kind := links.kind(name)):
             columns[kind] = links.column(name, kind, reading.rate)
     columns |= {name: _text(sheet, name) for name in holding["text"]}
-    if table := read_table(sheet, holding["numbers"], holding["categories"]):
+    if table := read_table(sheet, holding):
         if "table" in columns:
             raise UserError(f"{sheet.path}: 'table' names the numeric columns. Rename that column.")
         columns["table"] = table

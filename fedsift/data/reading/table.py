@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Literal
 
@@ -11,9 +11,10 @@ import numpy as np
 
 from fedsift import limits
 from fedsift.common.records import Array
+from fedsift.common.words import is_named
 from fedsift.data.columns import Column
-from fedsift.data.formats.cells import BOUND, MISSING, NO_NUMBER, Words, is_number
-from fedsift.data.formats.names import is_named, missing_codes
+from fedsift.data.formats.cells import BOUND, MEASURE, MISSING, NO_NUMBER, Words, is_number
+from fedsift.data.formats.names import missing_codes
 from fedsift.data.formats.sheet import Sheet
 from fedsift.data.reading.clocks import is_time
 from fedsift.errors import UserError
@@ -30,10 +31,11 @@ _BINARY = {"yes", "no", "0", "1"}
 _SEXES = {"m": "male", "man": "male", "f": "female", "w": "female", "woman": "female"}
 _PROSE = re.compile(r"(.*[\W_])?(text|note|comment|report|utterance|sentence|transcript)s?")
 _PERSONAL = re.compile(
-    r"((first|last|given|family|sur|full|middle|maiden|nick|user|patient)_?)?name"
+    r"((first|last|given|family|sur|full|middle|maiden|nick|user|patient|pat|pt|client)_?)?name"
     r"(_?(first|last|given|family|middle))?"
     r"|(.*_)?(e_?mail|(tele)?phone|address|street|mrn|ssn|nhs_?(no|number)|dob|u?uid|id)"
-    r"|(patient|subject|participant|person|record|case|study|visit|encounter|accession)"
+    r"|(patient|subject|participant|person|record|case|study|visit|encounter|accession"
+    r"|pat|pt|client|chart|medical_record|hospital|account|insurance)"
     r"(_?(id|no|nr|nbr|num|number|code|key))"
     r"|patient|subject|participant|pid|index|row|birth_?(date|day)|date_of_birth"
 )
@@ -41,7 +43,7 @@ _EMAIL = re.compile(r"\S+@\S+\.\w+")
 _WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{1,2}|[^\W\d_]{2,}")
 """Scripts without spaces count two letters as a word."""
 
-Holds = Literal["numbers", "categories", "text", "nothing"]
+Holds = Literal["numbers", "categories", "text", "blanks", "nothing"]
 
 
 def what_it_holds(sheet: Sheet, name: str) -> Holds:
@@ -56,8 +58,12 @@ def what_it_holds(sheet: Sheet, name: str) -> Holds:
         return "text"
     if is_named(name, reading.categories):
         return "categories"
-    if sheet.plain(name) is not None:
+    if is_named(name, reading.numbers):
         return "numbers"
+    if reading.stable:
+        return _by_each_cell(sheet, name)
+    if (plain := sheet.plain(name)) is not None:
+        return _unless_identifier(sheet, name, plain)
     words = categories_in(sheet, name)
     if why := _why_not_input(name, sheet.bare(name), words):
         repeats = "identifier" in why and len(words.filled) < words.present.sum()
@@ -74,6 +80,72 @@ def what_it_holds(sheet: Sheet, name: str) -> Holds:
     if sheet.is_numeric(name) and not yes_or_no:
         return "numbers"
     return "text" if _is_prose(name, words) else "categories"
+
+
+def _unless_identifier(sheet: Sheet, name: str, values: Array) -> Holds:
+    if not _is_numbering(name, values[:20_000]):
+        return "numbers"
+    _note_identifier(sheet, name)
+    return "nothing"
+
+
+def _note_identifier(sheet: Sheet, name: str) -> None:
+    sheet.note(
+        f"column '{name}' looks like an identifier, and is left out. Set group-column={name} if it"
+        f" names a patient, or else ignore={name}; or, if it is input, numbers={name}.",
+        doubt=True,
+    )
+
+
+def _is_numbering(name: str, values: Array) -> bool:
+    """Whether these are whole numbers under an id's name, or all differ and are close, rising,
+    or of seven digits or more."""
+    values = values[~np.isnan(values)]
+    if not len(values) or (values % 1).any():
+        return False
+    distinct = len(np.unique(values))
+    if is_personal(name):  # but for a small code, such as admission_type_id
+        return bool(distinct >= min(10, len(values) / 2) or values.max() >= 1000)
+    if distinct < max(30, len(values)):
+        return False
+    are_long = values.min() >= 1e6 and values.max() < 10 * values.min()
+    return bool(are_long or np.ptp(values) < 3 * distinct or (np.diff(values) > 0).all())
+
+
+def _by_each_cell(sheet: Sheet, name: str) -> Holds:
+    """For noise, where no cell may decide how another is read, nor whether its column is named.
+
+    So the header decides on the modality, and cells of more than one kind are refused.
+    """
+    if is_personal(name):
+        _note_identifier(sheet, name)
+        return "nothing"
+    if _PROSE.fullmatch(name):
+        return "text"
+    if sheet.plain(name) is not None:
+        return "numbers"
+    words = categories_in(sheet, name)
+    examples = {_kind_of(text): text for text in words.filled if text not in NO_NUMBER}
+    if _has_answers(words) and all(text in _BINARY for text in words.filled if is_number(text)):
+        examples.pop("numbers", None)
+    is_ranges = len(words.filled) > 1 and all(map(BOUND.match, words.filled))
+    if len(examples) > 1 or is_ranges or _is_prose(name, words):
+        cells = " and ".join(f"'{text[:40]}'" for text in [*examples.values()][:2])
+        sheet.complain(
+            0,
+            f"under epsilon nothing is guessed of column '{name}', which holds {cells}. Correct"
+            f" it, or set categories={name}, text={name} or ignore={name}.",
+        )
+        return "blanks"
+    if "blanks" in examples:
+        sheet.note(f"column '{name}' holds dates or addresses, and is left empty.", doubt=True)
+    return next(iter(examples), "categories")
+
+
+def _kind_of(text: str) -> Holds:
+    if is_time(text) or _EMAIL.fullmatch(text):
+        return "blanks"
+    return "numbers" if is_number(text) or MEASURE.fullmatch(text) else "categories"
 
 
 def is_personal(name: str) -> bool:
@@ -135,12 +207,22 @@ def categories_in(sheet: Sheet, name: str, known: Sequence[str] = ()) -> Words:
     return words.map(standard)
 
 
-def read_table(sheet: Sheet, numbers: Sequence[str], categories: Sequence[str]) -> Column | None:
-    """Make a table with a channel for each column of numbers, and one for each category."""
-    channels = list(numbers)
-    for name in categories:
+def read_table(sheet: Sheet, holding: Mapping[str, list[str]]) -> Column | None:
+    """Make a table with a channel for each column of numbers, and one for each category.
+
+    `holding` has the columns by what they hold. Under `stable`, an empty one is named too.
+    """
+    channels = list(holding["numbers"])
+    for name in holding["categories"]:
         channels += _category_channels(sheet, name)
-    return table_with(sheet, sorted(channels), categories)
+    table = table_with(sheet, sorted(channels), holding["categories"])
+    named = sorted([*channels, *holding["blanks"]])
+    if not (sheet.reading.stable and named) or (table and table.channels == named):
+        return table
+    values = np.full((len(sheet), len(named)), np.nan, "f4")
+    if table:
+        values[:, np.searchsorted(named, table.channels)] = table.values
+    return Column("table", values, named)
 
 
 def table_with(

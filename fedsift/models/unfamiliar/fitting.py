@@ -27,7 +27,8 @@ from fedsift.schema import frame, tables
 from fedsift.values import Moments
 
 REACH = 8.0
-"""Deviations that any channel may lie from the frame's mean; or twice as far as the site's do."""
+"""Deviations that any channel may lie from the frame's mean; or at least twice as far as the
+site's do."""
 LOCAL_LIMIT = 3.0
 OTHERS_LIMIT = 3.6
 """Times a class's usual squared distance, if the site has many samples of it, and if none."""
@@ -256,6 +257,7 @@ def _reach(inputs: Inputs, modality: str) -> Array | None:
     if not scale:
         return None
     furthest = np.nan_to_num(channel_sizes(inputs, modality)).max(axis=0, initial=0)
+    furthest = 2 ** np.ceil(np.log2(furthest.clip(1)))  # it is one sample's value
     # A rare category is many deviations out by nature.
     channels = inputs.schema.modalities[modality].channels
     binary = frame.is_share(scale) | [bool(tables.category_of(name)) for name in channels]

@@ -11,6 +11,8 @@ from fedsift.common.records import Array
 from fedsift.data.numbering import numbered
 from fedsift.models.additive import AdditiveTerms
 from fedsift.models.model import Additive
+from fedsift.privacy import small_cells
+from fedsift.privacy.small_cells import VALUES_PER_NUMBER
 from fedsift.schema import tables
 from fedsift.values import Schema, Terms
 from strategies.sift import config
@@ -46,7 +48,7 @@ class Design:
             clear = scale.channel_counts < config.NOISY_GAPS * scale.count
             scale = scale.but(counts=np.where(clear, scale.channel_counts, scale.count))
         values = config.SMALL_SITE * scale.count / sites * len(tables.by_column(shape.channels))
-        allowed = config.NUMBERS_PER_VALUE * values
+        allowed = config.ADDITIVE_SHARE * values / VALUES_PER_NUMBER
         for plan in config.PLANS[-1:] if terms.noised else config.PLANS:
             curves = AdditiveTerms.of(shape.channels, scale, plan.knots)
             design = cls(curves, shape.channels, link, min(plan.gradients, most_gradients(terms)))
@@ -79,20 +81,22 @@ class Design:
     def matrix(self, cells: Array) -> Array:
         return np.c_[np.ones(len(cells)), self.terms.apply(cells)]
 
-    def blurred(self, cells: Array, fewest: int) -> Array:
-        """The matrix without what fewer than so many rows stand behind.
+    def blurred(self, cells: Array, patients: Array, fewest: int) -> Array:
+        """The matrix without the gaps and the curves that fewer than so many patients stand behind.
 
-        A term, or a sum of terms, in which only a few rows differ from the rest would single them
-        out in its products with the others. A column with few rows around a knot stays straight.
+        A column with few of them around a knot stays straight.
         """
         matrix = self.matrix(cells)
-        straight = matrix[:, : self.straight]
-        blurred = _without_rare_patterns(straight, fewest)
+        straight = matrix[:, 1 : self.straight]
+        blurred = small_cells.without_rare_patterns(straight, matrix[:, :1], patients, fewest)
+        knots = np.arange(len(self.terms.knots) + 2)
         for column, hinges in self._curves:
-            counts = np.bincount(np.searchsorted(self.terms.knots, straight[:, column]))
-            around_each_knot = np.convolve(np.r_[counts, 0], [1, 1])
-            is_thin = ((around_each_knot > 0) & (around_each_knot < fewest)).any()
-            if is_thin or (blurred[:, column] != straight[:, column]).any():
+            stretches = np.searchsorted(self.terms.knots, matrix[:, column])[:, None]
+            counts = small_cells.headcounts(
+                (stretches == knots) | (stretches == knots - 1), patients
+            )
+            is_thin = ((counts > 0) & (counts < fewest)).any()
+            if is_thin or (blurred[:, column - 1] != matrix[:, column]).any():
                 matrix[:, hinges] = 0
         straight[:] = blurred
         return matrix
@@ -147,26 +151,6 @@ class Design:
             (1 + column, self.straight + knots * index + np.arange(knots))
             for index, column in enumerate(self.terms.bent)
         ]
-
-
-def _without_rare_patterns(terms: Array, fewest: int) -> Array:
-    """The terms with their usual values in place of those that set a few rows apart.
-
-    If a sum of terms is zero but in k rows, one of those has a leverage of at least 1/k. Only terms
-    with few values, such as gaps and categories, cancel so.
-    """
-    terms, usual = terms.copy(), np.quantile(terms, 0.5, axis=0, method="lower")
-    has_few_values = np.count_nonzero(np.diff(np.sort(terms, axis=0), axis=0), axis=0) < 3
-    while fewest > 1:
-        is_thin = (terms != usual).sum(axis=0) < fewest
-        terms[:, is_thin] = usual[is_thin]
-        patterns = terms[:, has_few_values]
-        leverages = (patterns @ np.linalg.pinv(patterns.T @ patterns, 1e-10) * patterns).sum(axis=1)
-        stand_out = (leverages > 0.999 / (fewest - 1)) & (patterns != usual[has_few_values]).any(1)
-        if not stand_out.any():
-            break
-        terms[np.ix_(stand_out, has_few_values)] = usual[has_few_values]
-    return terms
 
 
 class Rows(NamedTuple):

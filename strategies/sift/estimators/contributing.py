@@ -1,6 +1,7 @@
 """A site's sums as they are sent: class means, and as much scatter as may leave and fits."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -16,12 +17,14 @@ from strategies.sift.estimators.learner import SiftLearner
 from strategies.sift.estimators.sums import Sums
 from strategies.site.learner import Fit
 from strategies.site.summaries import most_directions
+from strategies.statistic import Room
 
 
 def with_scatters(
     means: dict[str, Contribution],
     inputs: Inputs,
     room: int,
+    numbers: Mapping[str, Room],
     ranked: Callable[[Inputs, list[str]], list[str]],
 ) -> dict[str, Contribution]:
     """Add each modality's scatter to its class means, in no more than `room` bytes together.
@@ -39,8 +42,12 @@ def with_scatters(
 
     allowed = {}
     for name, width in widths.items():
-        samples = int(inputs.present(name).sum())
-        allowed[name] = min(most_directions(samples, inputs.reading.min_class_size), width)
+        bare = means[name].but(scatter=Factor.blank(width, 0))
+        spare = min(numbers[name].left - bare.numbers, config.SCATTER_SHARE * numbers[name].total)
+        if spare >= 0:
+            most = min(most_directions(inputs.headcount(name), inputs.fewest(name)), width)
+            entries = np.cumsum(width + 1 - np.arange(most))  # of a triangle, and its steps
+            allowed[name] = int((entries <= spare).sum())
 
     ranks = allowed
     if size(allowed) > room:
@@ -60,7 +67,7 @@ def with_scatters(
 
 
 def with_wide(
-    contributions: dict[str, Contribution], inputs: Inputs, room: int
+    contributions: dict[str, Contribution], inputs: Inputs, room: int, numbers: Mapping[str, Room]
 ) -> dict[str, Contribution]:
     """Add each modality's wide sums, as far as `room` bytes have space left for them."""
     contributions = dict(contributions)
@@ -69,7 +76,11 @@ def with_wide(
         if not (width and signature):
             continue
         rows = inputs.present(name)
-        allowed = most_directions(int(rows.sum()), inputs.reading.min_class_size)
+        affordable = (
+            (numbers[name].left - contribution.numbers) / width - len(signature.classes) - 1
+        )
+        patients = inputs.headcount(name)
+        allowed = math.floor(min(most_directions(patients, inputs.fewest(name)), affordable))
         spare = room - len(Signatures(contributions=contributions).pack())
         rank = wide.rank_within(signature.classes, width, spare, min(allowed, config.WIDE_RANK_UP))
         if rank is not None:

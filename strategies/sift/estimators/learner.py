@@ -201,13 +201,15 @@ class SiftLearner(Learner):
 
     # ---- Trials and rounds ----
 
-    def enrolment_trials(self) -> Array | None:
+    def enrolment_trials(self, room: float) -> Array | None:
         if not len(self.targets):
             return None
         held_out = int(self._held_out.sum())
-        return tuning.rehearse(
-            self._model, self._unlabelled_points, self.uniform, held_out
-        ).packed()
+        rehearsal = tuning.rehearse(self._model, self._unlabelled_points, self.uniform, held_out)
+        for grid in (rehearsal.blind_losses, rehearsal.losses):  # zeros favour no mix
+            if np.count_nonzero(rehearsal.packed()) > room:
+                grid[:] = 0
+        return rehearsal.packed()
 
     def round_trials(self, fit: Fit) -> Array | None:
         """(3, mixes): the held-out samples that each mix puts right, and that it puts wrong; and
@@ -238,7 +240,7 @@ class SiftLearner(Learner):
 
     def rows(self, encoder: Encoder) -> Array:
         trainable = has_any(encoder.modalities, self.inputs) & ~self._held_out
-        return chunks.some(np.flatnonzero(trainable), self._classes)
+        return self.sendable(chunks.some(np.flatnonzero(trainable), self._classes), encoder)
 
 
 def learner_from(origin: Origin, inputs: Inputs, unlabelled: Inputs) -> SiftLearner:

@@ -224,9 +224,11 @@ class SiteModel:
             return self._own_discriminant(modality, chosen)
         rows = chosen & self.inputs.present(modality)
         targets = self.targets[rows]
-        forest = kind == "table" and Trees.extra(
-            self.inputs.columns(modality)[rows], targets, trees
-        )
+        if kind != "table" or not rows.any():
+            return []
+        columns, patients = self.inputs.columns(modality), self.inputs.patients(modality)
+        leaf = self.inputs.fewest(modality)  # a smaller one would show its patients
+        forest = Trees.extra(columns[rows], targets, patients[rows], trees, leaf)
         if not forest:
             return []
         layers = [forest, *self._as_evidence(targets.mean(axis=0), LEAST_VOTE)]

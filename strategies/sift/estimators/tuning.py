@@ -180,7 +180,7 @@ def tuned(total: Array) -> Hyperparameters:
     if results.losses.any():
         sharpness, local, linear = _likeliest(results.losses, _CHECKED)
         chosen = chosen._replace(sharpness=sharpness, local_weight=local, linear_weight=linear)
-    if not results.blind_losses.any():
+    if not results.share_losses.any():
         return chosen
 
     *squared_gains, sites = total[-1 - len(EM_SCHEDULES) :]
@@ -192,14 +192,16 @@ def tuned(total: Array) -> Hyperparameters:
         is_level = gains >= -config.LEVEL * samples
         is_better = least_losses < (1 - config.LEVEL_LOSS) * least_losses[0]
         schedule = int(np.where(is_level & is_better, least_losses, np.inf).argmin())
+    is_even = results.share_losses[schedule].argmin()
+    chosen = chosen._replace(em_schedule=schedule, blind_shares=float(not is_even))
+    if not results.blind_losses.any():  # the sites were too small to send them
+        return chosen
     blind, shared = (_likeliest(results.blind_losses[row], _BLIND) for row in (schedule, 0))
     return chosen._replace(
-        em_schedule=schedule,
         blind_sharpness=blind.sharpness,
         blind_linear_weight=blind.linear,
         shared_sharpness=shared.sharpness,
         shared_linear_weight=shared.linear,
-        blind_shares=float(results.share_losses[schedule].argmin() == 0),
     )
 
 

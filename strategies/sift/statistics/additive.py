@@ -21,12 +21,11 @@ from fedsift.models.experts import Chain
 from fedsift.models.layers import Affine, Layer
 from fedsift.models.model import Additive
 from fedsift.privacy.vectors import Arrays, Field, Key
-from fedsift.schema import tables
 from fedsift.values import Schema, Terms
 from strategies.sift import config
 from strategies.sift.estimators.additive import Design, Fitted, Rows, most_gradients
 from strategies.sift.estimators.descent import Descent, Evaluation
-from strategies.statistic import Phase, SiteData, Statistic, Totals, bounded_field
+from strategies.statistic import Phase, Room, SiteData, Statistic, Totals, bounded_field
 
 
 def statistics(layout: Schema, terms: Terms) -> list[Statistic]:
@@ -47,6 +46,7 @@ class _Progress:
 
 
 class _OfRows(Statistic):
+    about = "sums from which the regression is fitted"
     phase = Phase.REFINING
 
     @abstractmethod
@@ -58,8 +58,8 @@ class _OfRows(Statistic):
         """Each field with its bound, and its share of the statistic's privacy budget."""
 
     @abstractmethod
-    def arrays_of(self, rows: Rows, values: int, totals: Totals, table: str) -> dict[str, Array]:
-        """`values` is the number of cells in the rows."""
+    def arrays_of(self, rows: Rows, room: Room, totals: Totals, table: str) -> dict[str, Array]:
+        """Nothing, if the site has too few rows for the design."""
 
     def fields(self, totals: Totals) -> dict[Key, Field]:
         designs, schema = self.designs(totals), totals.schema
@@ -82,8 +82,7 @@ class _OfRows(Statistic):
             if name not in site.samples.columns or not site.samples.columns[name].present.any():
                 continue
             rows = _rows(site, totals, name, design)
-            values = len(rows.matrix) * len(tables.by_column(site.samples.columns[name].channels))
-            if parts := self.arrays_of(rows, values, totals, name):
+            if parts := self.arrays_of(rows, site.rooms[name], totals, name):
                 parts["counts"] = np.r_[rows.weights @ rows.targets, rows.weights.sum()]
                 arrays |= {(name, key): part for key, part in parts.items()}
         return arrays
@@ -113,18 +112,19 @@ class Curvature(_OfRows):
             )
         return fields
 
-    def arrays_of(self, rows: Rows, values: int, totals: Totals, table: str) -> dict[str, Array]:
+    def arrays_of(self, rows: Rows, room: Room, totals: Totals, table: str) -> dict[str, Array]:
         design = self.designs(totals)[table]
-        if not _may_send(design, values, totals.terms):
+        if not _may_send(design, room):
             return {}
         arrays: dict[str, Array] = {}
         variances = np.ones(len(rows.matrix))
         if not totals.terms.noised:
             own = _own_fit(rows, totals, table, design)
-            arrays = {"start": own, "fits": np.ones(1)}
+            has_contrast = bool((rows.targets != rows.targets[0]).any())
+            arrays = {"start": own * has_contrast, "fits": np.full(1, float(has_contrast))}
             variances = rows.at(own)[0].variances
         moments = rows.second_moments(variances)
-        if not _may_send(design, values, totals.terms, whole=True):
+        if not _may_send(design, room, whole=True):
             moments *= design.within_columns
         return arrays | {"moments": np.r_[moments[design.blocks], rows.weights @ variances]}
 
@@ -140,7 +140,9 @@ class Curvature(_OfRows):
             start = np.zeros((design.size, design.link.outputs))
             start[0] = design.link.to_logits @ _log_prior(design, counts)
             if (name, "start") in total:
-                start = total[name, "start"] / max(total[name, "fits"][0], 1)
+                if total[name, "fits"][0] < 0.5:  # the sites' own intercepts would explain all
+                    continue
+                start = total[name, "start"] / total[name, "fits"][0]
             descent = Descent(start, moments, design.kinds)
             totals.derived[_Progress, name] = _Progress(design, descent, counts)
 
@@ -180,9 +182,9 @@ class Gradient(_OfRows):
             fields["point"] = Field(shape, 48, 2.0**-12, about=about), 0
         return fields
 
-    def arrays_of(self, rows: Rows, values: int, totals: Totals, table: str) -> dict[str, Array]:
+    def arrays_of(self, rows: Rows, room: Room, totals: Totals, table: str) -> dict[str, Array]:
         progress, terms = _progress(totals).get(table), totals.terms
-        if not (progress and _may_send(progress.design, values, terms)):
+        if not (progress and _may_send(progress.design, room)):
             return {}
         point = progress.descent.point
         if not terms.privacy and _is_at_odds(rows, totals, table):
@@ -272,13 +274,12 @@ def _rows(site: SiteData, totals: Totals, table: str, design: Design) -> Rows:
         matrix = design.matrix(cells)
         shortened = weights * np.minimum(1, design.size / (matrix**2).sum(axis=1))
         return Rows(design.link, matrix, targets, shortened, own_intercept=False)
-    matrix = design.blurred(cells, inputs.reading.min_class_size)
+    matrix = design.blurred(cells, inputs.patients(table)[present], inputs.fewest(table))
     return Rows(design.link, matrix, targets, weights, own_intercept=True)
 
 
-def _may_send(design: Design, values: int, terms: Terms, whole: bool = False) -> bool:
-    """Whether the site's rows hold many more values than it would send. A mask or noise will do."""
-    return terms.privacy is not None or design.numbers(whole) <= config.NUMBERS_PER_VALUE * values
+def _may_send(design: Design, room: Room, whole: bool = False) -> bool:
+    return design.numbers(whole) <= config.ADDITIVE_SHARE * room.total
 
 
 def _own_fit(rows: Rows, totals: Totals, table: str, design: Design) -> Array:

@@ -50,14 +50,15 @@ class _OfSums(Statistic):
     def compute(self, site: SiteData, totals: Totals) -> Arrays:
         inputs = site.inputs(totals.schema)
         arrays: Arrays = {}
-        for name in site.samples.columns:
+        for name in inputs.samples.columns:
             rows = inputs.present(name)
             sums = Sums.of(
                 inputs.embeddings(name)[rows], inputs.targets[rows], totals.schema.labelling
             )
-            arrays |= {
-                (name, key): array for key, array in self.arrays_of(totals, name, sums).items()
-            }
+            parts = self.arrays_of(totals, name, sums)
+            if sum(part.size for part in parts.values()) > site.rooms[name].left / 2:
+                parts.pop("products", None)  # a small federation does without correlations
+            arrays |= {(name, key): array for key, array in parts.items()}
         return arrays
 
 

@@ -32,20 +32,20 @@ def test_check_says_no_problems_only_without_doubts(capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "cells", "is_input"),
+    ("name", "cells"),
     [
-        ("encounter_id", RNG.integers(10**5, 10**6, 60), True),
-        ("line", 700 + ROWS, True),
-        ("Surname", [f"Person{chr(97 + i % 26)}" for i in ROWS], False),
-        ("contact", [f"p{i}@example.org" for i in ROWS], False),
-        ("born", [f"{1 + i % 28}/03/19{30 + i}" for i in ROWS], False),
-        ("specimen", [f"AB-{4000 + 7 * i}" for i in ROWS], False),
+        ("encounter_id", RNG.integers(10**5, 10**6, 60)),
+        ("line", 700 + ROWS),
+        ("Surname", [f"Person{chr(97 + i % 26)}" for i in ROWS]),
+        ("contact", [f"p{i}@example.org" for i in ROWS]),
+        ("born", [f"{1 + i % 28}/03/19{30 + i}" for i in ROWS]),
+        ("specimen", [f"AB-{4000 + 7 * i}" for i in ROWS]),
     ],
 )
-def test_an_identifier_is_named_with_the_setting_that_leaves_it_out(name, cells, is_input):
+def test_an_identifier_is_named_with_the_setting_that_leaves_it_out(name, cells):
     data, name = wards(a=ward(0, **{name: cells})), name.lower()
     assert f"ignore={name}" in review(data)[1]
-    assert (name in read("wards/a").columns["table"].channels) == is_input
+    assert name not in read("wards/a").columns["table"].channels
     assert review(data, ignore=name) == ("", "")
 
 

@@ -135,7 +135,7 @@ def test_a_secure_sum_with_noise_survives_the_death_of_a_site(federation, capsys
     cli(capsys, "keygen", "own")
     us.provision("--public-key", "s0=own/site.pub")
     shutil.copytree("keys/sites/s0", "own", dirs_exist_ok=True)
-    guards = ["--set=secure-sum=true", "--set=epsilon=30"]
+    guards = ["--set=secure-sum=true", "--set=epsilon=10"]
     coordinator = us.serve(*guards, "--set=classes=rest,run,walk", "--set=deadline=30")
     sites = [
         us.join("s0", "--once", *guards, bundle="own"),
@@ -149,9 +149,8 @@ def test_a_secure_sum_with_noise_survives_the_death_of_a_site(federation, capsys
     kill_tree(doomed)
     assert [each.wait(400) for each in (coordinator, *sites)] == [0] * 4
     privacy = us.outputs.summary["privacy"]
-    assert (privacy["contributors"], privacy["secure_sum"]) == (3, True) and privacy[
-        "epsilon"
-    ] <= 30
+    assert (privacy["contributors"], privacy["secure_sum"]) == (3, True)
+    assert privacy["epsilon"] <= 10
     assert files.read_json(Path("own/store/results.json"))["accuracy"] > 0.8
     assert "under noise and a mask" in sites[0].log.read_text()
 

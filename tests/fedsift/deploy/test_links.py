@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from fedsift.deploy import connection
 from fedsift.deploy.connection import Connection, LostError, proxy_for
 from fedsift.deploy.credentials import provision
+from fedsift.deploy.tickets import Tickets
 from fedsift.protocol import transport
 
 
@@ -28,7 +29,7 @@ def hearing(*events):
     reading, writing = os.pipe()
     os.write(writing, "".join(json.dumps(event) + "\n" for event in events).encode())
     child = SimpleNamespace(stdout=os.fdopen(reading, "rb"))
-    return Connection(child, Path("keys/sites/a"), Path(), "localhost:9092")
+    return Connection(child, Path("keys/sites/a"), Path(), "localhost:9092", Tickets(Path("store")))
 
 
 def test_a_supernode_that_only_beats_is_given_up(monkeypatch):

@@ -94,7 +94,7 @@ def test_sites_that_differ_only_in_their_classes_are_not_odd(tmp_path, held):
 
 def test_a_marker_of_a_rare_class_that_one_site_has_is_neither_wild_nor_other_units(tmp_path):
     for site in range(3):
-        rng, ill = np.random.default_rng(site), np.arange(220) >= (197 if site == 0 else 200)
+        rng, ill = np.random.default_rng(site), np.arange(220) >= (195 if site == 0 else 200)
         table = np.c_[np.where(ill, 4000, 5) * rng.normal(1, 0.1, 220), rng.normal(size=220)]
         split = ["train"] * 200 + ["test"] * 20
         write_site(

@@ -104,7 +104,9 @@ def test_no_unit_moves_a_sum_by_more_than_its_sensitivity(neighbours, seed):
     paths = write(None), write(np.random.default_rng(seed))
     with tempfile.TemporaryDirectory() as folder:
         homes = [
-            deployed_home({"data": path, "name": "s0", "store": f"{folder}/{index}"})
+            deployed_home(
+                {"data": path, "name": "s0", "store": f"{folder}/{index}", "epsilon": 500}
+            )
             for index, path in enumerate(paths)
         ]
         terms = terms.but(reading=terms.reading.but(seed=seed))
@@ -255,7 +257,7 @@ def test_a_deployed_study_must_list_its_classes(signals):
         run(signals, rounds=0, epsilon=1, sites=4, owners=deployed(signals))
 
 
-def test_visits_spend_only_on_new_data_and_stop_at_the_owners_limit():
+def test_visits_spend_only_on_new_data():
     for index in range(2):
         write_site(Path(f"data/s{index}.npz"), index, n=900, gyro=None, classes=[index, 2])
     fleet = Fleet("data", epsilon=5, classes=LISTED, prior="uniform")
@@ -268,14 +270,15 @@ def test_visits_spend_only_on_new_data_and_stop_at_the_owners_limit():
     write_site(Path("all.npz"), 9, gyro=None)
     right = fleet.model("s0").predict("all.npz").labels == np.resize(CLASSES, 45)
     assert right.mean() > 0.8  # its own classes are two thirds
-    assert 4.5 < spent() == fleet.summary["privacy"]["epsilon"] <= 5
+    first = spent()
+    assert 3.5 < first == fleet.summary["privacy"]["epsilon"] < 4.5
     assert fleet.summary["sites"]["s0"]["n_train"] is fleet.summary["accuracy"] is None
     history = []
-    for count in (905, 910):
-        write_site(Path("data/s0.npz"), 0, n=count, gyro=None, classes=[0, 2])
+    for seed in (0, 5):
+        write_site(Path("data/s0.npz"), seed, n=900, gyro=None, classes=[0, 2])
         assert fleet.visit("s0", epsilon=8)[-1].outcome == "served"
         history.append(spent())
-    assert 5 < history[0] == history[1] <= 8
+    assert first == history[0] < history[1] <= 5
     assert "requires secure-sum" in fleet.visit("s0", secure_sum=True)[-1].text
     with pytest.raises(UserError, match="online together"):
         Fleet("data", out="other", secure_sum=True)

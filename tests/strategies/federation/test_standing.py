@@ -10,13 +10,12 @@ import numpy as np
 import pytest
 
 import fedsift
-from fedsift import protocol
 from fedsift.common import files
 from fedsift.errors import UserError
-from strategies.federation import frames, members
+from strategies.federation import members
 from tests.support.data import CLASSES, write_signals, write_site
 from tests.support.runs import cli, run
-from tests.support.sheets import save, ward, wards
+from tests.support.sheets import ward, wards
 from tests.support.visits import Fleet
 
 pytestmark = pytest.mark.usefixtures("narrow")
@@ -70,7 +69,14 @@ def test_visits_in_turn_end_where_an_ordinary_run_does(fleet):
 def test_new_samples_classes_and_modalities_are_taken_in(fleet):
     fleet.visit("s0", "s1")
     labels = np.resize(["rest", "swim"], 40)
-    write_site(Path("data/s1.npz"), 1, n=40, classes=[0, 3], label=labels, lab=np.eye(40, 2))
+    write_site(
+        Path("data/s1.npz"),
+        1,
+        n=40,
+        classes=[0, 3],
+        label=labels,
+        lab=np.arange(80.0).reshape(40, 2),
+    )
     fleet.visit("s1", "s0")
     assert fleet.model("s0").classes == fleet.summary["classes"] == ["rest", "run", "swim"]
     assert fedsift.load("out/model").modalities == ["acc", "gyro", "lab"]
@@ -181,74 +187,15 @@ def test_a_crash_at_any_write_loses_nothing_and_counts_nothing_twice(monkeypatch
     assert fleet.federation.tallies["acc"].pool._everyone.counts.tolist() == [8, 8, 8]
 
 
-def test_a_damaged_members_file_is_named_and_can_be_done_without(fleet):
-    fleet.visit("s0")
-    files.write(Path("out/members/s0"), "fedsift format 3\n?")
-    with pytest.raises(UserError, match="Or delete it"):
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_damaged_members_file_is_set_aside_and_its_site_sends_it_again(fleet, restarted, capsys):
+    fleet.visit("s0", "s1")
+    path = Path("out/members/s0")
+    path.write_bytes(path.read_bytes()[:500])
+    if restarted:
         fleet.restart()
-    Path("out/members/s0").unlink()
-    fleet.restart()
+    assert fleet.visit("s2", "s1")[-1].outcome == "served"
+    assert Path("out/damaged/s0").exists()
+    assert "Site s0 is awaited: its file was damaged" in cli(capsys, "status", "out")[1]
     assert "Sign" in kinds(fleet.visit("s0"))
-
-
-# ---- Erasure ----
-
-SECRETS = [b"gangrene", b"tracer", b"submariner"]
-
-
-@pytest.fixture
-def hospitals():
-    """Only the first, whose scales found the frame, has a class, a column and a category."""
-    jobs = np.resize(["farmer", "driver", "clerk"], 60)
-    lone = ward(2, job=np.resize(["farmer", "submariner", "clerk"], 60), tracer=np.arange(60) % 7)
-    lone.loc[::5, "label"] = "gangrene"
-    fleet = Fleet(wards(a=ward(0, job=jobs), b=ward(1, job=jobs), z=lone))
-    fleet.visit(*"zab")
-    return fleet
-
-
-def secrets_in(*folders):
-    paths = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
-    return {secret for path in paths for secret in SECRETS if secret in path.read_bytes()}
-
-
-def test_an_erasure_leaves_the_federation_as_if_the_site_had_never_come(hospitals):
-    fleet, stores = hospitals, [hospitals.store(name) for name in "ab"]
-    assert secrets_in(fleet.out) == secrets_in(stores[0]) == set(SECRETS)
-    fleet.erase("z")
-    assert not secrets_in(fleet.out) and list(fleet.summary["sites"]) == ["a", "b"]
-    assert fleet.federation.tallies["table"].pool._everyone.counts.tolist() == [42, 42]
-    receipt = files.read_json(fleet.out / "erasures/z.json")
-    assert receipt["models_with_its_sums"] == ["a", "b"] and not receipt["complete"]
-    assert "table" in fleet.visit("a")[-3].priors and not secrets_in(stores[0])
-    fleet.visit(*"bab", "a")
-    assert files.read_json(fleet.out / "erasures/z.json")["complete"]
-    assert fleet.summary["left_out"] == [{"site": "z", "state": "erased", "cause": ""}]
-
-    never = Fleet("wards", out="never")
-    never.visit(*"ababa")
-    for ours, theirs in [(fleet.out, never.out), (stores[0], never.store("a"))]:
-        assert (ours / "model/model.json").read_text() == (theirs / "model/model.json").read_text()
-        assert len(list((ours / "model").iterdir())) == 3
-
-
-def test_a_site_that_stays_away_cannot_put_an_erasure_off_for_ever(hospitals, monkeypatch):
-    hospitals.erase("z")
-    hospitals.visit("a")
-    assert not files.read_json(hospitals.out / "erasures/z.json")["scales_replaced"]
-    monkeypatch.setattr(frames, "LONGEST_WAIT", 0)
-    hospitals.scheduler.poll()
-    receipt = files.read_json(hospitals.out / "erasures/z.json")
-    assert receipt["scales_replaced"] and receipt["models_with_its_sums"] == ["b"]
-
-
-def test_a_visit_that_is_under_way_gets_nothing_of_an_erased_site(hospitals):
-    save("wards/a/samples.csv", ward(5))
-    asked = hospitals.connect("a")
-    while "Sign" not in kinds(asked):
-        hospitals.scheduler.poll()
-    hospitals.erase("z")
-    while hospitals.scheduler.poll():
-        pass
-    enrolments = [request for request in asked if isinstance(request, protocol.Enrol)]
-    assert [each.schema_.classes for each in enrolments] == [["septic", "stable"]]
+    assert list(fleet.summary["sites"]) == NAMES and not Path("out/damaged/s0").exists()

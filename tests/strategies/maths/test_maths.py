@@ -8,10 +8,10 @@ from scipy.linalg import subspace_angles
 from scipy.spatial.distance import pdist, squareform
 from sklearn.metrics import f1_score, roc_auc_score, silhouette_score
 
-from client_app.screening import eligible
 from fedsift.maths import metrics
 from fedsift.maths.labelling import ONE_LABEL, SEVERAL_LABELS
 from fedsift.models.discriminant import Discriminant
+from fedsift.privacy.small_cells import eligible
 from fedsift.schema import frame
 from fedsift.schema.frame import moments
 from fedsift.values import Contribution, Signature
@@ -155,8 +155,8 @@ def test_pooled_moments_are_those_of_the_union(seed, sizes):
 
 def test_a_small_class_is_in_no_summary():
     targets = np.eye(3, dtype=bool)[[0, 0, 0, 1, 1, 2]]
-    assert eligible(targets, np.arange(6), 3).tolist() == [0, 1, 2]
-    assert eligible(targets, np.arange(6), 4).tolist() == []
+    assert eligible(targets, np.arange(6), np.arange(6), 3).tolist() == [0, 1, 2]
+    assert eligible(targets, np.arange(6), np.arange(6), 4).tolist() == []
 
 
 def signed(rng, offsets, classes_each=4):

@@ -45,7 +45,7 @@ def excess_loss(model):
 def test_without_penalties_it_is_statsmodels_fit_of_the_pooled_rows(monkeypatch, masked, classes):
     tuned = {"USUAL_PENALTY": 1e-3, "LEAST_PENALTY": 1e-6, "LEAST_GAIN": 1e-9}
     tuned |= {"INTERCEPT_PENALTY": 1e9, "PLANS": (config.Plan(10, (-0.67, 0.0, 0.67), 30),)}
-    for name, value in (tuned | {"NUMBERS_PER_VALUE": 1}).items():
+    for name, value in (tuned | {"ADDITIVE_SHARE": 3}).items():
         monkeypatch.setattr(config, name, value)
     monkeypatch.setattr(Descent, "_by_evidence", lambda *_: None)
     tables = [table.drop(columns="ward") for table in hospitals(3)]
@@ -164,7 +164,7 @@ def test_no_term_that_is_summed_singles_out_a_few_rows(seed, rows):
     design = Design(
         AdditiveTerms.of(names, scale, (-1.0, 0.0, 1.0)), names, ClassLink(ONE_LABEL, 2), 1
     )
-    matrix = design.blurred(cells, fewest)
+    matrix = design.blurred(cells, np.arange(len(cells)), fewest)
     for term in matrix.T:
         assert not 0 < rows - pd.Series(term).value_counts().max() < fewest
     for column in range(3):
@@ -180,5 +180,5 @@ def test_no_difference_of_two_gaps_singles_out_a_row():
         AdditiveTerms.of(names, frame.moments(cells), ()), names, ClassLink(ONE_LABEL, 2), 1
     )
     for fewest, differing in ((1, 1), (3, 0)):
-        *_, first_gaps, second_gaps = design.blurred(cells, fewest).T
+        *_, first_gaps, second_gaps = design.blurred(cells, np.arange(len(cells)), fewest).T
         assert (first_gaps != second_gaps).sum() == differing and first_gaps.sum() == 20

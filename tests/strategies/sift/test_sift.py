@@ -62,8 +62,13 @@ def test_rounds_stop_by_themselves_where_they_do_not_help_and_change_nothing(two
 
 
 def test_rounds_go_on_while_held_out_samples_gain_and_encoders_count_only_if_that_is_clear():
+    member = SimpleNamespace(notes=[], contributions={"acc": None})
+    schema = SimpleNamespace(modalities={})
+
     def review(mended, broken):
-        state = SimpleNamespace(hyperparameters={}, memory={}, members={})
+        state = SimpleNamespace(
+            hyperparameters={}, memory={}, members={"a": member}, schema_=schema
+        )
         method = method_of(Sift({}).run_terms())
         for round, count in enumerate(mended, 1):
             mixes = [[0, count, 0, 0, 0], [0, broken, 9, 9, 9], [0] * 5]
@@ -120,10 +125,10 @@ def test_several_labels_are_learned_from_a_dozen_samples_a_site(tmp_path):
     assert summary["accuracy"] > max(summary["alone_accuracy"], 0.7)
 
 
-def test_a_site_that_gets_no_sums_is_named_and_learns_in_the_rounds(signals):
+def test_a_site_that_gets_no_sums_is_named(signals):
     write_site(signals / "judge.npz", 9, split=["test"] * 45)
     summary = run(signals, min_class_size=13, rounds="auto").summary
-    assert summary["rounds"] == 30 and summary["sites"]["judge"]["accuracy"] > 0.9
+    assert summary["rounds"] == 0  # such small classes are in no update either
     assert sum("gets no other site's sums" in note["note"] for note in summary["notes"]) == 5
 
 

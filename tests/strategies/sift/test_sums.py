@@ -158,7 +158,7 @@ def test_a_schedule_is_chosen_only_if_it_helps_across_sites():
         reports = []
         for gain in gains:
             reports.append(tuning.Rehearsal.blank())
-            reports[-1].right[:], reports[-1].blind_losses[:] = [50, 50, 50 + gain], 1
+            reports[-1].right[:], reports[-1].share_losses[:] = [50, 50, 50 + gain], 1
         return tuning.tuned(
             tuning.tally([each.packed() for each in reports] + [np.ones(3)])
         ).em_schedule
@@ -174,7 +174,7 @@ def test_trees_kept_as_arrays_vote_as_scikit_learns_do():
     theirs = ExtraTreesRegressor(20, max_features="sqrt", random_state=0).fit(
         points[:60], targets[:60]
     )
-    ours = Trees.extra(points[:60], targets[:60], 20)
+    ours = Trees.extra(points[:60], targets[:60], np.arange(60), 20)
     assert ours.apply(points[60:]) == pytest.approx(theirs.predict(points[60:]), abs=1e-3)
 
 
