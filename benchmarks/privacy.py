@@ -1,4 +1,4 @@
-"""What a secure sum and noise cost: python -m benchmarks.privacy DATA secure|noise [TASK ...]"""
+"""What privacy costs: python -m benchmarks.privacy DATA guards|secure|noise [TASK ...]"""
 
 import sys
 from collections import defaultdict
@@ -27,6 +27,7 @@ from strategies.maths.grouping import one_group
 from strategies.site.summaries import channel_moments
 
 TASKS = {
+    "guards": ("heart", "gusto-small", "wisdm", "gas", "wisdm-few", "gas-few"),
     "secure": ("har", "har-some", "heart", "myo"),
     "noise": ("har-some", "heart", "busi", "myo"),
 }
@@ -41,6 +42,13 @@ class OneGroup(Sift):
 
 def mean(summaries: list[dict[str, Any]], key: str = "accuracy") -> str:
     return f"{100 * fmean(summary[key] for summary in summaries):.1f}"
+
+
+def guards(task: str, data: Path) -> Rows:
+    seeds = range(5 if task == "heart" else 1)
+    ways: list[Config] = [{}, {"min-class-size": 1}, {"secure-sum": True}]
+    configs = [[config_of(task, data) | way | {"seed": seed} for seed in seeds] for way in ways]
+    yield [task, *(mean([run(f"privacy/{task}", each)[0] for each in way]) for way in configs)]
 
 
 def secure(task: str, data: Path) -> Rows:
@@ -166,9 +174,10 @@ def _pooled_schema(sites: list[Samples], reading: Reading) -> Schema:
 if __name__ == "__main__":
     folder, table, *chosen = sys.argv[1:]
     headers = {
+        "guards": ["default", "`min-class-size=1`", "`secure-sum`"],
         "secure": ["sites", "plain, one group", "secure sum", "plain upload", "masked", "times"],
         "noise": ["epsilon", "alone", "secure sum", "noise at every site", "FedAvg", "upload"],
     }
-    measure = {"secure": secure, "noise": noise}[table]
+    measure = {"guards": guards, "secure": secure, "noise": noise}[table]
     rows = (row for task in chosen or TASKS[table] for row in measure(task, Path(folder)))
     print_table(["task", *headers[table]], rows)

@@ -98,6 +98,20 @@ def modalities() -> Iterator[list[object]]:
         yield [count, f"{seconds:.2f}", f"{seconds / first:.1f}"]
 
 
+def secure_sums() -> Iterator[list[object]]:
+    """A whole run on a table of 60 rows a site, with every party in one process."""
+    rng, labels = np.random.default_rng(0), np.arange(60) % 2
+    for sites in (5, 50, 200):
+        with tempfile.TemporaryDirectory() as data:
+            for site in range(sites):
+                table = rng.normal(size=(60, 4)) + labels[:, None]
+                np.savez(Path(data, f"{site}.npz"), label=labels, lab=table)
+            began = time.process_time()
+            run(f"scale/secure-{sites}", {"data": data, "secure-sum": True})
+            seconds = time.process_time() - began
+        yield [sites, f"{seconds:.0f}", f"{seconds / sites:.2f}"]
+
+
 def averaging() -> Iterator[list[object]]:
     for uploads in (10, 1000):
         tracemalloc.start()
@@ -114,5 +128,7 @@ if __name__ == "__main__":
     print_table(["classes", "peak memory", "seconds", "accuracy"], classes())
     print()
     print_table(["modalities", "CPU seconds per sift round", "against 8"], modalities())
+    print()
+    print_table(["sites in a secure sum", "CPU seconds", "per site"], secure_sums())
     print()
     print_table(["uploads of 4 MB", "peak memory of averaging"], averaging())
