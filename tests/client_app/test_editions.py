@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from client_app import editions
-from fedsift.common import files
+from fedsift.common import files, logs
 from fedsift.config.settings import Settings
 from fedsift.data.columns import Column
 from fedsift.data.federation import reading_of
@@ -92,11 +92,12 @@ def test_a_patient_is_not_the_difference_of_two_runs():
     assert run_on(ROWS[:70])[0] == 70
 
 
-def test_a_run_after_a_small_correction_waits_for_the_owner(caplog):
+def test_a_run_after_a_small_correction_waits_for_the_owner(capsys):
+    logs.to_stderr()
     run_on(ROWS[:60])
     with pytest.raises(RunError):
         run_on(ROWS[1:60])
-    assert "delete stores/a/released-fixed-split" in caplog.text
+    assert "delete stores/a/released-fixed-split" in capsys.readouterr().err
     Path("stores/a/released-fixed-split").unlink()
     assert run_on(ROWS[1:60])[0] == 59
 
