@@ -39,6 +39,8 @@ class Edition(NamedTuple):
     """Those that what leaves is made of."""
     released: Released
     """What to remember, if anything does leave."""
+    is_new: bool
+    """Whether that differs from what was remembered."""
 
 
 class _Set(NamedTuple):
@@ -47,17 +49,18 @@ class _Set(NamedTuple):
     needed: int
 
 
-def edition_of(samples: Samples, reading: Reading, released: Released | None) -> Edition:
+def edition_of(samples: Samples, reading: Reading, before: Released | None) -> Edition:
     state = hashlib.sha256(repr((samples.fingerprints, samples.groups)).encode()).hexdigest()
+    released = before
     if released is None or released.state != state:
-        released = _next(samples, reading, released, state)
+        released = _next(samples, reading, before, state)
 
     if not np.array_equal(released.test, samples.test_rows):
         samples = replace(samples, test=np.isin(np.arange(len(samples)), released.test))
-    if len(released.rows) == len(samples):
-        return Edition(samples, samples, released)
-    told = samples.take(released.rows)
-    return Edition(samples, told if len(told) else samples.take([], keep_empty=True), released)
+    told = samples
+    if len(released.rows) < len(samples):
+        told = samples.take(released.rows, keep_empty=not len(released.rows))
+    return Edition(samples, told, released, is_new=released is not before)
 
 
 def edition_of_run(samples: Samples, reading: Reading, memory: Path) -> Edition:

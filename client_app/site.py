@@ -304,13 +304,15 @@ class Site:
         if self._terms.standing:
             edition = editions.edition_of(samples, reading, store.find(Released))
             self._everything = self._read.of(edition.samples)
-            self._remember = partial(store.save, edition.released)
+            save = partial(store.save, edition.released)
         else:
             memory = editions.memory_of_runs(samples, reading, store)
             edition = editions.edition_of_run(samples, reading, memory)
             self._everything = self._read.of(edition.told)
-            self._remember = partial(records.save, memory, edition.released)
+            save = partial(records.save, memory, edition.released)
         self.data = self._everything.of(edition.told)
+        if edition.is_new:
+            self._remember = save
 
     def _begin_visit(self) -> None:
         policy, store = self._home.policy, self._store

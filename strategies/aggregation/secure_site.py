@@ -102,7 +102,8 @@ class SiteHalf:
     def _confirmation(self, request: Confirm) -> Confirmation:
         cohort = self._asked(Share)
         survivors = set(request.survivors)
-        sharers = set(self._opened(self._asked(Inbox).envelopes))
+        envelopes = self._asked(Inbox).envelopes  # `masked` has opened each, or would have refused
+        sharers = {peer for peer, envelope in enumerate(envelopes) if envelope}
         if not (survivors <= sharers and self._position(cohort) in survivors):
             raise UserError("The coordinator names sites in the sum that cannot be in it.")
         exposed = masking.exposed({peer: cohort.peers[peer].advert for peer in sharers}, survivors)
