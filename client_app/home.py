@@ -12,7 +12,7 @@ from fedsift.config.policy import Policy
 from fedsift.config.settings import Settings
 from fedsift.data import checks
 from fedsift.data.federation import open_federation, prepare, site_name
-from fedsift.data.reading.forms import read_site
+from fedsift.data.reading.sites import read_site
 from fedsift.data.samples import Problem, Samples
 from fedsift.errors import UserError
 from fedsift.values import Reading
@@ -74,7 +74,7 @@ def deployed_home(node: Mapping[str, object]) -> Home:
         read=lambda reading: prepare(
             read_site(path, reading), name, reading.seed, reading.stable, reading.rules
         ),
-        inspect=lambda samples, _: checks.inspect(samples),
+        inspect=lambda samples, reading: checks.inspect(samples, reading.accept),
         keys=Path(str(node["keys"])) if "keys" in node else None,
     )
 

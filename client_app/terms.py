@@ -71,7 +71,7 @@ def require_same(agreed: Record, asked: Record, what: str) -> None:
 
 
 def _is_stable(reading: Reading) -> bool:
-    return reading.stable and reading.precision == "float32" and not reading.legacy
+    return reading.stable and reading.precision == "float32" and reading.rules > 0
 
 
 def _is_tailored(request: Request) -> bool:

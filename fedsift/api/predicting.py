@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import cast
 
 from fedsift.common import files
-from fedsift.common.words import printable
-from fedsift.data.reading.forms import read_site
+from fedsift.common.words import printable, printable_lines
 from fedsift.data.reading.live import read_live
+from fedsift.data.reading.sites import read_site
 from fedsift.data.samples import Samples
 from fedsift.errors import UserError
 from fedsift.inference.deciding import Decider, Shares
@@ -42,9 +42,9 @@ def predict(folder: Path, data: str, flag: bool, threshold: Shares, prevalence: 
     live = data == "-"
     batches: Iterable[Samples]
     if live:
-        batches = read_live(cast(BufferedIOBase, sys.stdin.buffer), reading, model.shapes)
+        batches = read_live(cast(BufferedIOBase, sys.stdin.buffer), reading, model.expected())
     else:
-        batches = [read_site(Path(data), reading, model.shapes)]
+        batches = [read_site(Path(data), reading, model.expected())]
     monitor = _Monitor(live)
     header = ["sample", "prediction", *model.schema_.classes]
     if flag:
@@ -55,6 +55,8 @@ def predict(folder: Path, data: str, flag: bool, threshold: Shares, prevalence: 
             predictions = answer(model, samples, decider, skip=True)
             if predictions.samples:
                 text = files.csv_text([*pending_header, *_rows(predictions, flag)])
+                if sys.stdout.isatty():
+                    text = printable_lines(text.replace("\r\n", "\n"))
                 sys.stdout.buffer.write(text.encode())
                 sys.stdout.buffer.flush()
                 pending_header = []

@@ -1,5 +1,6 @@
 """The `fedsift` command. A user's mistake exits 2, a failed run 1."""
 
+import io
 import sys
 from importlib import metadata
 from typing import Annotated, Any
@@ -9,6 +10,7 @@ from typer.core import TyperCommand
 
 from fedsift.cli import compare, consent, data, deploy, models, run, status
 from fedsift.common import files, logs
+from fedsift.common.words import printable_lines
 from fedsift.errors import RunError, UserError
 
 
@@ -68,8 +70,13 @@ def _global_options(
 
 def main() -> None:
     logs.to_stderr()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console's code page lacks many letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="fedsift")
     except (UserError, RunError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(printable_lines(f"Error: {error}"), file=sys.stderr)
         sys.exit(1 if isinstance(error, RunError) or files.is_disk_fault(error) else 2)
+    except MemoryError:
+        print("Error: the data does not fit into this machine's free memory.", file=sys.stderr)
+        sys.exit(1)

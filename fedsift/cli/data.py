@@ -35,21 +35,23 @@ def check(
     path: Annotated[str, typer.Argument(help="One site's data, a folder of sites, or a study.")],
     sets: options.Sets = None,
 ) -> None:
-    """Show what data holds, then everything that is wrong with it."""
+    """Show how data is read and what it holds, then everything that is wrong with it."""
     from fedsift.data.checks import condensed, outliers
-    from fedsift.data.checks.overview import overview
+    from fedsift.data.checks.overview import overview, plans
     from fedsift.data.federation import open_federation
 
     is_study = (Path(path) / "pyproject.toml").is_file()
     config = read_study(Path(path)).config if is_study else {"data": path}
     settings = Settings.of(config | overrides(sets or []))
-    sites, problems = open_federation(settings).check()
+    federation = open_federation(settings)
+    sites, problems = federation.check()
     fatal = [problem for problem in problems if problem.fatal]
     if not fatal:
         problems += outliers.in_other_units(sites)
     notes = condensed(problem for problem in problems if not (problem.fatal or problem.doubt))
     doubts = condensed(problem for problem in problems if problem.doubt and not problem.fatal)
-    lines = list(overview(sites))
+    lines = [f"A site is {federation.about}."] if federation.about else []
+    lines += [*plans(sites), "", *overview(sites)]
     lines += [f"Note: {note}" for note in notes]
     lines += [f"Doubt: {doubt}" for doubt in doubts]
     lines += [f"Problem: {problem}" for problem in fatal]

@@ -3,12 +3,14 @@
 import logging
 import sys
 
+from fedsift.common.words import printable_lines
+
 
 class _StderrHandler(logging.Handler):
     """Looks `sys.stderr` up for every record, because Flower swaps the stream."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)
+        print(printable_lines(self.format(record)), file=sys.stderr, flush=True)
 
 
 def to_stderr() -> None:

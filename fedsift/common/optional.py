@@ -4,7 +4,10 @@ from importlib.util import find_spec
 
 from fedsift.errors import UserError
 
-_PIP_PACKAGES = {"opendp": "opendp", "onnx": "onnx onnxruntime", "onnxruntime": "onnx onnxruntime"}
+_PIP_PACKAGES = {
+    **{module: module for module in ("opendp", "pyarrow", "pyreadstat")},
+    **dict.fromkeys(("onnx", "onnxruntime"), "onnx onnxruntime"),
+}
 """What to install for the modules that are small enough to add on their own."""
 
 

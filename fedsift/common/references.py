@@ -1,6 +1,7 @@
 """Loading the object that a `module:name` reference points to."""
 
 import importlib
+import re
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -21,7 +22,12 @@ def reference_to(kind: type) -> str:
 
 def is_reference(name: str) -> bool:
     """Whether `name` has the form `module:name`. timm's prefixes name weights, not code."""
-    return ":" in name and not name.startswith(("hf-hub:", "hf_hub:", "local-dir:"))
+    is_windows_path = re.match(r"[a-zA-Z]:[\\/]", name)
+    return (
+        ":" in name
+        and not is_windows_path
+        and not name.startswith(("hf-hub:", "hf_hub:", "local-dir:"))
+    )
 
 
 def resolve(reference: str) -> Any:

@@ -40,6 +40,10 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def some(names: Sequence[str], most: int = 8) -> str:
     """The first `most` names and a count of the rest: "a, b and 3 more". With no names, "none"."""
     text = printable(", ".join(names[:most]))

@@ -23,12 +23,15 @@ from fedsift.config.settings import (
 from fedsift.errors import UserError, nearest
 from fedsift.values import Budget, Privacy, Reading, Terms
 
-_REVEALING = ("label_column", "categories", "numbers", "folders")
-"""With these a coordinator could have patients' names sent to it, as classes or categories, or the
-mean of their record numbers."""
-_ADDED = ("ignore", "group_column", "split_column", "text", "missing")
+_REVEALING = (
+    *("label_column", "class_columns", "categories", "numbers"),
+    *("folders", "file_names", "sensor_column", "sample"),
+)
+"""With these a coordinator could have patients' names sent to it, as classes, categories or
+sensors; or the mean of their record numbers; or a table without a table's guards."""
+_ADDED = ("ignore", "group_column", "split_column", "site_column", "text", "missing", "accept")
 """Of these the owner's are added to the study's. The others replace the study's."""
-_HARMLESS = ("multi_label", "frames")
+_HARMLESS = ("multi_label", "frames", "accept")
 _LARGE_EPSILON = 10
 """Noise takes the place of the smallest sizes. Past this it would hide too little for that."""
 

@@ -1,6 +1,7 @@
 """Every setting of a study, and errors that name the key at fault."""
 
 import re
+import zoneinfo
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -9,6 +10,7 @@ from pydantic.fields import FieldInfo
 
 from fedsift import limits
 from fedsift.errors import UserError, nearest
+from fedsift.values.reading import USUAL_WINDOW
 
 Config = dict[str, bool | int | float | str]
 Auto = Literal["auto"]
@@ -36,7 +38,7 @@ Bytes = Annotated[
 ]
 
 
-_NOT_LISTS = ("multi_label", "folders", "frames")
+_NOT_LISTS = ("multi_label", "sample", "time_zone", "folders", "file_names", "frames")
 """Every other field of `Layout` is a comma-separated list."""
 
 
@@ -49,6 +51,20 @@ def _parse_folder_roles(text: str) -> str:
     if not set(named) <= {"split", "label", "group"} or len(set(named)) < len(named):
         raise ValueError("each level is split, label, group or *, and each word stands once")
     return "/".join(roles)
+
+
+def _parse_file_names(text: str) -> str:
+    roles = re.findall(r"\{(.*?)\}", text)
+    if not set(roles) <= {"split", "label", "group", "sensor"} or len(set(roles)) < len(roles):
+        raise ValueError("it may hold {split}, {label}, {group} and {sensor}, each once")
+    return text.strip()
+
+
+def _parse_time_zone(text: str) -> str:
+    if text and text not in zoneinfo.available_timezones():
+        hint = nearest(text, zoneinfo.available_timezones())
+        raise ValueError(f"there is no such zone. The nearest is {hint}")
+    return text
 
 
 def setting(default: Any, description: str) -> Any:
@@ -135,10 +151,21 @@ class Layout(Options):
 
     ignore: str = setting("", "Files and columns to leave out, as patterns: '*_mask*, notes'.")
     multi_label: bool = setting(False, "A sample may have several labels, written 'a|b'.")
+    sample: Literal["auto", "row", "window", "file"] = setting(
+        "auto", "What a sample is: a table's row, a recording's window, or a whole recording."
+    )
+    site_column: str = setting("", "The column that splits one table into simulated sites.")
     label_column: str = setting("", "Other names for the 'label' column or array: 'diagnosis, dx'.")
+    class_columns: str = setting("", "A label that has a column of 0 and 1 for each class.")
     group_column: str = setting("", "The same for 'group': what must not cross the split.")
     split_column: str = setting("", "The same for 'split'.")
     time_column: str = setting("", "A recording's clocks, the best first, or 'none'. Else a guess.")
+    time_zone: Annotated[str, AfterValidator(_parse_time_zone)] = setting(
+        "", "Of the times that state none, such as 'Europe/Paris' or 'UTC'."
+    )
+    sensor_column: str = setting(
+        "", "In a recording with a row per reading, what names the sensor."
+    )
     text: str = setting("", "Columns that are prose, whatever they look like, as patterns.")
     categories: str = setting("", "Columns that are categories, whatever they look like.")
     numbers: str = setting(
@@ -146,10 +173,17 @@ class Layout(Options):
     )
     missing: str = setting("", "Codes for a missing value, in all columns or one: '-9, weight:0'.")
     folders: Annotated[str, AfterValidator(_parse_folder_roles)] = setting(
-        "", "What each level of image folders names: 'split/label/group', with * for neither."
+        "", "What each level of folders names: 'split/label/group', with * for neither."
+    )
+    file_names: Annotated[str, AfterValidator(_parse_file_names)] = setting(
+        "",
+        "What files' names hold: '{group}_*', with {label}, {split} or {sensor}. '*' is nothing.",
     )
     frames: Literal["refuse", "first", "middle"] = setting(
         "refuse", "What to use of an image file with several frames or pages."
+    )
+    accept: str = setting(
+        "", "Doubts that are meant: 'shared-patients', 'labels', or columns that tell the label."
     )
 
     def layout(self) -> dict[str, Any]:
@@ -160,6 +194,8 @@ class Layout(Options):
             fields[name] = value if name in _NOT_LISTS else listed(value)
         if self.frames == "refuse":
             fields["frames"] = ""
+        if self.sample == "auto":
+            fields["sample"] = ""
         return fields
 
 
@@ -178,7 +214,9 @@ class Settings(Layout, Limits):
         "auto", "Sites to wait for, or to split a pooled data set into."
     )
 
-    window: Annotated[int, Field(ge=2)] = setting(128, "Rows per sample cut from a recording.")
+    window: Annotated[int, Field(ge=2)] = setting(
+        USUAL_WINDOW, "Rows per sample cut from a recording."
+    )
     stride: Count | Auto = setting("auto", "Rows between windows. 'auto' is half a window.")
     rate: Annotated[float, Field(gt=0, le=1e9)] | Auto = setting(
         "auto", "Rows per second to which signals with a clock are resampled. 'auto' keeps theirs."

@@ -25,14 +25,14 @@ class Media:
     box: tuple[int, int, int, int] | None = None
     frame: str = ""
     """Which frame or page of several to use: "first" or "middle"."""
-    legacy: bool = False
-    """Whether to decode it by the rules of format 1."""
+    stretch: str = ""
+    """See `Reading.stretch`."""
     content: bytes | None = field(default=None, repr=False)
     """The bytes of a file that is held in memory. Then `path` is only its name."""
 
     @classmethod
     def of(cls, path: Path, reading: Reading, content: bytes | None = None) -> "Media":
-        return cls(path, None, reading.frames, reading.legacy, content)
+        return cls(path, None, reading.frames, reading.stretch, content)
 
     def open(self) -> io.BufferedIOBase:
         return self.path.open("rb") if self.content is None else io.BytesIO(self.content)
@@ -155,6 +155,17 @@ class Column:
             return self
         values = tables.aligned(self.values, self.channels, shape.channels)
         return Column("table", values, shape.channels)
+
+    def followed_by(self, others: Sequence["Column | None"], sizes: Sequence[int]) -> "Column":
+        """The column with these others' rows below its own. None stands for so many gaps."""
+        items: list[Any] = []
+        for other, size in zip([self, *others], [0, *sizes], strict=True):
+            if other is None:
+                items += [None] * size
+                continue
+            pairs = zip(other.aligned(self.shape()).values, other.present, strict=True)
+            items += [value if present else None for value, present in pairs]
+        return replace(self, values=self.of_items(self.kind, items).values)
 
     def without(self, cells: Array) -> "Column":
         """The column with NaN wherever `cells`, of the shape of `known`, is true."""

@@ -1,6 +1,6 @@
 """From the `data` setting to each site's samples, split and ready to train on."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -14,11 +14,12 @@ from fedsift.common.seeds import generator
 from fedsift.common.words import is_named
 from fedsift.config.settings import Layout, Settings, listed
 from fedsift.data import checks, publishers
-from fedsift.data.checks import between_sites
+from fedsift.data.checks import between_sites, false_scores
 from fedsift.data.formats.names import entries, normal
+from fedsift.data.planning.layouts import site_entries
 from fedsift.data.publishers.watch import read_watch
-from fedsift.data.reading.forms import is_site, read_site
 from fedsift.data.reading.held import read_held
+from fedsift.data.reading.sites import read_site, sites_by_column
 from fedsift.data.samples import Problem, Samples
 from fedsift.data.splits import dirichlet_sites, hold_out, thin
 from fedsift.errors import UserError, nearest
@@ -77,9 +78,11 @@ class Federation:
     """Simulated sites by name. Each is read and checked once, when first asked for."""
 
     settings: Settings
-    readers: dict[str, Callable[[], Samples]]
+    readers: Mapping[str, Callable[[], Samples]]
     notes: list[Problem] = field(default_factory=list)
     rules: int = RULES
+    about: str = ""
+    """What a site is, where the user's own files make the sites."""
     _samples: dict[str, Samples] = field(default_factory=dict)
     _problems: dict[str, list[Problem]] = field(default_factory=dict)
 
@@ -104,7 +107,9 @@ class Federation:
     def problems(self, name: str) -> list[Problem]:
         if name not in self._problems:
             try:
-                self._problems[name] = checks.inspect(self.samples(name))
+                self._problems[name] = checks.inspect(
+                    self.samples(name), listed(self.settings.accept)
+                )
             except (UserError, OSError) as error:
                 self._problems[name] = [Problem("", str(error))]
         return self._problems[name]
@@ -125,6 +130,7 @@ class Federation:
             problems.append(Problem(self.settings.data, checks.NO_LABELS))
         if not any(problem.fatal for problem in problems):
             problems += between_sites.doubts(sites)
+            problems += false_scores.between(sites, self.settings, is_dealt=not self.about)
         return sites, list(dict.fromkeys(problems))
 
 
@@ -145,8 +151,7 @@ def holding(sites: Mapping[Any, Any]) -> Iterator[None]:
     """Within this, the data `HELD` are these sites. Nothing of them is written to a file."""
     _check_site_count("The data", len(sites))
     names = {normal(str(name)): data for name, data in sites.items()}
-    if len(names) < len(sites) or not all(0 < len(name) <= limits.NAME_LENGTH for name in names):
-        raise UserError(f"Each site needs a name of its own, of 1 to {limits.NAME_LENGTH} letters.")
+    _check_names([normal(str(name)) for name in sites])
     if not names:
         raise UserError("The data has no sites. Give a data frame or a dict of arrays for each.")
     _held.update(names)
@@ -167,7 +172,7 @@ def _read(settings: Settings, reading: Reading) -> Federation:
         raise UserError("No data is set. Give --data PATH, or set 'data' in the study.")
     if settings.data == HELD:
         readers = {name: partial(read_held, name, data, reading) for name, data in _held.items()}
-        return Federation(settings, {**readers})
+        return Federation(settings, readers, about="each entry of the data")
     if settings.data == "watch":
         return _in_memory(settings, read_watch(reading))
     root = Path(settings.data).expanduser()
@@ -180,12 +185,19 @@ def _read(settings: Settings, reading: Reading) -> Federation:
         if isinstance(sites, Samples):
             sites = _split(sites, settings, reading, published.sites)
         return _in_memory(settings, sites)
-    if not is_site(root, reading):
-        return _from_entries(settings, root, reading)
+    if paths := _by_name(root, site_entries(root, reading)):
+        return _from_entries(settings, root, paths, reading)
+    if reading.site_column:
+        parts, notes = sites_by_column(root, reading)
+        _check_site_count(str(root), len(parts))
+        _check_names(parts)
+        return Federation(settings, parts, notes, about=f"each value of '{settings.site_column}'")
     if settings.sites in ("auto", 1) and settings.dirichlet == "auto":
-        return Federation(settings, {site_name(root): partial(read_site, root, reading)})
+        return Federation(
+            settings, {site_name(root): partial(read_site, root, reading)}, about=f"all of {root}"
+        )
     pooled = read_site(root, reading)
-    checks.refuse(checks.inspect(pooled))
+    checks.refuse(checks.inspect(pooled, reading.accept))
     return _in_memory(settings, _split(pooled, settings, reading, default_sites=20))
 
 
@@ -209,10 +221,12 @@ def _in_memory(settings: Settings, sites: dict[str, Samples]) -> Federation:
 def site_paths(settings: Settings) -> dict[str, Path]:
     """Each site's entry in a folder of sites."""
     root = Path(settings.data).expanduser()
-    if not settings.data or not root.is_dir() or is_site(root, reading_of(settings)):
+    if not (settings.data and (sites := site_entries(root, reading_of(settings)))):
         raise UserError(f"'{settings.data}' is not a folder with one entry per site. Set 'data'.")
-    inside = entries(root, listed(settings.ignore))
-    sites = [path for path in inside if path.is_dir() or path.suffix.lower() == ".npz"]
+    return _by_name(root, sites)
+
+
+def _by_name(root: Path, sites: list[Path]) -> dict[str, Path]:
     _check_site_count(str(root), len(sites))
     paths: dict[str, Path] = {}
     for path in sites:
@@ -223,15 +237,23 @@ def site_paths(settings: Settings) -> dict[str, Path]:
     return paths
 
 
+def _check_names(names: Collection[str]) -> None:
+    if len(set(names)) < len(names) or not all(
+        0 < len(name) <= limits.NAME_LENGTH for name in names
+    ):
+        raise UserError(f"Each site needs a name of its own, of 1 to {limits.NAME_LENGTH} letters.")
+
+
 def _check_site_count(source: str, count: int) -> None:
     if count > limits.SITES:
         raise UserError(f"{source} has {count} sites; the limit is {limits.SITES}.")
 
 
-def _from_entries(settings: Settings, root: Path, reading: Reading) -> Federation:
-    paths = site_paths(settings)
+def _from_entries(
+    settings: Settings, root: Path, paths: dict[str, Path], reading: Reading
+) -> Federation:
     readers = {name: partial(read_site, path, reading) for name, path in paths.items()}
     strays = sorted(set(entries(root, reading.ignore)) - set(paths.values()))
-    cause = "it is neither a folder nor a .npz file, so it is no site and is left out."
+    cause = "it is not kept as the sites beside it are, so it is no site and is left out."
     notes = [Problem(str(path), cause, fatal=False) for path in strays]
-    return Federation(settings, {**readers}, notes)
+    return Federation(settings, readers, notes, about=f"each entry of {root}")

@@ -1,7 +1,7 @@
 """One site's samples in memory, and what was found wrong with them."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -11,14 +11,19 @@ import numpy as np
 from fedsift.common.records import Array
 from fedsift.data.columns import Column
 from fedsift.data.numbering import jointly_numbered, numbered
-from fedsift.values import Kind, Shape
+from fedsift.values import Kind, ReadingPlan, Shape
 
 Labels = tuple[str, ...]
+SHARED_PATIENTS = "shared-patients"
+"""What `accept` names if a patient may be on both sides of the split."""
 
 
 @dataclass(frozen=True)
 class Problem:
-    """A finding about data. A `fatal` one stops a run, a `doubt` warns, and others are notes."""
+    """A finding about data. A `fatal` one stops a run, a `doubt` warns, and others are notes.
+
+    One that is both stops a run until a setting settles it.
+    """
 
     where: str
     cause: str
@@ -30,6 +35,13 @@ class Problem:
     @classmethod
     def doubting(cls, where: str, cause: str) -> "Problem":
         return cls(where, cause, fatal=False, doubt=True)
+
+    @classmethod
+    def unless(cls, is_meant: bool, where: str, cause: str, key: str) -> "Problem":
+        """A doubt that can make a score false. It stops a run, until `accept` names its key."""
+        if is_meant:
+            return cls(where, f"{cause.partition('. ')[0].rstrip('.')}.", fatal=False)
+        return cls(where, f"{cause} If it is meant, set accept={key}.", doubt=True)
 
     def __str__(self) -> str:
         return f"{self.where}: {self.cause}" if self.where else self.cause
@@ -56,6 +68,31 @@ class Samples:
     hidden: Array | None = None
     """Samples whose labels an experiment took away. Under `multi_label` nothing else shows it."""
     problems: list[Problem] = field(default_factory=list)
+    plan: ReadingPlan = field(default_factory=ReadingPlan)
+
+    @classmethod
+    def joined(cls, source: str, parts: Mapping[str, "Samples"]) -> "Samples":
+        """The samples of several files, by name. The first has every modality and channel."""
+        first, *_ = every = list(parts.values())
+        sizes = [len(part) for part in every]
+        columns = {
+            name: column.followed_by([part.columns.get(name) for part in every[1:]], sizes[1:])
+            for name, column in first.columns.items()
+        }
+        groups = [group for part in every for group in part.groups or [""] * len(part)]
+        tests = [part.test for part in every if part.test is not None]
+        return cls(
+            source=source,
+            ids=[f"{name}:{own}" for name, part in parts.items() for own in part.ids],
+            places=[part.where(row) for part in every for row in range(len(part))],
+            labels=[labels for part in every for labels in part.labels],
+            columns=columns,
+            test=np.concatenate(tests) if len(tests) == len(every) else None,
+            groups=groups if any(groups) else None,
+            multi_label=any(part.multi_label for part in every),
+            problems=[problem for part in every for problem in part.problems],
+            plan=first.plan,
+        )
 
     def __len__(self) -> int:
         return len(self.ids)

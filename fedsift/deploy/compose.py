@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ def write_compose(
 
     connected = f":{roster.port:04X} 01 "
     for number, name in enumerate(sorted(set(roster.sites) & set(data)), 1):
-        data_target = "/data" if data[name].is_dir() else "/data.npz"
+        data_target = "/data" if data[name].is_dir() else f"/data{data[name].suffix.lower()}"
         join = ["join", "/keys", "--data", data_target, "--store", "/state", *_owner_flags(study)]
         store = folder / "stores" / files.folder_name(name)
         mounts = {"/keys": bundle_folder(folder, name), data_target: data[name]}
@@ -72,7 +73,9 @@ def _service(
     healthy while a line of /proc/net/tcp matches `socket_pattern`.
     """
     state.mkdir(parents=True, exist_ok=True)
-    user, group = os.getuid(), os.getgid()
+    user = group = IMAGE_USER  # on Windows, files have no such owner
+    if sys.platform != "win32":
+        user, group = os.getuid(), os.getgid()
     if user == 0:
         user = group = IMAGE_USER
         for path in [state, *mounts["/keys"].glob("*.key")]:

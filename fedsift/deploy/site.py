@@ -19,7 +19,8 @@ from fedsift.config.policy import Policy
 from fedsift.config.settings import Config, Settings
 from fedsift.data import checks
 from fedsift.data.federation import prepare, reading_of
-from fedsift.data.reading.forms import read_site
+from fedsift.data.planning.layouts import plan_layout
+from fedsift.data.reading.sites import read_layout
 from fedsift.data.samples import Problem
 from fedsift.deploy.connection import Connection, LostError, connect
 from fedsift.deploy.credentials import Bundle
@@ -204,15 +205,19 @@ def _sentence(cause: str) -> str:
 
 
 def _check(name: str, data: Path, policy: Policy) -> None:
-    """Check the data. With no study's window yet, recordings are cut into a few short ones."""
-    reading = policy.applied_to(reading_of(Settings(window=2, stride=1000)))
-    samples = prepare(read_site(data, reading), name, reading.seed)
+    """Check the data. With no study's window yet, recordings are cut into a few short ones.
+
+    A doubt stops nothing yet, since the study's settings may settle it.
+    """
+    reading = policy.applied_to(reading_of(Settings()))
+    samples = read_layout(data, plan_layout(data, reading), reading.but(window=2, stride=1000))
+    samples = prepare(samples, name, reading.seed)
     for modality, column in samples.columns.items():
         if column.kind not in ("signal", "table"):
             require("torch", f"The {column.kind} in '{modality}'")
     spelling = [Problem(str(data), cause) for cause in conflicts({}, {name: samples.classes})]
-    problems = [*checks.inspect(samples), *spelling]
-    checks.refuse(problems)
+    problems = [*checks.inspect(samples, reading.accept), *spelling]
+    checks.refuse(problem for problem in problems if not problem.doubt)
     for doubt in checks.condensed(problem for problem in problems if problem.doubt):
         log.warning("Doubt: %s", printable(doubt))
     policy.check_private(samples.columns)

@@ -69,7 +69,7 @@ def _verify(model: Model, content: bytes) -> None:
     (exported,) = session.run([PROBABILITIES], given)
 
     exact = model.but(reading=model.reading.but(precision="float32"))
-    samples = read_memory(given, exact.reading, exact.shapes)
+    samples = read_memory(given, exact.reading, exact.expected())
     expected = answer(exact, samples, Decider(exact)).probabilities
     if not np.median(np.abs(exported - expected).max(axis=1)) <= _TOLERANCE:
         raise UserError(

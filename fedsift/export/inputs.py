@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from fedsift.common.optional import require
-from fedsift.data.formats.names import missing_numbers
+from fedsift.data.formats.names import missing_by_channel
 from fedsift.export import layers
 from fedsift.export.graph import FLOAT, INT, Graph, Value
 from fedsift.models.bank import ConvolutionBank
@@ -27,9 +27,8 @@ class Input:
             "image": [f"{name}_height", f"{name}_width", 3],
         }
         values = graph.input(name, ["n", *sizes[shape.kind]])
-        if shape.channels:
-            for code in missing_numbers(name, model.reading):
-                values = values.op("Equal", code).op("Where", np.nan, values)
+        for codes in missing_by_channel(name, shape.channels, model.reading):
+            values = values.op("Equal", codes).op("Where", np.nan, values)
         self._axes = len(sizes[shape.kind]) - 1
         self._values = values.op("Transpose", perm=[0, self._axes + 1, *range(1, self._axes + 1)])
         self._known = self._values.op("IsNaN").op("Not")

@@ -13,8 +13,8 @@ from fedsift.common.records import Array
 from fedsift.common.words import some
 from fedsift.data import checks
 from fedsift.data.columns import Column
-from fedsift.data.reading.forms import read_site
 from fedsift.data.reading.memory import read_memory
+from fedsift.data.reading.sites import read_site
 from fedsift.data.samples import Problem, Samples
 from fedsift.errors import UserError
 from fedsift.inference.deciding import Decider
@@ -63,9 +63,9 @@ class Predictor:
         model, reading = self._model, reading_of(self._model)
         decider = Decider(model, threshold, prevalence)
         if isinstance(data, str | os.PathLike):
-            samples = read_site(Path(data), reading, model.shapes)
+            samples = read_site(Path(data), reading, model.expected())
         else:
-            samples = read_memory(data, reading, model.shapes)
+            samples = read_memory(data, reading, model.expected())
         return answer(model, samples, decider, skip_unreadable)
 
 
@@ -145,7 +145,7 @@ def read_labelled(data: Path, model: Model) -> Samples:
     """Read data to fit or to score on, for which every file and every class must be sound."""
     classes, multi_label = model.schema_.classes, model.schema_.multi_label
     reading = reading_of(model).but(multi_label=multi_label)
-    samples = conformed(read_site(data, reading, model.shapes), model)
+    samples = conformed(read_site(data, reading, model.expected(needs_labels=True)), model)
     if unknown := set(samples.classes) - set(classes):
         label = min(unknown)
         near = get_close_matches(label, classes, 1)

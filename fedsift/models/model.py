@@ -9,6 +9,7 @@ import numpy as np
 from fedsift.common import chunks
 from fedsift.common.records import Array, Finite, Record
 from fedsift.common.references import is_reference
+from fedsift.data.planning.expected import Expected, plan_for
 from fedsift.data.samples import Samples
 from fedsift.maths.labelling import SMOOTHING
 from fedsift.models.designs import encoder_names
@@ -17,7 +18,7 @@ from fedsift.models.experts import Branch, Chain, Experts, has_any, trained_enco
 from fedsift.models.fusion import Blend, Evidence, Fusion
 from fedsift.models.inputs import Inputs
 from fedsift.models.unfamiliar.detector import Detector
-from fedsift.values import JOINT, Moments, Pooled, Reading, Schema, Shape, Terms
+from fedsift.values import JOINT, Moments, Pooled, Reading, ReadingPlan, Schema, Shape, Terms
 
 CLOSE_CALL = 0.4
 """A lead that 8 or 16 bits could overturn. They move a probability by up to about 0.15."""
@@ -48,6 +49,7 @@ class Origin(Record):
 class Model(Record):
     schema_: Schema
     reading: Reading
+    plan: ReadingPlan
     embeddings: dict[str, Embedding]
     scales: dict[str, Moments]
     """By which embeddings are standardised into features."""
@@ -77,6 +79,9 @@ class Model(Record):
         return cls(
             schema_=schema,
             reading=inputs.reading,
+            plan=plan_for(
+                {name: schema.modalities[name] for name in modalities}, inputs.samples.plan
+            ),
             embeddings={name: inputs.embedding(name) for name in modalities},
             scales=inputs.scales,
             branches=branches,
@@ -104,6 +109,9 @@ class Model(Record):
             return np.zeros(len(self.schema_.classes))
         *counts, samples = np.add(self.counts, SMOOTHING)
         return self.schema_.labelling.logits(np.array(counts) / (samples + SMOOTHING))
+
+    def expected(self, needs_labels: bool = False) -> Expected:
+        return Expected(self.shapes, self.plan, needs_labels)
 
     def inputs(self, samples: Samples) -> Inputs:
         return Inputs(samples, self.schema_, self.reading, self.scales, self.embeddings)

@@ -6,12 +6,14 @@ from pydantic import Field
 
 from fedsift.common.records import Record
 from fedsift.values.names import Kind
+from fedsift.values.reading_plan import Form
 
 RULES = 2
-"""The rules by which files are read and embedded. A model or a run keeps those it began with.
+"""The rules by which samples are held out and embedded. A model or a run keeps those it began with.
 
-Before 2, the order of a table's rows had a say in which were held out.
+Before 2, the order of a table's rows had a say in which were held out. 0 has other embedders.
 """
+USUAL_WINDOW = 128
 USUAL_PATIENTS = 3
 TABLE_PATIENTS = 5
 """The default `min-class-size`, and what that or more comes to at least for a table."""
@@ -31,6 +33,13 @@ class Reading(Record):
     group_column: list[str] = []
     split_column: list[str] = []
     time_column: list[str] = []
+    class_columns: list[str] = []
+    site_column: list[str] = []
+    sensor_column: list[str] = []
+    time_zone: str = ""
+    sample: Form = ""
+    file_names: str = ""
+    accept: list[str] = []
     text: list[str] = []
     categories: list[str] = []
     numbers: list[str] = []
@@ -38,6 +47,8 @@ class Reading(Record):
     rate: Annotated[float, Field(ge=0)] = 0.0
     folders: str = ""
     frames: Literal["", "first", "middle"] = ""
+    stretch: Literal["", "extremes"] = ""
+    """With 'extremes', a float image's far-off values count, and deep colour is cut to 8 bits."""
     stable: bool = False
     """For noise: no sample has a say in another's split, categories or rounding."""
 
@@ -51,12 +62,3 @@ class Reading(Record):
         if kind == "table" and self.min_class_size >= USUAL_PATIENTS:
             return max(self.min_class_size, TABLE_PATIENTS)
         return self.min_class_size
-
-    @property
-    def legacy(self) -> bool:
-        """Whether files are read as in format 1.
-
-        There every column of words is text, only `time` is a clock, a channel's modality ends at
-        its last underscore, and an image's top folder is its class.
-        """
-        return self.rules == 0

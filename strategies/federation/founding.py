@@ -6,11 +6,11 @@ import time
 from pathlib import Path
 
 from fedsift import protocol
-from fedsift.config.settings import Config, Settings
+from fedsift.config.settings import Config, Settings, listed
 from fedsift.data.checks import NO_LABELS
 from fedsift.errors import RunError, UserError
 from fedsift.models.designs import check_encoder
-from fedsift.schema import agreement
+from fedsift.schema import agreement, codings
 from fedsift.storage.checkpoint import Checkpoint, Sums
 from fedsift.values import Profile, Terms
 from strategies.aggregation import aggregator_for
@@ -24,7 +24,10 @@ SETTLE_SECONDS = 10.0
 """With no number of sites to wait for, the run starts when none has arrived for this long."""
 GRACE_SECONDS = 120.0
 """How long a run waits for the last absent sites, if the deadline is no shorter."""
-_MAY_CHANGE = {"rounds", "resume", "out", "data", "sites", "wait", "deadline", "quorum", "tracker"}
+_MAY_CHANGE = {
+    *("rounds", "resume", "out", "data", "sites"),
+    *("wait", "deadline", "quorum", "tracker", "accept"),
+}
 
 
 def await_founders(settings: Settings, link: Link, request: protocol.Describe) -> list[Profile]:
@@ -70,7 +73,8 @@ def give_up_if_hopeless(link: Link) -> None:
 def first_state(strategy: Hooks, request: protocol.Describe, founders: list[Profile]) -> Checkpoint:
     """The state of a run with these founders. Raises UserError if they cannot have one."""
     terms = request.terms
-    if not any(site.simulated_sites for site in founders):
+    is_deployed = not any(site.simulated_sites for site in founders)
+    if is_deployed:
         check_classes_listed(terms)
     able = {site.name: site.min_sites for site in founders if site.contributes}
     if terms.privacy and not able:
@@ -80,7 +84,11 @@ def first_state(strategy: Hooks, request: protocol.Describe, founders: list[Prof
     aggregator_for(terms.privacy).check(able)
 
     shapes = {site.name: site.modalities for site in founders}
-    if conflicts := agreement.conflicts(shapes, {site.name: site.classes for site in founders}):
+    classes = {site.name: site.classes for site in founders}
+    conflicts = agreement.conflicts(shapes, classes)
+    if is_deployed and not conflicts:  # simulated sites were checked with their samples at hand
+        conflicts = codings.objections(classes, listed(strategy.settings.accept))
+    if conflicts:
         raise UserError("\n".join(conflicts))
     schema = agreement.build(founders, method_of(terms).framed)
     check_encoder(terms.training, schema)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from fedsift import limits
 from fedsift.common import files
+from fedsift.config.settings import listed
 from fedsift.errors import UserError
 from fedsift.protocol.transport import Erased, Roll
-from fedsift.schema import agreement
+from fedsift.schema import agreement, codings
 from fedsift.storage.standing import Archive, Deposit, Erasure, Frame, StandingMember, StandingState
 from fedsift.values import Profile, Schema, Terms, Total
 from strategies.aggregation import add, aggregator_for
@@ -155,6 +156,11 @@ class StandingFederation:
             {"(the others)": shapes, site.name: site.modalities},
             {"(the others)": classes, site.name: site.classes},
         )
+        if not (conflicts or site.simulated_sites):
+            accepted = listed(self.settings.accept)
+            conflicts = codings.objections(
+                {"(the others)": classes, site.name: site.classes}, accepted
+            )
         return " ".join(conflicts[:3]).rstrip(".") or None
 
     def is_overdue(self) -> bool:

@@ -8,7 +8,7 @@ import pandas as pd
 from fedsift.config.settings import Settings
 from fedsift.data import checks
 from fedsift.data.federation import forget, open_federation, reading_of
-from fedsift.data.reading.forms import read_site
+from fedsift.data.reading.sites import read_site
 
 
 def save(path, table, **options):

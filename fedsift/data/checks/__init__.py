@@ -3,13 +3,13 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from fedsift import limits
 from fedsift.common.records import Array
-from fedsift.data.checks import outliers, within_site
+from fedsift.data.checks import false_scores, outliers, within_site
 from fedsift.data.columns import Column
 from fedsift.data.formats.images import read_image
 from fedsift.data.formats.media import read_audio
@@ -23,8 +23,9 @@ MOST_SHOWN = 50
 MOST_PLACES = 1000
 """Places at which one kind of fault is named."""
 NO_LABELS = (
-    "no site has labels to train on. Add a 'label' column or array, or put images in class"
-    " folders, and mark some samples as train."
+    "no site has labels to train on. Add a 'label' column or array, or set label-column, or put"
+    " files in class folders; and mark some samples as train. If these are one site's class"
+    " folders, set folders=label."
 )
 
 
@@ -59,7 +60,7 @@ def _rows_too_large(column: Column) -> list[int]:
     return [row for row in rows if (np.abs(column.values[row]) > 1e14).any()]
 
 
-def inspect(samples: Samples) -> list[Problem]:
+def inspect(samples: Samples, accept: Sequence[str] = ()) -> list[Problem]:
     """The problems that matter for training. Decodes every file, one at a time."""
     problems = [*readable(samples), *_label_problems(samples)]
     if any(_over_limits(samples)):
@@ -80,6 +81,7 @@ def inspect(samples: Samples) -> list[Problem]:
     problems += outliers.wild_cells(samples)
     if not any(problem.fatal for problem in problems):
         problems += within_site.doubts(samples)
+        problems += false_scores.within(samples, accept)
     return problems
 
 

@@ -1,8 +1,6 @@
 """Doubts that arise only when sites are compared: of labels, columns, units and shared samples."""
 
 import hashlib
-import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
@@ -13,14 +11,19 @@ from fedsift.common import chunks
 from fedsift.common.records import Array
 from fedsift.data.checks.within_site import CELLS_PER_ROW
 from fedsift.data.columns import Column
-from fedsift.data.reading.table import is_personal
+from fedsift.data.planning.identifiers import is_personal
 from fedsift.data.samples import Problem, Samples
 from fedsift.schema import frame, tables
+from fedsift.schema.codings import similar_labels
 
 
 def doubts(sites: Mapping[str, Samples]) -> list[Problem]:
     classes = sorted({label for site in sites.values() for label in site.classes})
-    causes = list(_similar_labels(classes))
+    causes = [
+        f"The labels '{first}' and '{second}' nearly match. If they are one, spell them alike."
+        for first, second in similar_labels(classes)
+        if any({first, second} <= set(site.classes) for site in sites.values())
+    ]
     shared_tables = _shared_tables(sites)
     for columns in shared_tables:
         categories = _categories(columns)
@@ -32,14 +35,11 @@ def doubts(sites: Mapping[str, Samples]) -> list[Problem]:
         causes += _different_codes(columns)
     causes += _unshared_modalities(sites)
     causes += _different_units(sites)
-    if len(classes) == 1 and not any(site.multi_label for site in sites.values()):
+    if len(classes) == len(sites) == 1 and not any(site.multi_label for site in sites.values()):
         causes.append(
             f"All labels are '{classes[0]}', so any model scores 100 %. Check the labels, or"
             " 'folders'."
         )
-    holders = Counter(label for site in sites.values() for label in site.classes)
-    if sum(len(site.classes) > 1 for site in sites.values()) > 1 and max(holders.values()) == 1:
-        causes.append("No two sites have a class in common. Give a class one name everywhere.")
     held = [site.classes for site in sites.values() if site.classes and not site.multi_label]
     if len(classes) > 1 and held and max(map(len, held)) == 1:
         causes.append(
@@ -47,32 +47,7 @@ def doubts(sites: Mapping[str, Samples]) -> list[Problem]:
             " difference between the classes. Add some of another class at any site."
         )
     causes += _twins(sites)
-    return [*(Problem.doubting("", cause) for cause in causes), *_leaks(sites)]
-
-
-def _similar_labels(classes: list[str]) -> Iterator[str]:
-    """Labels that differ in accents or punctuation, or by a slip of one letter."""
-    label_of: dict[str, str] = {}
-    for label in classes:
-        spellings = _spellings(label)
-        twins = (label_of[spelling] for spelling in sorted(spellings) if spelling in label_of)
-        if twin := next(twins, ""):
-            yield (
-                f"The labels '{twin}' and '{label}' nearly match. If they are one class, use"
-                " one spelling."
-            )
-        label_of |= dict.fromkeys(spellings, label)
-
-
-def _spellings(label: str) -> set[str]:
-    """A label's bare letters. For a long word, also those without one letter or a plural s."""
-    folded = unicodedata.normalize("NFKD", label).casefold()
-    letters = re.sub(r"[^\w+\-.]|_|(?<=[a-z])[-.](?=[a-z])|(?<=\.\d)0+$", "", folded)
-    if len(letters) < 6 or not letters.isalpha():
-        return {letters}
-    slips = {letters[:index] + letters[index + 1 :] for index in range(1, len(letters))}
-    slips.discard(letters[:-1])  # classes such as grade A and grade B differ only there
-    return {letters, letters.removesuffix("s"), *slips}
+    return [Problem.doubting("", cause) for cause in causes]
 
 
 def _shared_tables(sites: Mapping[str, Samples]) -> list[dict[str, Column]]:
@@ -199,25 +174,3 @@ def _twins(sites: Mapping[str, Samples]) -> Iterator[str]:
             digest = hashlib.sha256(b"".join(sorted(site.digests))).digest()
             if (twin := first_with.setdefault(digest, name)) != name:
                 yield f"The sites '{twin}' and '{name}' hold the same samples. Remove one."
-
-
-def _leaks(sites: Mapping[str, Samples]) -> Iterator[Problem]:
-    """A doubt for each site with test samples that another site trains on."""
-    if len(sites) < 2:
-        return
-    sites = {name: site for name, site in sites.items() if not site.only_text_and_tables}
-    trained = {
-        site.digests[row]: (name, row)
-        for name, site in sites.items()
-        for row in site.train_rows.tolist()
-    }
-    for name, site in sites.items():
-        twins = {row: trained.get(site.digests[row]) for row in site.test_rows.tolist()}
-        leaks = [(row, *twin) for row, twin in twins.items() if twin and twin[0] != name]
-        if leaks:
-            row, twin_site, twin_row = leaks[0]
-            yield Problem.doubting(
-                site.where(row),
-                f"this test sample is a duplicate of {sites[twin_site].where(twin_row)}, which"
-                f" another site trains on ({len(leaks)} such samples). Scores may flatter.",
-            )

@@ -1,17 +1,70 @@
-"""What sites hold, in lines for a person to read."""
+"""How sites are read and what they hold, in lines for a person to read."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from fedsift.common.records import Array
+from fedsift.common.words import some, table
 from fedsift.data.columns import Column
 from fedsift.data.samples import Samples
 from fedsift.schema import agreement, tables
-from fedsift.values import Shape
+from fedsift.values import ReadingPlan, Role, Shape
 
 MOST_COLUMNS = 40
+MOST_PLANS = 5
+_TITLES: dict[Role, str] = {
+    "sample": "a sample",
+    "site": "the site",
+    "label": "the label",
+    "class": "the classes",
+    "group": "the group",
+    "split": "the split",
+    "id": "a sample's name",
+    "clock": "the clock",
+    "start": "a label's start",
+    "end": "a label's end",
+    "duration": "a label's length",
+    "sensor": "the sensor",
+    "channel": "input '{}'",
+    "numbers": "input, as numbers",
+    "categories": "input, as categories",
+    "text": "input, as text",
+    "audio": "input, as sound",
+    "blanks": "input, left empty",
+    "table": "input, as a table",
+    "signal": "input, as a signal",
+    "image": "input, as an image",
+    "unused": "left out",
+}
+
+
+def plans(sites: Mapping[str, Samples]) -> Iterator[str]:
+    """Describe each plan once, under the sites that have it."""
+    holders = defaultdict(list)
+    for name, samples in sites.items():
+        holders[table(_plan_rows(samples.plan))].append(name)
+    for text, names in [*holders.items()][:MOST_PLANS]:
+        if any(sites[name].plan.decisions for name in names):
+            yield f"At {some(names)}:"
+            yield from (f"  {line}" for line in text.splitlines())
+    if len(holders) > MOST_PLANS:
+        yield f"There are {len(holders) - MOST_PLANS} more plans. Check one site to see its own."
+
+
+def _plan_rows(plan: ReadingPlan) -> list[list[str]]:
+    alike = defaultdict(list)
+    for each in sorted(plan.decisions, key=lambda each: [*_TITLES].index(each.role)):
+        title = _TITLES[each.role].format(each.modality)
+        alike[title, each.reason, each.setting].append(each.name)
+    rows = [["what", "is", "why", "changed by"]]
+    rows += [[title, some(names, 5)[:70], *why] for (title, *why), names in alike.items()]
+    if not any(decision.role == "group" for decision in plan.decisions):
+        rows.append(
+            ["the group", "none", "so each sample stands alone", "group-column, file-names"]
+        )
+    return rows
 
 
 def overview(sites: Mapping[str, Samples]) -> Iterator[str]:

@@ -10,7 +10,7 @@ from fedsift.common import chunks
 from fedsift.common.records import Array
 from fedsift.data.checks.outliers import bounds
 from fedsift.data.columns import Column
-from fedsift.data.reading.clocks import are_spreadsheet_dates
+from fedsift.data.formats.times import are_spreadsheet_dates
 from fedsift.data.samples import Problem, Samples
 from fedsift.schema import tables
 
@@ -20,24 +20,14 @@ CELLS_PER_ROW = 400
 
 
 def doubts(samples: Samples) -> Iterator[Problem]:
-    rows = chunks.some(np.flatnonzero(samples.labelled), CELLS_PER_ROW)
     for name, column in samples.columns.items():
         if column.kind == "signal" and column.present.any():
             causes = _signal_doubts(name, column)
         elif column.shape().flexible and column.dense:
-            causes = _table_doubts(column, rows, samples.kinds[rows])
+            causes = _table_doubts(column)
         else:
             continue
         yield from (Problem.doubting(samples.source, cause) for cause in causes)
-    if samples.groups and samples.test is not None:
-        trained = {samples.groups[row] for row in samples.train_rows.tolist()} - {""}
-        crossing = [row for row in samples.test_rows.tolist() if samples.groups[row] in trained]
-        if crossing and len(set(samples.groups)) > 1:
-            cause = (
-                f"its group is trained on too ({len(crossing)} such test samples). Scores may"
-                " flatter."
-            )
-            yield Problem.doubting(samples.where(crossing[0]), cause)
 
 
 def _signal_doubts(name: str, column: Column) -> Iterator[str]:
@@ -48,6 +38,8 @@ def _signal_doubts(name: str, column: Column) -> Iterator[str]:
             f"'{name}' has {length} time steps of {width} channels, so it looks transposed. A"
             " signal is (time, channels); swap those two axes if they are the other way round."
         )
+    elif not shape.named and length == width >= 16:
+        yield f"'{name}' is read as a signal. If it holds pictures, give it a last axis of 1."
     if column.dense and shape.named and length >= 8:
         rows = chunks.some(np.flatnonzero(column.present), CELLS_PER_ROW * length)
         signals = column.values[rows]
@@ -60,20 +52,12 @@ def _signal_doubts(name: str, column: Column) -> Iterator[str]:
             )
 
 
-def _table_doubts(column: Column, rows: Array, labels: Array) -> Iterator[str]:
-    """`labels` has a number for the label of each of `rows`."""
+def _table_doubts(column: Column) -> Iterator[str]:
     for name, positions in tables.by_column(column.channels).items():
         values = column.values[:, positions[0]]
         numeric = [column.channels[position] for position in positions] == [name]
         if numeric and len(np.unique(values[:1000])) >= 10 and are_spreadsheet_dates(values):
             yield f"column '{name}' may hold a spreadsheet's dates, and is input. See 'ignore'."
-        cells = column.values[rows[:, None], positions]
-        category_numbers = np.arange(1, 1 + len(positions))
-        if _gives_label_away(cells[:, 0] if numeric else cells @ category_numbers, labels):
-            yield (
-                f"column '{name}' gives the label away. If it is not known before the label is, set"
-                f" ignore={name}."
-            )
         if not numeric:
             continue
         some_rows = chunks.some(np.arange(len(values)), 20)
@@ -82,37 +66,6 @@ def _table_doubts(column: Column, rows: Array, labels: Array) -> Iterator[str]:
                 f"in column '{name}', {code} lies apart from all other values. If it means missing,"
                 f" set missing={name}:{code}."
             )
-
-
-def _gives_label_away(values: Array, labels: Array) -> bool:
-    """Whether a column's value, its being filled, or a few thresholds tell nearly every label."""
-    count = len(labels)
-    if count < 20 or np.bincount(labels).max() > 0.95 * count:
-        return False
-    levels = np.unique(values, return_inverse=True)[1]
-    few_levels = levels.max() < count / 5
-    missing = np.isnan(values)
-    if few_levels and _tells_labels(levels, labels):
-        return True
-    if _tells_labels(missing.astype(int), labels):
-        return True
-    if few_levels or missing.any():
-        return False
-    tie_breaker = np.arange(count) * 7919 % 101  # shuffled, since the rows may be sorted by label
-    order = np.lexsort((tie_breaker, values))
-    thresholds = np.flatnonzero(np.diff(labels[order]))
-    if len(thresholds) >= len(set(labels.tolist())) + count // 500:
-        return False
-    # In a small sample a good measurement parts the classes by chance, but leaves no wide gap.
-    gaps = np.diff(values[order])
-    return bool(count >= 200 or gaps[thresholds].sum() > 0.5 * gaps.sum())
-
-
-def _tells_labels(keys: Array, labels: Array) -> bool:
-    """Whether 99 % of the rows have the commonest label of their key."""
-    pairs, counts = np.unique(np.c_[keys, labels], axis=0, return_counts=True)
-    key_starts = np.unique(pairs[:, 0], return_index=True)[1]
-    return bool(np.maximum.reduceat(counts, key_starts).sum() >= 0.99 * len(labels))
 
 
 def _missing_code(values: Array) -> str:

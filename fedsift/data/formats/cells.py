@@ -70,6 +70,11 @@ class Words:
         empty = self.texts.index("") if "" in self.texts else -1
         return np.asarray(self.codes != empty)
 
+    @property
+    def change_rate(self) -> float:
+        """The share of the rows that differ from the one before."""
+        return np.count_nonzero(np.diff(self.codes)) / len(self.codes)
+
     def map(self, change: Callable[[str], str]) -> "Words":
         """Change each text, and merge those that become equal."""
         changed = list(map(change, self.texts))

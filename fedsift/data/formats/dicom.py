@@ -1,6 +1,7 @@
 """DICOM images as a viewer shows them, and their patients. No other header field is kept."""
 
 import hashlib
+import re
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,6 +17,8 @@ from fedsift.data.formats.pixels import TOO_LARGE, chosen_frame, stretched
 from fedsift.errors import UserError
 
 _PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+_IDENTITIES = ("PatientID", "PatientName", "StudyInstanceUID")
+_NOBODY = re.compile(r"(anon[a-z]*+|unknown|none|n/?a|removed|redacted|patient|[0x\W_])*+", re.I)
 _SUFFIXES = (".dcm", ".dicom", ".ima")
 _NOT_DICOM = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".csv", ".npy"}
 
@@ -35,29 +38,40 @@ def has_mark(content: bytes) -> bool:
     return content[128:132] == b"DICM"
 
 
-def patients(columns: Iterable[Column]) -> list[str] | None:
-    """For each sample, a hash of its DICOM file's patient. None if that tells no two apart."""
+def patients(columns: Iterable[Column], named: list[str] | None = None) -> list[str] | None:
+    """Whose each sample is: a hash of its DICOM file's patient; else as `named`; else of its study.
+
+    A field counts only if it tells some files apart, which that of anonymised ones does not.
+    """
     for column in columns:
-        if column.kind == "image":
-            hashes = [_patient_hash(media.path) if media else "" for media in column.values]
-            if len(set(hashes) - {""}) > 1:
-                return hashes
-    return None
+        if column.kind != "image":
+            continue
+        headers = [_identities(media.path if media else None) for media in column.values]
+        ids, names, studies = zip(*headers, strict=True)
+        fields = [each for each in (ids, names, named or (), studies) if len(set(each) - {""}) > 1]
+        if fields:
+            return [next(filter(None, row), "") for row in zip(*fields, strict=True)]
+    return named
 
 
-def _patient_hash(path: Path) -> str:
-    if not is_dicom(path):
-        return ""
+def _identities(path: Path | None) -> list[str]:
+    """Hashes of a file's patient's id, patient's name and study. Each is empty if it is blank."""
+    if path is None or not is_dicom(path):
+        return ["", "", ""]
     require("pydicom", "DICOM")
     import pydicom
 
     try:
         with warnings.catch_warnings(action="ignore"):
             header = pydicom.dcmread(path, force=True, stop_before_pixels=True)
-            patient = str(header.get("PatientID") or header.get("PatientName") or "").strip()
+            texts = [str(header.get(field) or "").strip() for field in _IDENTITIES]
     except Exception:  # decoding it will say what is wrong
-        return ""
-    return hashlib.sha256(patient.encode(errors="replace")).hexdigest()[:16] if patient else ""
+        return ["", "", ""]
+    hashes = (hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16] for text in texts)
+    return [
+        "" if _NOBODY.fullmatch(text) else digest
+        for text, digest in zip(texts, hashes, strict=True)
+    ]
 
 
 def read_dicom(media: Media) -> Array:
@@ -109,17 +123,52 @@ def _as_displayed(data: Any, frame: int) -> Array:
     for group in (*shared, *of_frame):
         for name in ("PixelValueTransformationSequence", "FrameVOILUTSequence"):
             data.update(next(iter(group.get(name, ())), {}))
-    values = pixels.apply_modality_lut(stored, data)
-    extremes = np.zeros(0)  # the darkest and the brightest that the window can give
-    if data.get("VOILUTSequence"):
-        values = pixels.apply_voi(values.astype("i4"), data)
-        extremes = pixels.apply_voi(np.array([-(2**24), 2**24], "i4"), data)
-    elif data.get("WindowCenter") is not None and np.ravel(data.get("WindowWidth") or 0)[0] >= 1:
-        values = pixels.apply_windowing(values, data)
-        extremes = pixels.apply_windowing(np.array([-1e30, 1e30]), data)
-    sign = -1 if data.PhotometricInterpretation == "MONOCHROME1" else 1
-    values = sign * values.astype("f4")
-    padding = data.get("PixelPaddingValue")
-    if isinstance(padding, int):
-        values[stored == padding] = np.nan
-    return stretched(values, *np.sort(sign * extremes.astype("f4")))
+    values = stored.astype("f8")
+    if tables := data.get("ModalityLUTSequence"):
+        values, _ = _looked_up(values, tables[0])
+    else:
+        values = values * _number(data, "RescaleSlope", 1) + _number(data, "RescaleIntercept", 0)
+    extremes = np.zeros(0)  # the darkest and the brightest that the table or the window can give
+    if tables := data.get("VOILUTSequence"):
+        values, extremes = _looked_up(values, tables[0])
+    elif _number(data, "WindowWidth") > 0 and np.isfinite(_number(data, "WindowCenter")):
+        values, extremes = _windowed(values, data), np.array([0, 1])
+    is_inverse = "INVERSE" in (data.get("PresentationLUTShape") or "").upper()
+    sign = -1 if is_inverse or data.PhotometricInterpretation == "MONOCHROME1" else 1
+    for kind in ("", "Float", "DoubleFloat"):
+        padding = _number(data, f"{kind}PixelPaddingValue")
+        low, high = np.sort([padding, _number(data, f"{kind}PixelPaddingRangeLimit", padding)])
+        values[(low <= stored) & (stored <= high)] = np.nan
+    return stretched(sign * values.astype("f4"), *np.sort(sign * extremes.astype("f4")))
+
+
+def _number(data: Any, field: str, default: float = np.nan) -> float:
+    """A field's first number. An optional field may be there and be empty."""
+    value = data.get(field)
+    return default if value is None or value == "" else float(np.ravel(value)[0])
+
+
+def _looked_up(values: Array, table: Any) -> tuple[Array, Array]:
+    """The values through a lookup table, and the least and the most that it gives.
+
+    pydicom's own function wraps round in an index of the table's width.
+    """
+    count, first, bits = table.LUTDescriptor
+    entries = table.LUTData
+    if isinstance(entries, bytes):
+        is_narrow = bits == 8 and len(entries) < 2 * (count or 2**16)
+        entries = np.frombuffer(entries, "u1" if is_narrow else "<u2")
+    entries = np.array(entries, "f8", ndmin=1)
+    positions = np.nan_to_num(values - first).round().clip(0, len(entries) - 1).astype(int)
+    return entries[positions], np.array([entries.min(), entries.max()])
+
+
+def _windowed(values: Array, data: Any) -> Array:
+    """From 0 to 1 within the window, as in section C.11.2.1.2 of the standard's part 3."""
+    centre, width = _number(data, "WindowCenter"), _number(data, "WindowWidth")
+    function = data.get("VOILUTFunction") or "LINEAR"
+    if function == "SIGMOID":
+        return np.asarray(0.5 + 0.5 * np.tanh(2 * (values - centre) / width))
+    if function == "LINEAR" and width > 1:
+        centre, width = centre - 0.5, width - 1
+    return np.asarray((values - centre) / width + 0.5)

@@ -1,19 +1,18 @@
-"""The rows and columns of a CSV file or a workbook, below whatever stands above its header."""
+"""The rows and columns of a sheet in any format, below whatever stands above its header."""
 
 import csv
-import datetime
 import io
 import re
-import warnings
-import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+import charset_normalizer
 import numpy as np
 import pandas as pd
 
@@ -21,10 +20,15 @@ from fedsift import limits
 from fedsift.common import chunks
 from fedsift.common.records import Array
 from fedsift.data.formats.cells import NO_NUMBER, Words
+from fedsift.data.formats.frames import READERS, read_frame
 from fedsift.data.formats.names import normal
+from fedsift.data.formats.workbooks import worksheet
 from fedsift.errors import UserError
 
-SUFFIXES = (".csv", ".tsv", ".xlsx")
+SUFFIXES = (".csv", ".tsv", ".xlsx", *READERS, ".txt")
+_ENCODINGS = ["utf_16", "utf_32", "cp1252"]
+"""Beside UTF-8. A few letters among numbers cannot tell the other code pages apart."""
+_HEAD_ROWS = 50
 SEPARATORS = ",;\t|"
 _GAPS = sorted(
     {spell(text) for text in NO_NUMBER for spell in (str, str.upper, str.title)} | {"NaN"}
@@ -55,6 +59,9 @@ class Grid:
     """The header, and the first filled rows below it."""
     title: str = ""
     """What stands above the header."""
+    encoding: str = ""
+    """If it is not UTF-8."""
+    most_rows: int | None = None
 
     @property
     def decimal_commas(self) -> bool:
@@ -117,10 +124,9 @@ class Grid:
                     skipinitialspace=True,
                     skip_blank_lines=False,
                     low_memory=False,
+                    nrows=self.most_rows,
                     chunksize=max(1000, chunks.CELLS // 4 // width),
                 )
-        except UnicodeDecodeError:
-            raise _not_text(self.path) from None
         except pd.errors.ParserError as error:
             row = re.search(r"row (\d+)", str(error))
             place = f", row {first + int(row[1]) - 1}" if row else ""
@@ -143,26 +149,84 @@ class _WithHeader(io.TextIOBase):
         return self._file.read(size or -1).replace("\0", " ")  # fixed-width padding
 
 
-def open_grid(path: Path, labels: Collection[str], text: Text | None = None) -> Grid:
-    """Open a file, or `text` in its place. `labels` are the names the label's column may have."""
-    if text is None and path.suffix.lower() == ".xlsx":
-        text = Text(_worksheet(path, labels))
-    if text is None and path.stat().st_size > limits.SHEET_BYTES:
-        raise UserError(f"{path} is over the limit of 1 GiB for a CSV file. Split it.")
-    opener: Callable[[], TextIO] = partial(path.open, encoding="utf-8-sig")
-    if text is not None:
-        opener = partial(io.StringIO, text.content, None)
-    try:
-        grid = _find_header(path, opener, labels, text.separators if text else SEPARATORS)
-    except UnicodeDecodeError:
-        raise _not_text(path) from None
+class FrameGrid:
+    """A data frame, with the cells that it would have as a CSV file."""
+
+    separator, title, encoding, decimal_commas = ",", "", "", False
+
+    def __init__(self, frame: pd.DataFrame) -> None:
+        self._frame = frame
+        rows = [frame.columns.map(str), *_as_texts(frame.head(_HEAD_ROWS))]
+        stripped = enumerate(([cell.strip() for cell in row] for row in rows), 1)
+        self.head: list[Row] = [(number, cells) for number, cells in stripped if any(cells)]
+
+    def load(
+        self, first: int, width: int, words: Collection[int], numbers: Collection[int], dtype: str
+    ) -> tuple[dict[int, Words], dict[int, Array]]:
+        frame = self._frame.iloc[max(first - 2, 0) :]
+        frame = frame.set_axis(range(frame.shape[1]), axis=1).reindex(columns=range(width))
+        texts = {
+            position: Words.of(_as_texts(frame[position])).map(str.strip) for position in words
+        }
+        values = {}
+        for position in numbers:
+            with suppress(ValueError, TypeError), np.errstate(over="ignore"):
+                if frame[position].dtype.kind not in "bmM":
+                    column = pd.to_numeric(frame[position])
+                    values[position] = column.to_numpy(dtype, na_value=np.nan)
+        return texts, values
+
+
+def _as_texts(cells: pd.DataFrame | pd.Series) -> Array:
+    return np.where(cells.isna(), "", cells.astype(str).to_numpy(object))
+
+
+def open_grid(
+    path: Path, labels: Collection[str], source: Text | pd.DataFrame | None, most_rows: int | None
+) -> Grid | FrameGrid:
+    """Open a file, or `source` in its place. `labels` are the names the label's column may have."""
+    suffix = path.suffix.lower()
+    if source is None and suffix == ".xlsx":
+        source = Text(worksheet(path, partial(_names_any, names=labels), most_rows))
+    elif source is None and path.stat().st_size > limits.SHEET_BYTES:
+        raise UserError(f"{path} is over the limit of 1 GiB for a sheet. Split it.")
+    elif source is None and suffix in READERS:
+        source = read_frame(path)
+
+    grid: Grid | FrameGrid
+    if isinstance(source, Text):
+        opener = partial(io.StringIO, source.content, None)
+        grid = _find_header(path, opener, labels, source.separators)
+    elif source is not None:
+        grid = FrameGrid(source.iloc[:most_rows])
+    else:
+        encoding = _encoding_of(path)
+        grid = _find_header(path, partial(path.open, encoding=encoding or "utf-8-sig"), labels)
+        grid = replace(grid, encoding=encoding, most_rows=most_rows)
     if not grid.head:
         raise UserError(f"{path} is empty. Give it a header and at least one row.")
     return grid
 
 
+def _encoding_of(path: Path) -> str:
+    """Empty for UTF-8."""
+    try:
+        with path.open(encoding="utf-8", newline="") as file:
+            while file.read(2**20):
+                pass
+        return ""
+    except UnicodeDecodeError:
+        if match := charset_normalizer.from_path(
+            path, cp_isolation=_ENCODINGS, threshold=0.5
+        ).best():
+            return match.encoding
+        raise UserError(
+            f"{path} is not text in a known encoding. Save it as 'CSV UTF-8'."
+        ) from None
+
+
 def _find_header(
-    path: Path, opener: Callable[[], TextIO], labels: Collection[str], separators: str
+    path: Path, opener: Callable[[], TextIO], labels: Collection[str], separators: str = SEPARATORS
 ) -> Grid:
     """Try each separator, and keep the one that gives the best header.
 
@@ -172,10 +236,10 @@ def _find_header(
         start = file.read(2**16)
     occurring = [separator for separator in separators if separator in start]
     ranked = []
-    for separator in occurring or [","]:
+    for separator in occurring or [" " if path.suffix.lower() == ".txt" else ","]:
         with opener() as file:
             records = enumerate(_records(file, separator), 1)
-            rows = list(islice(((number, cells) for number, cells in records if any(cells)), 50))
+            rows = list(islice((row for row in records if any(row[1])), _HEAD_ROWS))
         if not rows:
             return Grid(path, opener, separator, [])
         top = _header_index(rows, labels)
@@ -212,51 +276,3 @@ def _records(file: TextIO, separator: str) -> Iterator[list[str]]:
         yield from ([cell.strip().strip("\0") for cell in row] for row in reader)
     except csv.Error:  # a field that runs on and on, as with the wrong separator
         return
-
-
-def _not_text(path: Path) -> UserError:
-    return UserError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.")
-
-
-def _worksheet(path: Path, labels: Collection[str]) -> str:
-    """Convert a workbook's one visible, filled sheet to CSV; or the one that names the label."""
-    import openpyxl
-
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > limits.SHEET_BYTES:
-                raise UserError(f"{path} unpacks to more than the limit of 1 GiB. Split it.")
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # of styles
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-            filled = [sheet for sheet in visible if any(map(any, islice(_rows(sheet), 200)))]
-            sheets = [sheet for sheet in filled if _names_label(sheet, labels)] or filled
-            if len(sheets) > 1:
-                titles = " and ".join(repr(sheet.title) for sheet in sheets[:2])
-                raise UserError(f"{path} has the sheets {titles}. Hide all but one.")
-            text = io.StringIO()
-            csv.writer(text).writerows(row for sheet in sheets for row in _rows(sheet))
-            return text.getvalue()
-    except (zipfile.BadZipFile, KeyError, ValueError, TypeError, SyntaxError):
-        raise UserError(
-            f"{path} cannot be read as a workbook. Save it as .xlsx, without a password."
-        ) from None
-
-
-def _names_label(sheet: Any, labels: Collection[str]) -> bool:
-    return any(_names_any(row, labels) for row in islice(_rows(sheet), 50))
-
-
-def _rows(sheet: Any) -> Iterator[list[str]]:
-    sheet.reset_dimensions()  # many programs record them wrongly
-    for row in sheet.iter_rows(values_only=True):
-        cells = [_cell_text(value) for value in row]
-        while cells and not cells[-1]:
-            cells.pop()
-        yield cells
-
-
-def _cell_text(value: object) -> str:
-    if isinstance(value, datetime.timedelta):
-        return str(pd.Timedelta(value))
-    return "" if value is None else str(value).strip()

@@ -23,7 +23,7 @@ def read_image(media: Media) -> Image.Image:
     image = Image.fromarray(read_dicom(media)) if dicom else _decoded(media)
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image, "f4")
-        if media.legacy:
+        if media.stretch == "extremes":
             values = np.nan_to_num(values, posinf=0, neginf=0)
             image = Image.fromarray(stretched(values, values.min(), values.max()))
         else:
@@ -45,12 +45,11 @@ def _decoded(media: Media) -> Image.Image:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             file = Image.open(media.source)
         with file:
-            if not media.legacy:
-                frames = _frames(file)
-                file.seek(frames[chosen_frame(len(frames), media.frame)])
+            frames = _frames(file)
+            file.seek(frames[chosen_frame(len(frames), media.frame)])
             if file.width * file.height > limits.PIXELS:
                 raise UserError(TOO_LARGE)
-            deep = _is_deep_colour(file) and not media.legacy
+            deep = _is_deep_colour(file) and not media.stretch
             return ImageOps.exif_transpose(_deep_colour(file, media) if deep else file)
     except Image.DecompressionBombError:
         raise UserError(TOO_LARGE) from None

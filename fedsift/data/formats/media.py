@@ -16,19 +16,14 @@ KINDS: dict[str, Kind] = {
     **dict.fromkeys((".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp"), "image"),
     **dict.fromkeys((".dcm", ".dicom", ".ima"), "image"),
     **dict.fromkeys((".wav", ".flac", ".ogg", ".mp3"), "audio"),
-    **dict.fromkeys((".csv", ".tsv", ".npy"), "signal"),
+    **dict.fromkeys((".csv", ".tsv", ".npy", ".parquet", ".edf"), "signal"),
 }
 AUDIO_SECONDS = 30
 
 
-def kind_of(path: Path, legacy: bool = False) -> Kind | None:
+def kind_of(path: Path) -> Kind | None:
     """Tell a file's kind by its suffix. DICOM files often have none, so their content tells."""
-    kind = KINDS.get(path.suffix.lower())
-    if legacy:
-        return None if is_dicom(path) else kind
-    if kind is None and is_dicom(path):
-        return "image"
-    return kind
+    return KINDS.get(path.suffix.lower()) or ("image" if is_dicom(path) else None)
 
 
 def read_audio(media: Media, rate: int) -> Array:

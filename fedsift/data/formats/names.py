@@ -3,13 +3,19 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 
+import numpy as np
+
+from fedsift.common.records import Array
 from fedsift.common.words import is_named
 from fedsift.data.samples import Labels
+from fedsift.schema import tables
 from fedsift.values import Reading
 
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx", "dicomdir")
+BRACKETED_UNIT = re.compile(r"\s*[(\[](.*)[)\]]\s*$")
 
 
 def missing_codes(column: str, reading: Reading) -> set[str]:
@@ -25,6 +31,21 @@ def missing_codes(column: str, reading: Reading) -> set[str]:
 def missing_numbers(column: str, reading: Reading) -> list[float]:
     codes = missing_codes(column, reading)
     return [float(code) for code in codes if re.fullmatch(r"[-+]?\d*\.?\d+(e[-+]?\d+)?", code)]
+
+
+def missing_by_channel(modality: str, channels: Sequence[str], reading: Reading) -> Array:
+    """(codes, channels): the numbers that mean missing in each channel, padded with NaN."""
+    codes = []
+    for name in channels if reading.missing else ():
+        declared = {*missing_numbers(modality, reading), *missing_numbers(name, reading)}
+        codes.append([] if tables.category_of(name) else sorted(declared))
+    return np.array([*zip_longest(*codes, fillvalue=np.nan)], "f4")
+
+
+def unit_of(name: str) -> str:
+    """What stands in brackets at the end of a header."""
+    match = BRACKETED_UNIT.search(name)
+    return match[1] if match else ""
 
 
 def parse_labels(text: str, multi_label: bool) -> Labels:

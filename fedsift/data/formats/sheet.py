@@ -1,13 +1,17 @@
 """A sheet as people save it: named columns, without its units, totals and empty rows."""
 
+import copy
 import operator
 import re
+import zlib
 from collections import Counter
 from functools import partial, reduce
 from itertools import chain
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
 from fedsift import limits
 from fedsift.common.records import Array
@@ -24,13 +28,15 @@ MOST_COMPLAINTS = 1000
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|average:?|```", re.IGNORECASE)
 _MEASUREMENT = re.compile(r"(?!1/|10[\^*e])[^a-z]?\.?\d|inf")
 """How a value starts. Units such as 1/min and 10^9/l do not."""
+_PADDED = re.compile(r"0\d+")
 
 
 class Sheet:
     """A table's columns under lower-case names, and the problems met in reading them.
 
     A column that holds only numbers is not made into text unless that is asked for.
-    With `header` off, a first row of numbers is data and not names.
+    With `header` off, a first row of numbers is data and not names. `source` is read in place of
+    the file.
     """
 
     def __init__(
@@ -40,18 +46,23 @@ class Sheet:
         *,
         header: bool = True,
         dtype: str = "f8",
-        text: Text | None = None,
+        source: Text | pd.DataFrame | None = None,
+        most_rows: int | None = None,
     ) -> None:
         self.path = path
         self.reading = reading
         self.problems: list[Problem] = []
         self.faulty: set[int] = set()
         """The rows that were complained of."""
-        self._passed = text.passed if text else 0
+        self._passed = source.passed if isinstance(source, Text) else 0
         self.units: dict[str, str] = {}
-        self._parsed_columns: dict[str, Array] = {}
+        self.parsed: dict[tuple[str, str], Any] = {}
+        """What each column has been parsed as, so that none is parsed twice."""
+        self._whole: tuple[Sheet, Array] | None = None
         labels = [name.casefold() for name in (*reading.label_column, "label")]
-        self._grid = open_grid(path, labels, text)
+        self._grid = open_grid(path, labels, source, most_rows)
+        if self._grid.encoding:
+            self.note(f"it is not UTF-8, and is read as {self._grid.encoding.replace('_', '-')}.")
         self.title = self._grid.title
         self.header_row, self._titles = self._grid.head[0]
         rows = self._grid.head[1:]
@@ -66,9 +77,10 @@ class Sheet:
             rows = self._grid.head
         if not rows:
             raise UserError(f"{path} has a header and no rows. Export it again, or set 'ignore'.")
-        self._positions = self._find_positions(names)
-        self.names = list(self._positions)
-        if not reading.legacy and self._starts_with_units(rows, labels):
+        self._ignored: dict[str, int] = {}
+        self._positions = self._find_positions(names, labels)
+        self.names, self.ignored = list(self._positions), list(self._ignored)
+        if self._starts_with_units(rows, labels):
             units_row, units = rows[0]
             self.units = dict(zip(names, units, strict=False))
             self._first_row = units_row + 1
@@ -78,6 +90,14 @@ class Sheet:
 
     def __len__(self) -> int:
         return len(self.lines)
+
+    def take(self, rows: Array) -> Self:
+        """A sheet of these rows, with no problems yet."""
+        part = copy.copy(self)
+        part.problems, part.faulty, part.parsed, part._words = [], set(), {}, {}
+        part.lines, part._whole = self.lines[rows], (self, rows)
+        part._numbers = {position: values[rows] for position, values in self._numbers.items()}
+        return part
 
     def where(self, row: int) -> str:
         return f"{self.path}, row {self.lines[row]}"
@@ -96,14 +116,24 @@ class Sheet:
 
     def words(self, name: str) -> Words:
         """The cells as they were typed."""
-        position = self._positions[name]
+        position = self._position(name)
         if position not in self._words:
-            self._words[position] = self._load_words({position})[position].take(self._kept)
+            whole, rows = self._whole or (None, self._kept)
+            words = whole.words(name) if whole else self._load_words({position})[position]
+            self._words[position] = words.take(rows)
         return self._words[position]
+
+    def has_leading_zeros(self, name: str) -> bool:
+        """Whether one of a column's first cells is a number such as 0250."""
+        first_cells = _cells_at(self._grid.head[1:], self._position(name))
+        return any(map(_PADDED.fullmatch, first_cells))
+
+    def _position(self, name: str) -> int:
+        return self._positions[name] if name in self._positions else self._ignored[name]
 
     def plain(self, name: str) -> Array | None:
         """The column, if it is plain numbers and gaps."""
-        return self._numbers.get(self._positions[name])
+        return self._numbers.get(self._position(name))
 
     def is_numeric(self, name: str) -> bool:
         """Whether most of a column's cells are meant as numbers, well spelled or not."""
@@ -113,8 +143,7 @@ class Sheet:
 
     def bare(self, name: str) -> Words:
         """The cells, without a unit that all of them have."""
-        words = self.words(name)
-        return words if self.reading.legacy else cells.without_unit(words, self._missing(name))
+        return cells.without_unit(self.words(name), self._missing(name))
 
     def numbers(self, name: str, remedy: str = "") -> Array:
         """Read a column as numbers, with NaN for gaps. Other cells are reported, never guessed."""
@@ -142,7 +171,7 @@ class Sheet:
 
     def _parsed(self, name: str) -> Array:
         """Parse a column of text as numbers, once."""
-        if name not in self._parsed_columns:
+        if (name, "numbers") not in self.parsed:
             words = self.bare(name)
             try:
                 values = cells.numbers(self._ungrouped(words.texts), self._grid.separator == ";")
@@ -159,8 +188,8 @@ class Sheet:
                 values = np.zeros(len(words.texts))
             if bound := next(filter(cells.BOUND.match, words.texts), None):
                 self.note(f"in column '{name}', a bound such as '{bound}' is read as that number.")
-            self._parsed_columns[name] = values[words.codes]
-        return self._parsed_columns[name]
+            self.parsed[name, "numbers"] = values[words.codes]
+        return self.parsed[name, "numbers"]
 
     def _ungrouped(self, texts: list[str]) -> list[str]:
         """Drop the points that mark thousands: among decimal commas, 1.450 is 1450.
@@ -178,15 +207,14 @@ class Sheet:
 
     def _may_group(self, texts: list[str]) -> bool:
         """Whether the points in these texts may mark thousands."""
-        semicolons = self._grid.separator == ";" and not self.reading.legacy
-        return semicolons and cells.has_point_groups(texts)
+        return self._grid.separator == ";" and cells.has_point_groups(texts)
 
     # ---- Finding the table in the grid ----
 
     def _find_terminator(self, rows: list[Row]) -> str:
         """A second separator with which a logger ends every row, if there is one."""
         endings = {row[-1][-1:] for _, row in rows}
-        if self.reading.legacy or endings not in ({";"}, {","}, {"|"}):
+        if endings not in ({";"}, {","}, {"|"}):
             return ""
         return endings.pop()
 
@@ -196,18 +224,24 @@ class Sheet:
             return True
         return not all(is_number(title.rstrip(self._terminator)) for title in self._titles if title)
 
-    def _find_positions(self, names: list[str]) -> dict[str, int]:
-        """The position of each column that has a name and is not ignored."""
-        if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-            remedy = "If it has no header, add one." if is_number(twice[0]) else "Rename one."
-            raise UserError(f"{self.path} has two columns named '{twice[0]}'. {remedy}")
-        positions = {
-            name: position
-            for position, name in enumerate(names)
-            if name
-            and not name.startswith("unnamed: ")
-            and not is_ignored(name, self.reading.ignore)
-        }
+    def _find_positions(self, names: list[str], labels: list[str]) -> dict[str, int]:
+        """The position of each column that has a name and is not ignored. Repeats are numbered."""
+        positions = {}
+        seen: Counter[str] = Counter()
+        for position, name in enumerate(names):
+            if not name or name.startswith("unnamed: "):
+                continue
+            seen[name] += 1
+            if is_ignored(name, self.reading.ignore):
+                self._ignored[_shortened(name)] = position
+            elif seen[name] == 1:
+                positions[_shortened(name)] = position
+            elif name in labels:
+                raise UserError(f"{self.path} has two columns named '{name}'. Rename one.")
+            else:
+                numbered = _shortened(f"{name} #{seen[name]}")
+                positions[numbered] = position
+                self.note(f"column {position + 1} repeats a name, and is read as '{numbered}'.")
         if len(positions) > limits.CHANNELS + limits.MODALITIES:
             raise UserError(
                 f"{self.path} has {len(positions)} columns; the limit is {limits.CHANNELS}."
@@ -243,7 +277,7 @@ class Sheet:
             texts = self._load_words({min(wanted)})
             filled = _filled_rows(texts, numbers)
         self._kept = np.flatnonzero(filled & ~self._repeats_header(texts))
-        if len(self._kept) > 2 and not self.reading.legacy and self._ends_with_total(texts):
+        if len(self._kept) > 2 and self._ends_with_total(texts):
             line = self._kept[-1] + self._first_row
             self.note(f"row {line} is a total or a footer, and is skipped.")
             self._kept = self._kept[:-1]
@@ -311,6 +345,13 @@ class Sheet:
                     self.complain(row, cause)
             elif filled.any():
                 self.note(f"column {position + 1} has no name and is left out.")
+
+
+def _shortened(name: str) -> str:
+    """A header within the limit on names. Two that start alike stay apart."""
+    if len(name) <= limits.NAME_LENGTH:
+        return name
+    return f"{name[: limits.NAME_LENGTH // 2].rstrip()}... {zlib.crc32(name.encode()):08x}"
 
 
 def _filled_rows(texts: dict[int, Words], numbers: dict[int, Array]) -> Array:

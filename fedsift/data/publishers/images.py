@@ -14,7 +14,7 @@ from fedsift.data.columns import Column, Media
 from fedsift.data.formats.images import read_pixels
 from fedsift.data.formats.sheet import Sheet
 from fedsift.data.numbering import rows_by
-from fedsift.data.reading.folders import read_class_folders
+from fedsift.data.reading.sites import read_site
 from fedsift.data.samples import Samples
 from fedsift.errors import UserError
 from fedsift.values import Reading
@@ -27,7 +27,7 @@ def busi(root: Path, reading: Reading) -> Samples:
     """
     from scipy.sparse.csgraph import connected_components
 
-    scans = read_class_folders(root, reading.but(ignore=["*_mask*"], folders="label"))
+    scans = _class_folders(root, reading.but(ignore=["*_mask*"], folders="label"))
     thumbnails = [read_pixels(scan, 32).mean(axis=2) for scan in scans.columns["image"].values]
     alike = np.corrcoef(np.reshape(thumbnails, (len(scans), -1))) > 0.95
     duplicates = rows_by(connected_components(alike)[1])
@@ -40,7 +40,7 @@ def busi(root: Path, reading: Reading) -> Samples:
 
 def lunghist700(root: Path, reading: Reading) -> Samples:
     """Read LungHist700, with its three superclasses as labels and its patients as groups."""
-    slides = read_class_folders(root / "images", reading.but(ignore=[], folders="label"))
+    slides = _class_folders(root / "images", reading.but(ignore=[], folders="label"))
     sheet = Sheet(root / "data.csv", reading.but(ignore=[]))
     cells = {name: sheet.words(name).tolist() for name in sheet.names}
     name_parts = [cells[name] for name in ("superclass", "subclass", "resolution", "image_id")]
@@ -58,7 +58,7 @@ def lunghist700(root: Path, reading: Reading) -> Samples:
 
 def imagenette(root: Path, reading: Reading) -> Samples:
     """Read Imagenette with `train` and `val` pooled. Each site holds out its own test samples."""
-    return read_class_folders(root, reading.but(ignore=["*.csv"], folders="*/label"))
+    return _class_folders(root, reading.but(ignore=["*.csv"], folders="*/label"))
 
 
 class _Roof(NamedTuple):
@@ -84,11 +84,11 @@ def dfc23(root: Path, reading: Reading) -> dict[str, Samples]:
         roof = _Roof(
             f"{tile}#{annotation['id']}", label, tile, (int(left), int(top), right, bottom)
         )
-        cities[_city(tile, reading)].append(roof)
+        cities[_city(tile)].append(roof)
 
     def crops(modality: str, roofs: list[_Roof]) -> Column:
         images = folder / modality
-        items = [Media(images / roof.tile, roof.box, legacy=reading.legacy) for roof in roofs]
+        items = [Media(images / roof.tile, roof.box, stretch=reading.stretch) for roof in roofs]
         return Column.of_items("image", items)
 
     return {
@@ -103,9 +103,12 @@ def dfc23(root: Path, reading: Reading) -> dict[str, Samples]:
     }
 
 
-def _city(tile: str, reading: Reading) -> str:
-    """The city of a tile named SATELLITE_CITY_LAT_LON. Format 1 keeps the satellite in it."""
+def _city(tile: str) -> str:
+    """The city of a tile named SATELLITE_CITY_LAT_LON."""
     place = re.sub(r"([_\-.]+\d+)*$", "", Path(tile).stem)
-    if reading.legacy:
-        return place
     return place.partition("_")[2] or place
+
+
+def _class_folders(root: Path, reading: Reading) -> Samples:
+    """A publisher's names are known to hold no patient, whatever they look like."""
+    return read_site(root, reading.but(file_names="*"))

@@ -1,1 +1,1 @@
-"""Deciding what a site's files and columns are, and making samples of them."""
+"""Applying a plan: from parsed files to samples."""

@@ -4,59 +4,70 @@ import math
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
+from PIL import Image
 
 from fedsift import limits
 from fedsift.common.records import Array
-from fedsift.data.columns import Column
+from fedsift.data.columns import Column, Media
 from fedsift.data.formats.cells import Words
 from fedsift.data.formats.names import is_ignored, missing_numbers, parse_labels
+from fedsift.data.formats.pictures import encoded, picture
 from fedsift.data.numbering import Numbered
+from fedsift.data.planning.arrays import plan_arrays
+from fedsift.data.planning.expected import Expected
+from fedsift.data.planning.roles import absent_roles, side_of
 from fedsift.data.reading import roles
 from fedsift.data.samples import Labels, Problem, Samples
 from fedsift.errors import UserError
 from fedsift.values import Reading
 
 
-def read_npz(path: Path, reading: Reading) -> Samples:
-    return read_arrays(str(path), _load_arrays(path, reading.ignore), reading, {})
+def read_npz(path: Path, reading: Reading, expected: Expected | None) -> Samples:
+    return read_arrays(str(path), _load_arrays(path, reading.ignore), reading, {}, expected)
 
 
 def read_arrays(
-    source: str, arrays: Mapping[str, Array], reading: Reading, images: Mapping[str, Column]
+    source: str,
+    arrays: Mapping[str, Array],
+    reading: Reading,
+    images: Mapping[str, Column],
+    expected: Expected | None = None,
 ) -> Samples:
     """Read an array for each modality and role, beside any modalities of images."""
-    by_folded_name = {name.casefold(): array for name, array in arrays.items()}
-    role_names = roles.role_names(by_folded_name, reading)
-    if "classes" in by_folded_name:
-        role_names["classes"] = "classes"
-    meta = {role: by_folded_name[name] for role, name in role_names.items()}
-    reserved = {"label", "split", "group", *role_names.values()}
-    arrays = {name: array for name, array in arrays.items() if name.casefold() not in reserved}
+    plan = plan_arrays(source, arrays, reading, expected)
+    meta: dict[str, Array] = {
+        each.role: arrays[each.name] for each in plan.having("label", "class", "group", "split")
+    }
+    arrays = {name: arrays[name] for name in plan.columns("table", "signal", "image")}
     if not arrays and not images:
         raise UserError(f"{source} has no modality. Add an array beside 'label'.")
-    rows = {name: array.shape[:1] for name, array in (arrays | meta).items() if name != "classes"}
+    rows = {name: array.shape[:1] for name, array in (arrays | meta).items() if name != "class"}
     rows |= {name: (len(column.values),) for name, column in images.items()}
     if len(set(rows.values())) > 1 or () in rows.values():
         listed = ", ".join(f"'{name}' has {math.prod(shape)}" for name, shape in rows.items())
         raise UserError(f"{source}: every array needs one row per sample, but {listed}.")
-    for name, array in arrays.items():
-        if array.ndim not in (2, 3) or array.dtype.kind not in "fiub" or not array.size:
-            raise UserError(
-                f"{source}: '{name}' is {array.dtype} of shape {array.shape}. A modality is numbers"
-                " of shape (n, time, channels) or (n, features). Set ignore or label-column to it."
+    columns = dict(images)
+    for decision in plan.having("table", "signal", "image"):
+        name, array = decision.name, arrays[decision.name]
+        if decision.role == "image":
+            is_colour_first = array.ndim == 4 and array.shape[3] > 4
+            columns[name] = image_column(
+                name, np.moveaxis(array, 1, 3) if is_colour_first else array, reading
             )
+            continue
         if codes := missing_numbers(name, reading):
-            arrays[name] = np.where(np.isin(array, codes), np.float32("nan"), array)
-    columns = {name: Column.of_array(array) for name, array in arrays.items()} | dict(images)
+            array = np.where(np.isin(array, codes), np.float32("nan"), array)
+        columns[name] = Column.of_array(array)
     numbers = np.arange(*max(rows.values()))
     places = Numbered([f"{source}, row "], numbers)
-    problems = roles.absent_roles(source, role_names, reading)
+    problems = absent_roles(source, plan.decisions, reading)
     test = None
     if "split" in meta:
-        sides = _as_words(meta["split"]).map(roles.side_of)
+        sides = _as_words(meta["split"]).map(side_of)
         test = roles.held_out(sides, reading)
         for row in np.flatnonzero(~sides.present)[:1000].tolist():
             problems.append(Problem(places[row], "split is neither train nor test."))
@@ -74,7 +85,19 @@ def read_arrays(
         groups=_as_words(meta["group"]).tolist() if "group" in meta else None,
         multi_label=multi_label,
         problems=problems,
+        plan=plan,
     )
+
+
+def image_column(name: str, images: Any, reading: Reading) -> Column:
+    """A modality of arrays or PIL images, with None for a gap."""
+
+    def media(image: Any) -> Media:
+        if not isinstance(image, Image.Image):
+            image = picture(name, np.asarray(image))
+        return Media.of(Path(name), reading, encoded(image))
+
+    return Column.of_items("image", [None if image is None else media(image) for image in images])
 
 
 def write_npz(path: Path, samples: Samples) -> None:
@@ -92,13 +115,12 @@ def _labels(
     label = meta["label"]
     if label.size == len(label):
         words = _as_words(label)
-        if not reading.legacy:
-            problems += roles.merged_labels(source, words.texts)
+        problems += roles.merged_labels(source, words.texts)
         missing = roles.missing_labels("label", reading)
         parsed = [parse_labels(text, reading.multi_label) for text in words.texts]
         known = [() if "".join(labels).casefold() in missing else labels for labels in parsed]
         return words.spread(known), reading.multi_label
-    names = _as_words(meta.get("classes", np.arange(label.shape[1]))).tolist()
+    names = _as_words(meta.get("class", np.arange(label.shape[1]))).tolist()
     if label.shape[1:] != (len(names),) or not np.isin(label, (0, 1)).all():
         raise UserError(f"{source}: 'label' must be one label per sample, or 0 and 1 per class.")
     labels = [tuple(sorted(names[index] for index in np.flatnonzero(row))) for row in label]
@@ -111,7 +133,9 @@ def _load_arrays(path: Path, ignore: list[str]) -> dict[str, Array]:
             _check_sizes(path, archive, ignore)
         with np.load(path) as file:
             return {name: np.asarray(file[name]) for name in file if not is_ignored(name, ignore)}
-    except (zipfile.BadZipFile, ValueError, EOFError, MemoryError) as error:
+    except MemoryError:
+        raise UserError(f"{path} does not fit into this machine's free memory.") from None
+    except (zipfile.BadZipFile, ValueError, EOFError) as error:
         raise UserError(
             f"{path} cannot be read ({error}). Save it with np.savez, and text as str, not object."
         ) from None

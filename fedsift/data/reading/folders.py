@@ -1,213 +1,107 @@
-"""Images in folders, whose levels name splits, classes and patients."""
+"""Files that are a sample each, and the roles that their folders and names give them."""
 
 import re
-from collections.abc import Collection, Iterator
-from pathlib import Path
+from collections.abc import Sequence
+from pathlib import Path, PurePath
 
 import numpy as np
 
 from fedsift.data.columns import Column, Media
 from fedsift.data.formats.cells import Words
 from fedsift.data.formats.dicom import patients
-from fedsift.data.formats.grid import SUFFIXES
-from fedsift.data.formats.media import kind_of
-from fedsift.data.formats.names import entries, normal, walk
-from fedsift.data.reading.roles import held_out, side_of
-from fedsift.data.samples import Problem, Samples
+from fedsift.data.formats.names import normal
+from fedsift.data.planning.expected import Expected
+from fedsift.data.planning.file_names import shared_patients
+from fedsift.data.planning.folders import means_unlabelled, plan_folders
+from fedsift.data.planning.layouts import sample_kind
+from fedsift.data.planning.roles import side_of
+from fedsift.data.reading.roles import held_out
+from fedsift.data.reading.signals import signal_column
+from fedsift.data.samples import Labels, Problem, Samples
 from fedsift.errors import UserError
-from fedsift.values import Reading
+from fedsift.values import Decision, Reading, ReadingPlan
 
-Folders = tuple[str, ...]
-"""The folders from a site's root down to an image."""
-_GENERIC = re.compile(
-    r"(all[-_ ]?)?(images?|imgs?|pictures?|photos?|scans?|dicoms?|dcm|png|jpe?g|files|frames|data"
-    r"|dataset|exports?|archive|raw|unlabell?ed|unsorted|(seg_)?pred)",
-    re.IGNORECASE,
-)
-_PATIENT = re.compile(
-    r"((pat|patient|subj|subject|sub|case|participant|person|pid|id|mrn|study|exam|lesion|slide"
-    r"|p|pt|s)[-_ #]?\d+|\d+(\.\d+){3,}).*",
-    re.IGNORECASE,
-)
+BY_DICOM = Decision(role="group", name="the DICOM patient, or else the study", is_column=False)
 
 
-def read_class_folders(root: Path, reading: Reading) -> Samples:
-    """Read a folder of images. Those outside any class folder have no label."""
+def read_files(
+    root: Path, files: list[Path], reading: Reading, expected: Expected | None
+) -> Samples:
+    """Read images, sounds or .npy signals. Those outside any class folder have no label."""
     base = root.parent if root.is_file() else root
-    files = [root] if root.is_file() else walk(root, reading.ignore)
-    images, problems = [], []
-    for file in files:
-        if kind_of(file, reading.legacy) == "image":
-            images.append(file)
-        else:
-            problems.append(_left_out(file))
-    paths = [file.relative_to(base).parts for file in images]
-    places = [path[:-1] for path in paths]
-    if reading.folders or reading.legacy:
-        levels = (reading.folders or "label").split("/")
-    else:
-        levels = _guess_levels(root, set(places))
-        problems += _remarks(root, set(places), levels)
+    paths = [file.relative_to(base) for file in files]
+    needs_roles = not expected or expected.needs_labels
+    plan, problems = plan_folders(root, paths, reading, may_guess=needs_roles)
+    roles, faults = roles_of(base, paths, plan, reading)
+    problems += faults if needs_roles else []
+    labels: list[Labels] = [(label,) if label else () for label in roles["label"]]
+    sides = Words.of(roles["split"])
+    scored = sides.take(np.flatnonzero(Words.of(roles["label"]).present))
 
-    labels = _folders_for("label", levels, places)
-    if not reading.legacy:
-        labels = ["" if _means_unlabelled(label) else label for label in labels]
-    splits = _folders_for("split", levels, places)
-    problems += _unknown_splits(root, set(splits), places)
-    sides = Words.of(splits).map(side_of)
-    scored = sides.take(np.flatnonzero(Words.of(labels).present))
-    groups = _folders_for("group", levels, places)
-    column = Column.of_items("image", [Media.of(file, reading) for file in images])
+    kind = sample_kind(files[0]) or "image"
+    modality = (expected and expected.only(kind)) or kind
+    if kind == "signal":
+
+        def complain(row: int, error: UserError) -> None:
+            problems.append(Problem(str(files[row]), str(error), rows=(row,)))
+
+        column = signal_column(files, reading, None, complain)
+    else:
+        column = Column.of_items(kind, [Media.of(file, reading) for file in files])
+    groups = patients([column], roles["group"] if any(roles["group"]) else None)
+    decisions = [Decision(role=kind, name="each file", modality=modality, is_column=False)]
+    if groups and not any(roles["group"]):
+        decisions.append(BY_DICOM)
+    elif not (groups or expected):
+        problems += shared_patients(str(base), paths, labels, reading)
     return Samples(
         source=str(base),
-        ids=["/".join(path) for path in paths],
-        labels=[(label,) if label else () for label in labels],
-        columns={"image": column},
+        ids=[path.as_posix() for path in paths],
+        labels=labels,
+        columns={modality: column},
         test=held_out(sides, reading, scored) if {"test", "val"} & set(scored.texts) else None,
-        groups=patients([column]) or (groups if any(groups) else None),
+        groups=groups,
         problems=problems,
+        plan=plan.but(sample="file", decisions=[*plan.decisions, *decisions]),
     )
 
 
-def _left_out(file: Path) -> Problem:
-    cause = "it is not an image and is left out."
-    if file.suffix.lower() in SUFFIXES:
-        hint = "If it holds the labels, set label-column, or name it samples.csv."
-        return Problem.doubting(str(file), f"{cause} {hint}")
-    return Problem(str(file), cause, fatal=False)
-
-
-def _folders_for(role: str, levels: list[str], places: list[Folders]) -> list[str]:
-    """Each image's folder at the level that has this role. Empty where it has none."""
-    if role not in levels:
-        return [""] * len(places)
-    depth = levels.index(role)
-    return [normal(place[depth]) if depth < len(place) else "" for place in places]
-
-
-def _unknown_splits(root: Path, names: set[str], places: list[Folders]) -> list[Problem]:
-    unknown = [name for name in names if name and not (side_of(name) or _means_unlabelled(name))]
-    if not unknown:
-        return []
-    name = min(unknown)
-    nested = any(place.count(name) > 1 for place in places)
-    remedy = "It may be a nested copy: remove it" if nested else f"Set ignore={name}"
-    return [Problem(str(root), f"its folder '{name}' is neither train, val nor test. {remedy}.")]
-
-
-def are_splits(names: Collection[str]) -> bool:
-    """Whether folders are sides of a split. 'train' alone beside 'bus' is a class."""
-    sides = {side_of(name) for name in names if not _means_unlabelled(name)}
-    return bool(sides) and ("" not in sides or len(sides) > 2)
-
-
-def are_patients(names: Collection[str]) -> bool:
-    return len(names) > 0 and all(_PATIENT.fullmatch(name) for name in names)
-
-
-def _means_unlabelled(name: str) -> bool:
-    return name.casefold() in ("unlabelled", "unlabeled", "unsorted", "pred", "seg_pred")
-
-
-def _may_be_class(name: str) -> bool:
-    return not (side_of(name) or _GENERIC.fullmatch(name) or _PATIENT.fullmatch(name))
-
-
-def _are_generic(names: Collection[str]) -> bool:
-    return all(_GENERIC.fullmatch(name) for name in names)
-
-
-def _names_at(places: set[Folders], depth: int) -> set[str]:
-    return {place[depth] for place in places if len(place) > depth}
-
-
-def _guess_levels(root: Path, places: set[Folders]) -> list[str]:
-    """The role of each level of folders, from the top, for as long as any has one."""
-    levels: list[str] = []
-    for depth in range(max(map(len, places), default=0)):
-        names = _names_at(places, depth)
-        lower = _names_at(places, depth + 1)
-        if are_splits(names):
-            role = "*" if "split" in levels else "split"
-        elif _are_generic(names) and (lower or len(names) == 1):
-            role = "*"
-        elif "label" in levels:
-            role = "group" if "group" not in levels and _is_patient_level(places, depth) else "*"
-        elif not lower or are_splits(lower) or _are_generic(lower):
-            deeper = {name for place in places for name in place[depth + 2 :]}
-            role = "*" if len(names) == 1 and any(map(_may_be_class, deeper)) else "label"
+def roles_of(
+    root: Path, paths: Sequence[PurePath], plan: ReadingPlan, reading: Reading
+) -> tuple[dict[str, list[str]], list[Problem]]:
+    """Each file's label, group, split and sensor. They are empty where its path tells none."""
+    levels, pattern = plan.folders.split("/"), _compiled(reading.file_names or "*")
+    roles: dict[str, list[str]] = {"label": [], "group": [], "split": [], "sensor": []}
+    problems = {}
+    for path in paths:
+        told = dict(zip(levels, map(normal, path.parts[:-1]), strict=False))
+        if match := pattern.fullmatch(normal(path.stem)) or pattern.fullmatch(normal(path.name)):
+            told |= match.groupdict()
+            if "group" in pattern.groupindex:
+                told["group"] = told["group"].casefold()
         else:
-            role = _upper_role(root, places, depth)
-        levels.append(role)
-    while levels and levels[-1] == "*":
-        levels.pop()
-    return levels or ["*"]
+            cause = f"its name does not fit file-names={reading.file_names}. Rename or ignore it."
+            problems[cause] = Problem(str(root / path), cause)
+        split = told.get("split", "")
+        if split and not (side_of(split) or means_unlabelled(split)):
+            is_nested = path.parts.count(split) > 1
+            remedy = "It may be a nested copy: remove it" if is_nested else f"Set ignore={split}"
+            cause = f"its folder '{split}' is neither train, val nor test. {remedy}."
+            problems[cause] = Problem(str(root), cause)
+        label = told.get("label", "")
+        roles["label"].append("" if means_unlabelled(label) else label)
+        roles["group"].append(told.get("group", ""))
+        roles["split"].append(side_of(split))
+        roles["sensor"].append(re.sub(r"[\W_]+", "_", told.get("sensor", "")).casefold())
+    return roles, [*problems.values()]
 
 
-def _upper_role(root: Path, places: set[Folders], depth: int) -> str:
-    """Decide if the upper of two levels with telling names is a class, a patient or neither."""
-    names = _names_at(places, depth)
-    lower = _names_at(places, depth + 1)
-    pairs = {place[depth : depth + 2] for place in places if len(place) > depth + 1}
-    lower_names_recur = len(pairs) >= 1.5 * len(lower)
-    if are_patients(lower):
-        if not (are_patients(names) and len(names) > 3):
-            return "label"
-    elif are_patients(names) and lower_names_recur and not any(map(_is_visit, lower)):
-        return "group"
-    if len(names) == 1:
-        # Without its ignored neighbours, a class of patients would look like a wrapper of classes.
-        parent = next(place[:depth] for place in places if len(place) > depth)
-        alone = sum(path.is_dir() for path in entries(root.joinpath(*parent))) == 1
-        numbered = len(lower) > 3 and all(re.search(r"\d{3}", name) for name in lower)
-        if alone and not numbered:
-            return "*"
-    elif not are_patients(names):
-        all_have_folders = names == {upper for upper, _ in pairs}
-        if not (lower_names_recur and all_have_folders):
-            return "label"
-    deep_place = min(place for place in places if len(place) > depth + 1)
-    example = "/".join(deep_place[: depth + 2])
-    before = "*/" * depth
-    raise UserError(
-        f"{root}: in '{example}', it is not clear which folder is the class. Set 'folders', as in"
-        f" folders={before}label/group, folders={before}label/* or folders={before}*/label."
-    )
-
-
-def _is_visit(name: str) -> bool:
-    return bool(re.search(r"series|visit|^se\d|^\d{4}", name, re.IGNORECASE))
-
-
-def _is_patient_level(places: set[Folders], depth: int) -> bool:
-    """Whether a level below the classes holds patients.
-
-    Views and magnifications stand under every class. A patient stands under one or two.
-    """
-    names = _names_at(places, depth)
-    if are_patients(names):
-        return True
-    folders = {place[: depth + 1] for place in places if len(place) > depth}
-    all_so_deep = all(len(place) > depth for place in places if place)
-    return all_so_deep and len(names) >= 4 and len(folders) < 1.5 * len(names)
-
-
-def _remarks(root: Path, places: set[Folders], levels: list[str]) -> Iterator[Problem]:
-    """Say how the levels were guessed, and doubt classes that may be patients or sites."""
-    if levels not in (["label"], ["*"]):
-        yield Problem(str(root), f"it is read as folders={'/'.join(levels)}.", fatal=False)
-    if "label" not in levels:
-        return
-    depth = levels.index("label")
-    classes = _names_at(places, depth)
-    if len(classes) > 1 and are_patients(classes):
-        cause = f"'{min(classes)}' is read as a class. If it is a patient, set folders=group."
-        yield Problem.doubting(str(root), cause)
-    has_folders = {place[depth]: len(place) > depth + 1 for place in places if len(place) > depth}
-    nested = [name for name in classes if has_folders[name]]
-    if 0 < len(nested) < len(classes):
-        cause = (
-            f"'{min(nested)}' is read as a class. If it is a site, beside one with no labels, list"
-            " that one's images in a samples.csv."
-        )
-        yield Problem.doubting(str(root), cause)
+def _compiled(pattern: str) -> re.Pattern[str]:
+    """Each field or star ends at the first place where the text after it fits, in linear time."""
+    start, *pieces = re.split(r"(\{\w+\}|\*)", pattern)
+    expression = re.escape(start)
+    for index in range(0, len(pieces), 2):
+        field, after = pieces[index].strip("{}"), re.escape(pieces[index + 1])
+        taken = ".*?" if field == "*" else f"(?P<{field}>.+?)"
+        expression += taken + after if index + 2 == len(pieces) else f"(?>{taken}{after})"
+    return re.compile(expression, re.IGNORECASE | re.DOTALL)

@@ -10,12 +10,9 @@ import pandas as pd
 from PIL import Image
 
 from fedsift.common.records import Array
-from fedsift.data.columns import Column, Media
-from fedsift.data.formats.grid import Text
 from fedsift.data.formats.names import is_ignored
-from fedsift.data.formats.pictures import encoded, picture
 from fedsift.data.formats.sheet import Sheet
-from fedsift.data.reading.arrays import as_text, read_arrays
+from fedsift.data.reading.arrays import as_text, image_column, read_arrays
 from fedsift.data.reading.listing import read_listing
 from fedsift.data.samples import Samples
 from fedsift.errors import UserError
@@ -46,7 +43,7 @@ def read_held(site: str, data: Any, reading: Reading) -> Samples:
             )
         items = values.tolist() if isinstance(values, pd.Series) else values
         if _are_images(items):
-            images[name] = _image_column(name, items, reading)
+            images[name] = image_column(name, items, reading)
         else:
             arrays[name] = _array(site, name, items)
     are_columns = len({array.shape for array in arrays.values()}) == 1 and all(
@@ -67,8 +64,7 @@ def _read_frame(site: str, frame: pd.DataFrame, reading: Reading) -> Samples:
                 f"Site '{site}': column '{title}' holds more than one value in a cell. Write"
                 " several labels as 'a|b', and give signals or images in a dict of arrays."
             )
-    text = Text(frame.to_csv(index=False))
-    return read_listing(Sheet(Path(site), reading, dtype="f4", text=text), None)
+    return read_listing(Sheet(Path(site), reading, dtype="f4", source=frame), None)
 
 
 def _array(site: str, name: str, values: Any) -> Array:
@@ -100,12 +96,3 @@ def _are_images(values: Any) -> bool:
 
 def _has_numbers(array: Any, axes: int) -> bool:
     return isinstance(array, np.ndarray) and array.ndim == axes and array.dtype.kind in "fiub"
-
-
-def _image_column(name: str, images: Any, reading: Reading) -> Column:
-    def media(image: Any) -> Media:
-        if not isinstance(image, Image.Image):
-            image = picture(name, np.asarray(image))
-        return Media.of(Path(name), reading, encoded(image))
-
-    return Column.of_items("image", [None if image is None else media(image) for image in images])

@@ -1,16 +1,102 @@
 """Joining the files of several sensors into one recording, by their clocks."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from fedsift.common.records import Array
 from fedsift.data.formats.cells import Words
-from fedsift.data.reading.channels import recording_name
-from fedsift.data.reading.clocks import GAP, Clock
+from fedsift.data.formats.times import GAP, Clock
+from fedsift.data.planning.channels import recording_name
 from fedsift.data.reading.streams import Stream
 from fedsift.errors import UserError
+from fedsift.values import ReadingPlan
 
 
 def join(streams: list[Stream]) -> list[Stream]:
+    """Make one stream of each recording's files: those of its sensors, and of its labels alone."""
+    _settle_dates(streams)
+    diaries = [stream for stream in streams if stream.roles.label and not stream.signals]
+    leads = _join_sensors(
+        [stream for stream in streams if stream.signals or not stream.roles.label]
+    )
+    for diary in diaries:
+        for lead in _described_by(diary, leads):
+            _add_roles(diary, lead, *_labels_at(diary, lead))
+    return leads
+
+
+def _settle_dates(streams: list[Stream]) -> None:
+    """Read a date such as 04/03/2030 in the way that lies nearer to the other files' dates."""
+    clocks = [stream.clock for stream in streams if stream.clock and stream.clock.dated]
+    clear = np.array([clock.seconds[0] for clock in clocks if clock.day_first is None])
+    for stream in streams:
+        if stream.clock and stream.clock.day_first is not None and len(clear):
+            readings = stream.clock.seconds, stream.clock.day_first
+            nearer = min(readings, key=lambda seconds: np.abs(clear - seconds[0]).min())
+            stream.clock = replace(stream.clock, seconds=nearer)
+
+
+def _check_zones(source: Stream, lead: Stream) -> None:
+    first, second = source.clock, lead.clock
+    if first and second and first.dated and second.dated and first.zoned != second.zoned:
+        local, zoned = (lead, source) if first.zoned else (source, lead)
+        raise UserError(
+            f"{local.path} has times with no time zone, and goes with {zoned.name}, whose times"
+            " have one. Set time-zone, as in time-zone=Europe/Paris or time-zone=UTC."
+        )
+
+
+def _described_by(diary: Stream, leads: list[Stream]) -> list[Stream]:
+    """The recordings of a file of labels: that of its name, those of its dates, or the only one."""
+    timed = [lead for lead in leads if lead.clock and diary.clock]
+    name = recording_name(diary.name, ())
+    named = [lead for lead in timed if recording_name(lead.name, lead.signals) == name]
+    start, end = _time_span(diary)
+    dated = [lead for lead in timed if lead.clock and lead.clock.dated and start > 8e8]
+    for lead in named or dated:
+        _check_zones(diary, lead)
+    during = [lead for lead in dated if _time_span(lead)[0] < end and start < _time_span(lead)[1]]
+    beside = [lead for lead in timed if lead.name.parent == diary.name.parent]
+    if not (named or during or len(beside) == 1):
+        raise UserError(
+            f"{diary.path} has labels and no channels, and fits no recording by its name or its"
+            " times. Name it as in day1_labels.csv beside day1.csv, with a clock in both; or set"
+            " 'ignore'."
+        )
+    return named or during or beside
+
+
+def _labels_at(diary: Stream, lead: Stream) -> tuple[Array, Array]:
+    """For each of the lead's rows, the last row of a list of changes, and whether there is one."""
+    assert diary.clock and lead.clock
+    _check_order(diary, lead)
+    times, lead_times = diary.clock.seconds, _spread_over_ticks(lead.clock)
+    if diary.clock.guess and not diary.clock.dated:  # its few steps cannot tell its unit
+        times = times / diary.clock.unit * lead.clock.unit
+        if len(times) > 1 and not 0.02 < np.ptp(times) / np.ptp(lead_times) < 50:
+            raise UserError(
+                f"{diary.path}: its times seem to be in another unit than those of {lead.name}."
+                " Write the unit in both headers, as in 'time (s)'."
+            )
+    if times[0] > lead_times.max() or (len(times) > 1 and times[-1] < lead_times.min()):
+        raise UserError(f"{diary.path} shares no time with {lead.name}. Check both clocks.")
+    before = np.searchsorted(times, lead_times, "right") - 1
+    return before.clip(0), before >= 0
+
+
+def _check_order(source: Stream, lead: Stream) -> None:
+    assert source.clock
+    backwards = source.clock.steps < 0
+    if backwards.any():
+        row = source.lines[backwards.argmax() + 1]
+        raise UserError(
+            f"{source.path}, row {row}: time steps back, so it cannot be joined with {lead.name}."
+            " Sort it, or split it there."
+        )
+
+
+def _join_sensors(streams: list[Stream]) -> list[Stream]:
     """Lay each sensor's file on the clock of the fastest that was recording with it: the lead.
 
     Files belong together if they hold different sensors, overlap in time, and have the same name
@@ -42,6 +128,7 @@ def join(streams: list[Stream]) -> list[Stream]:
                 has_a_lead = any(sensors[namesake] == sensors[lead] for namesake in namesakes)
                 if has_a_lead or sensors[index] in matched_by_name:
                     continue
+            _check_zones(streams[index], streams[lead])
             if overlaps[index]:
                 _merge(streams[index], streams[lead])
                 merged.add(index)
@@ -60,22 +147,16 @@ def _time_span(stream: Stream) -> tuple[float, float]:
     return stream.clock.seconds.min(), stream.clock.seconds.max()
 
 
-def _lead_order(stream: Stream) -> tuple[bool, float, list[str]]:
-    """Sorts the fastest clock first, to one figure, and files of labels alone last."""
+def _lead_order(stream: Stream) -> tuple[float, list[str]]:
+    """Sorts the fastest clock first, to one figure."""
     step = float(f"{stream.clock.step:.1g}") if stream.clock else np.inf
-    return not stream.signals, step, sorted(stream.signals)
+    return step, sorted(stream.signals)
 
 
 def _merge(source: Stream, lead: Stream) -> None:
     """Add the signals, roles and problems of `source` to `lead`, at the lead's times."""
     assert source.clock and lead.clock
-    backwards = source.clock.steps < 0
-    if backwards.any():
-        row = source.lines[backwards.argmax() + 1]
-        raise UserError(
-            f"{source.path}, row {row}: time steps back, so it cannot be joined with {lead.name}."
-            " Sort it, or split it there."
-        )
+    _check_order(source, lead)
     times = _spread_over_ticks(source.clock)
     lead_times = _spread_over_ticks(lead.clock)
     # For each of the lead's rows: the source's rows around it, and whether it was recording then.
@@ -94,10 +175,15 @@ def _merge(source: Stream, lead: Stream) -> None:
                 interpolated = np.interp(lead_times[covered], times[known], values[known])
                 target[covered, channel] = interpolated
         lead.joined.add(modality)
+    _add_roles(source, lead, before, covered)
 
+
+def _add_roles(source: Stream, lead: Stream, before: Array, covered: Array) -> None:
+    """`before` is the source's row for each of the lead's, which holds where `covered` is true."""
+    lead.plan = ReadingPlan.joined([lead.plan, source.plan])
+    lead.roles.multi_label |= source.roles.multi_label
     if source.roles.label and lead.roles.label is None:
-        labelled = covered if source.signals else started  # a list of labels marks only changes
-        lead.roles.label = _at_rows(source.roles.label, before, labelled)
+        lead.roles.label = _at_rows(source.roles.label, before, covered)
     elif source.roles.label and lead.roles.label and covered.any():
         source_labels = np.array(source.roles.label.texts)[source.roles.label.codes[before]]
         lead_labels = np.array(lead.roles.label.texts)[lead.roles.label.codes]
@@ -109,10 +195,7 @@ def _merge(source: Stream, lead: Stream) -> None:
         lead.roles.group = source.roles.group.take(before)
     if source.roles.side and lead.roles.side is None:
         lead.roles.side = source.roles.side.take(before)
-    # Only the lead need have the columns that settings such as 'label-column' name.
-    lead.problems += [
-        problem for problem in source.problems if "-column' names" not in problem.cause
-    ]
+    lead.problems += source.problems
 
 
 def _signal_to_fill(source: Stream, lead: Stream, modality: str, rows: Array) -> Array:

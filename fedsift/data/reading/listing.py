@@ -1,101 +1,146 @@
-"""`samples.csv`: a row per sample, whose columns hold file paths, text, numbers or categories."""
+"""Sheets with a row per sample, whose columns hold file paths, text, numbers or categories."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from fedsift import limits
-from fedsift.common.words import is_named
-from fedsift.data.columns import Column
-from fedsift.data.formats.cells import Words
+from fedsift.data.columns import Column, Media
+from fedsift.data.formats.cells import MISSING, Words
 from fedsift.data.formats.dicom import patients
+from fedsift.data.formats.links import Links
 from fedsift.data.formats.names import normal
 from fedsift.data.formats.sheet import Sheet
 from fedsift.data.numbering import Numbered
-from fedsift.data.reading.links import Links
+from fedsift.data.planning.expected import Expected, plan_for
+from fedsift.data.planning.file_names import shared_patients
+from fedsift.data.planning.folders import plan_folders
+from fedsift.data.planning.layouts import split_of
+from fedsift.data.planning.roles import absent_roles
+from fedsift.data.planning.tables import plan_table
+from fedsift.data.reading.folders import BY_DICOM, roles_of
 from fedsift.data.reading.roles import held_out, read_roles
-from fedsift.data.reading.table import read_table, table_with, what_it_holds
+from fedsift.data.reading.signals import signal_column
+from fedsift.data.reading.table import read_table, table_with
 from fedsift.data.samples import Samples
 from fedsift.errors import UserError
-from fedsift.schema import tables
-from fedsift.values import Shape
-
-_ID_COLUMNS = ("id", "sample")
+from fedsift.values import Decision, Reading, ReadingPlan, Shape
 
 
-def read_listing(sheet: Sheet, known: Mapping[str, Shape] | None) -> Samples:
-    """Read a sample from each row. Given a model's modalities as `known`, nothing is guessed."""
+def read_listings(
+    root: Path, files: list[Path], reading: Reading, expected: Expected | None
+) -> Samples:
+    """Read one sheet, or one for each split. Those are read by the training sheet's plan."""
+    files = sorted(files, key=lambda file: split_of(root, file) != "train")
+    first = read_listing(Sheet(files[0], reading, dtype="f4"), expected)
+    if len(files) == 1:
+        return first
+    alike = expected or Expected(first.shapes(), plan_for(first.shapes(), first.plan), True)
+    parts = [first, *(read_listing(Sheet(file, reading, dtype="f4"), alike) for file in files[1:])]
+    names = [file.relative_to(root).as_posix() for file in files]
+    samples = Samples.joined(str(root), dict(zip(names, parts, strict=True)))
+    if samples.test is not None:
+        return samples
+    sides = Words.of(np.repeat([split_of(root, file) for file in files], [*map(len, parts)]))
+    scored = sides.take(np.flatnonzero(samples.labelled))
+    if not {"test", "val"} & set(scored.texts):
+        return samples
+    split = Decision(role="split", name="each sheet's name or folder", is_column=False)
+    plan = samples.plan.but(decisions=[*samples.plan.decisions, split])
+    return replace(samples, test=held_out(sides, reading, scored), plan=plan)
+
+
+def read_listing(sheet: Sheet, expected: Expected | None) -> Samples:
+    """Read a sample from each row."""
     path, reading = sheet.path, sheet.reading
     if len(sheet) > limits.SAMPLES:
         raise UserError(f"{path} has {len(sheet)} samples; the limit is {limits.SAMPLES}.")
-    roles = read_roles(sheet)
-    names = sorted(set(sheet.names) - roles.columns)
-    columns = _guess_columns(sheet, names) if known is None else _known_columns(sheet, names, known)
-    if not columns and known is None:
+    links = Links(sheet)
+    plan = plan_table(sheet, links, expected)
+    roles = read_roles(sheet, plan, expected)
+    if not expected:
+        sheet.problems += absent_roles(str(path), plan.decisions, reading)
+    shapes = expected.shapes if expected else {}
+
+    columns = {name: _text(sheet, name) for name in plan.columns("text")}
+    for decision in plan.having("image", "audio", "signal"):
+        columns[decision.modality] = _files(sheet, links, decision, shapes.get(decision.modality))
+    if not expected:
+        table = read_table(sheet, plan)
+    else:
+        table = table_with(sheet, shapes["table"].channels) if "table" in shapes else None
+        if unknown := [each.name for each in plan.having("unused") if not each.reason]:
+            sheet.note(f"the model does not use {', '.join(map(repr, unknown))}.")
+    if table and "table" in columns:
+        raise UserError(f"{path}: 'table' names the numeric columns. Rename that column.")
+    columns |= {"table": table} if table else {}
+    if not columns and not expected:
         notes = "".join(f"\n{problem}" for problem in sheet.problems[:5])
         raise UserError(f"{path} has no samples. Add rows with file paths, text or numbers.{notes}")
-    rows = np.arange(len(sheet))
-    return Samples(
+
+    samples = Samples(
         source=str(path),
-        ids=_ids(sheet, columns),
+        ids=_ids(sheet, plan),
         places=Numbered([f"{path}, row "], sheet.lines),
-        labels=roles.labels(rows),
+        labels=roles.labels(np.arange(len(sheet))),
         columns=dict(sorted(columns.items())),
         test=held_out(roles.side, reading) if roles.side else None,
-        groups=roles.group.tolist() if roles.group else patients(columns.values()),
-        multi_label=reading.multi_label and roles.label is not None,
+        groups=roles.group.tolist() if roles.group else None,
+        multi_label=roles.multi_label,
         problems=sheet.problems,
+        plan=plan,
     )
+    needs_groups = not (roles.group or (expected and not expected.needs_labels))
+    return _with_groups_of_files(samples, sheet, bool(expected)) if needs_groups else samples
 
 
-def _guess_columns(sheet: Sheet, names: list[str]) -> dict[str, Column]:
-    """Make a modality of each column of files or of text, and one table of all the others."""
-    reading = sheet.reading
-    links = Links(sheet)
-    columns: dict[str, Column] = {}
-    holding: dict[str, list[str]] = defaultdict(list)
-    for name in names:
-        if name in _ID_COLUMNS:
-            continue
-        declared = is_named(name, [*reading.text, *reading.categories, *reading.numbers])
-        if not declared and (kind := links.kind(name)):
-            columns[name] = links.column(name, kind, reading.rate)
-        else:
-            holding[what_it_holds(sheet, name)].append(name)
-    for name in _ID_COLUMNS:  # if no other column names files, the ids may
-        if name in names and not (columns or reading.legacy) and (kind := links.kind(name)):
-            columns[kind] = links.column(name, kind, reading.rate)
-    columns |= {name: _text(sheet, name) for name in holding["text"]}
-    if table := read_table(sheet, holding):
-        if "table" in columns:
-            raise UserError(f"{sheet.path}: 'table' names the numeric columns. Rename that column.")
-        columns["table"] = table
-    return columns
+def _with_groups_of_files(samples: Samples, sheet: Sheet, is_decided: bool) -> Samples:
+    """Without a column for it, the group is what the files' DICOM headers or names tell."""
+    names = samples.plan.columns("image", "audio", "signal")
+    if not names:
+        return samples
+    reading, named = sheet.reading, None
+    cells = _with_slashes(sheet.words(names[0]))
+    paths = [PurePosixPath(PurePosixPath(cell).name) for cell in cells]
+    plans = [samples.plan]
+    if "{group}" in reading.file_names:
+        plans.append(plan_folders(sheet.path, paths, reading.but(folders=""), may_guess=False)[0])
+        filled = [path for path in paths if path.name]
+        roles, problems = roles_of(sheet.path.parent, filled, plans[-1], reading)
+        group_of = dict(zip(filled, roles["group"], strict=True))
+        named = [group_of.get(path, "") for path in paths]
+        sheet.problems += problems
+    groups = patients(samples.columns.values(), named)
+    if groups and not named:
+        plans.append(ReadingPlan(decisions=[BY_DICOM]))
+    elif not (groups or is_decided):
+        sheet.problems += shared_patients(str(sheet.path), paths, samples.labels, reading)
+    return replace(samples, groups=groups, plan=ReadingPlan.joined(plans))
 
 
-def _known_columns(sheet: Sheet, names: list[str], known: Mapping[str, Shape]) -> dict[str, Column]:
-    """Read those of a model's modalities that the listing has."""
-    links = Links(sheet)
-    id_columns = [name for name in _ID_COLUMNS if name in names]
-    columns = {}
-    used = set(_ID_COLUMNS)
-    for modality, shape in known.items():
-        if shape.kind == "table":
-            if modality == "table":
-                used |= {*shape.channels, *map(tables.column_of, shape.channels)}
-                if table := table_with(sheet, shape.channels):
-                    columns[modality] = table
-        elif shape.kind == "text":
-            if modality in names:
-                columns[modality] = _text(sheet, modality)
-        elif modality in names:
-            columns[modality] = links.column(modality, shape.kind, shape.rate)
-        elif modality == shape.kind and id_columns and links.kind(id_columns[0]):
-            columns[modality] = links.column(id_columns[0], shape.kind, shape.rate)
-    if unused := sorted(set(names) - used - set(columns)):
-        sheet.note(f"the model does not use {', '.join(map(repr, unused))}.")
-    return columns
+def _files(sheet: Sheet, links: Links, decision: Decision, shape: Shape | None) -> Column:
+    """Read a column of file names as a modality. A file that fails spoils only its rows."""
+    name = decision.name
+    words = sheet.words(name)
+    rows_of = np.split(np.argsort(words.codes), np.cumsum(words.counts)[:-1])
+
+    def complain(code: int, error: UserError) -> None:
+        rows = rows_of[code]
+        sheet.complain(int(rows.min()), f"'{words.texts[code]}': {error}", rows)
+
+    paths: list[Path | None] = [None] * len(words.texts)
+    for code, cell in enumerate(words.texts):
+        try:
+            paths[code] = None if cell.casefold() in MISSING else links.locate(cell, name)
+        except UserError as error:
+            complain(code, error)
+    if decision.role == "signal":
+        column = signal_column(paths, sheet.reading, shape, complain)
+        return Column("signal", column.values[words.codes], column.channels, column.rate)
+    media = [Media.of(path, sheet.reading) if path else None for path in paths]
+    return Column.of_items("image" if decision.role == "image" else "audio", words.spread(media))
 
 
 def _text(sheet: Sheet, name: str) -> Column:
@@ -103,15 +148,13 @@ def _text(sheet: Sheet, name: str) -> Column:
     return Column.of_items("text", words.spread([normal(text) or None for text in words.texts]))
 
 
-def _ids(sheet: Sheet, columns: Mapping[str, Column]) -> Sequence[str]:
+def _ids(sheet: Sheet, plan: ReadingPlan) -> Sequence[str]:
     """Name the samples by a column of ids, else by a full column of files, else by number."""
-    files = [name for name, column in columns.items() if column.kind not in ("text", "table")]
-    candidates = [name for name in (*_ID_COLUMNS, *sorted(files)) if name in sheet.names]
-    for name in candidates:
+    for name in [*plan.columns("id"), *plan.columns("image", "audio", "signal")]:
         if all(sheet.words(name).texts):
             return _with_slashes(sheet.words(name))
-    for name in candidates:
-        if name in _ID_COLUMNS and sheet.words(name).filled:
+    for name in plan.columns("id"):
+        if sheet.words(name).filled:
             # An empty id becomes its row in words, so that it passes for no other id.
             cells = zip(_with_slashes(sheet.words(name)), sheet.lines, strict=True)
             return [cell or f"(row {line})" for cell, line in cells]

@@ -1,7 +1,7 @@
 """Rows as they arrive on a stream, read as a file's are. Only what is not yet answered is held."""
 
 import re
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from io import BufferedIOBase
 from pathlib import Path
@@ -9,14 +9,15 @@ from pathlib import Path
 from fedsift.data.formats.grid import SEPARATORS, Text
 from fedsift.data.formats.sheet import Sheet
 from fedsift.data.numbering import Numbered
-from fedsift.data.reading.clocks import find_clocks
+from fedsift.data.planning.expected import Expected
+from fedsift.data.planning.recordings import plan_recording
 from fedsift.data.reading.listing import read_listing
-from fedsift.data.reading.recordings import cut_into_windows, next_window
 from fedsift.data.reading.streams import Stream, read_stream
+from fedsift.data.reading.windows import cut_into_windows, next_window
 from fedsift.data.samples import Problem, Samples
 from fedsift.errors import UserError
 from fedsift.schema import tables
-from fedsift.values import Reading, Shape
+from fedsift.values import Reading
 
 SOURCE = Path("stdin")
 _LONGEST_ROW = 2**24
@@ -26,14 +27,12 @@ _RATE_LINES = 20_000
 """Lines within which a coarse clock must tick twice, to tell the rate."""
 
 
-def read_live(
-    source: BufferedIOBase, reading: Reading, known: Mapping[str, Shape]
-) -> Iterator[Samples]:
+def read_live(source: BufferedIOBase, reading: Reading, expected: Expected) -> Iterator[Samples]:
     """Yield samples as soon as their rows have come. An empty batch tells of rows left out."""
     unused = ["label", "split", *reading.label_column, *reading.split_column]
     reading = reading.but(ignore=[*reading.ignore, *unused], label_column=[], split_column=[])
-    windowed = all(shape.kind == "signal" for shape in known.values())
-    reader = _Windows(reading, known) if windowed else _Rows(reading, known)
+    windowed = all(shape.kind == "signal" for shape in expected.shapes.values())
+    reader = _Windows(reading, expected) if windowed else _Rows(reading, expected)
     for lines in _arrivals(source):
         reader.lines += lines
         yield from reader.ready(ended=not lines)
@@ -57,9 +56,9 @@ def _arrivals(source: BufferedIOBase) -> Iterator[list[str]]:
 class _Reader:
     """Holds a stream's first lines, down to its header, and the lines that are still needed."""
 
-    def __init__(self, reading: Reading, known: Mapping[str, Shape]) -> None:
+    def __init__(self, reading: Reading, expected: Expected) -> None:
         self._reading = reading
-        self._known = known
+        self._expected = expected
         self.lines: list[str] = []
         self._head: list[str] = []
         self._header = ""
@@ -68,7 +67,7 @@ class _Reader:
 
     def _sheet(self, lines: list[str], passed: int) -> Sheet:
         text = Text("\n".join([*self._head, *lines]), SEPARATORS, passed)
-        return Sheet(SOURCE, self._reading, dtype="f8", text=text)
+        return Sheet(SOURCE, self._reading, dtype="f8", source=text)
 
     def _blank_broken_lines(self) -> Iterator[Samples]:
         """Blank and report the lines that were cut short, or whose open quote would run on."""
@@ -106,7 +105,7 @@ class _Rows(_Reader):
     def _titles(self) -> list[str]:
         """The names of the columns that the model reads."""
         titles: list[str] = []
-        for modality, shape in self._known.items():
+        for modality, shape in self._expected.shapes.items():
             titles += tables.by_column(shape.channels) if shape.flexible else [modality]
         return titles
 
@@ -130,7 +129,7 @@ class _Rows(_Reader):
             return
         try:
             sheet = self._sheet(lines, passed)
-            samples = read_listing(sheet, self._known)
+            samples = read_listing(sheet, self._expected)
             if isinstance(samples.ids, Numbered):
                 samples = replace(samples, ids=Numbered([""], sheet.lines - 2))
             faults = [problem for problem in samples.problems if problem.fatal]
@@ -151,8 +150,8 @@ class _Rows(_Reader):
 class _Windows(_Reader):
     """Each row is a step in time. A window is named by the time of its first row."""
 
-    def __init__(self, reading: Reading, known: Mapping[str, Shape]) -> None:
-        super().__init__(reading, known)
+    def __init__(self, reading: Reading, expected: Expected) -> None:
+        super().__init__(reading, expected)
         self._to_skip = 0
         """Lines still to come that no window needs, as when the stride is over the window."""
         self._needed = 0
@@ -178,12 +177,12 @@ class _Windows(_Reader):
                 raise
             self._drop(len(self.lines))
             return
-        start, length, self._rate = next_window(stream, self._reading, self._known)
+        start, length, self._rate = next_window(stream, self._reading, self._expected)
         rate_unknown = stream.clock and stream.clock.timed and not self._rate
         if rate_unknown and not (ended or self._answered or len(self.lines) > _RATE_LINES):
             self._needed = len(self.lines) * 9 // 8 + 1
             return
-        samples = cut_into_windows(SOURCE, [stream], self._reading, self._known)
+        samples = cut_into_windows(SOURCE, stream, self._reading, self._expected)
         if len(samples):
             self._answered = True
             if samples.columns:
@@ -202,9 +201,11 @@ class _Windows(_Reader):
     def _find_header(self) -> None:
         """Find the header, and settle which columns are clocks: one window's rows may mislead."""
         sheet = self._sheet(self.lines, 0)
-        clock, clocks = find_clocks(sheet, sorted(sheet.names))
-        best = [clock.name] if clock and clock.name else []
-        named = [*best, *sorted(clocks & set(sheet.names))]
+        plan = plan_recording(sheet, SOURCE, self._expected)
+        if plan.column("sensor"):
+            raise UserError("stdin has a row per reading. Give a column for each channel.")
+        others = [each.name for each in plan.having("unused") if each.setting == "time-column"]
+        named = [*plan.columns("clock"), *others]
         self._reading = self._reading.but(time_column=named or ["none"])
         top = sheet.lines[0] - 1
         self._head = self.lines[:top]
@@ -224,7 +225,9 @@ class _Windows(_Reader):
 
     def _stream(self) -> tuple[Sheet, Stream]:
         sheet = self._sheet(self.lines, self._passed)
-        return sheet, replace(read_stream(sheet, SOURCE), open_ended=True, rate=self._rate)
+        return sheet, replace(
+            read_stream(sheet, SOURCE, self._expected), open_ended=True, rate=self._rate
+        )
 
     def _start_times(self, windows: Samples, sheet: Sheet, stream: Stream) -> list[str]:
         """Each window's first time, as it was written; or without a clock, its first step."""

@@ -13,15 +13,15 @@ from PIL import Image
 from fedsift import limits
 from fedsift.common.records import Array
 from fedsift.data.columns import Column, Media, fill_gaps
-from fedsift.data.formats.grid import Text
-from fedsift.data.formats.names import missing_numbers, normal
+from fedsift.data.formats.names import missing_by_channel, normal
 from fedsift.data.formats.pictures import encoded, picture
 from fedsift.data.formats.sheet import Sheet
+from fedsift.data.planning.expected import Expected
 from fedsift.data.reading import objects
-from fedsift.data.reading.recordings import cut_into_windows
 from fedsift.data.reading.signals import signal_column
 from fedsift.data.reading.streams import read_stream
 from fedsift.data.reading.table import table_with
+from fedsift.data.reading.windows import cut_into_windows
 from fedsift.data.samples import Problem, Samples
 from fedsift.errors import UserError
 from fedsift.schema import tables
@@ -30,10 +30,10 @@ from fedsift.values import Reading, Shape
 _NOT_INPUT = ("label", "split", "group")
 
 
-def read_memory(data: Any, reading: Reading, known: Mapping[str, Shape]) -> Samples:
-    """Read a program's data as samples for a model, whose modalities are `known`."""
+def read_memory(data: Any, reading: Reading, expected: Expected) -> Samples:
+    """Read a program's data as samples for a model."""
     data = objects.rows_as_frame(data)
-    reader = _Reader(reading, known)
+    reader, known = _Reader(reading, expected), expected.shapes
     if isinstance(data, pd.DataFrame) and objects.has_names(data.columns):
         return reader.frame(data)
     if not isinstance(data, Mapping):
@@ -47,9 +47,9 @@ def read_memory(data: Any, reading: Reading, known: Mapping[str, Shape]) -> Samp
 class _Reader:
     """Reads one call's modalities, and gathers their problems and the samples' ids."""
 
-    def __init__(self, reading: Reading, known: Mapping[str, Shape]) -> None:
+    def __init__(self, reading: Reading, expected: Expected) -> None:
         self._reading = reading
-        self._known = known
+        self._expected, self._known = expected, expected.shapes
         self._problems: list[Problem] = []
         self._ids: list[str] = []
         self._keys: Array | None = None
@@ -132,7 +132,7 @@ class _Reader:
                 values = values[[title for title in values if _folded(title) not in _NOT_INPUT]]
                 self._note(f"the model has no names for the columns of '{name}'; order counts.")
             elif _needs_parsing(values, shape, self._reading):
-                sheet = Sheet(Path(name), self._reading, text=_as_csv(values, "(row)"))
+                sheet = Sheet(Path(name), self._reading, source=_with_index(values, "(row)"))
                 table = table_with(sheet, shape.channels)
                 self._problems += sheet.problems
                 self._note_unused(values, tables.by_column(shape.channels))
@@ -186,7 +186,7 @@ class _Reader:
                 self._problems.append(Problem(str(items[row]), str(error), rows=(row,)))
 
             paths = [Path(item) if item else None for item in items]
-            return signal_column(paths, self._reading, shape.rate, complain)
+            return signal_column(paths, self._reading, shape, complain)
         arrays = [None if item is None else self._numbers(name, item) for item in items]
         for row, array in enumerate(arrays):
             if array is None:
@@ -216,9 +216,11 @@ class _Reader:
         """Read a data frame with a row for each step in time, as a recording's file is read."""
         index = frame.index.name or "time"
         index_is_clock = objects.is_timed(frame) and index not in frame.columns
-        text = _as_csv(frame, index if index_is_clock else None)
-        stream = read_stream(Sheet(Path(name), self._reading, text=text), Path(name))
-        samples = cut_into_windows(Path(name), [stream], self._reading, self._known)
+        rows = _with_index(frame, index) if index_is_clock else frame
+        stream = read_stream(
+            Sheet(Path(name), self._reading, source=rows), Path(name), self._expected
+        )
+        samples = cut_into_windows(Path(name), stream, self._reading, self._expected)
         if not len(samples):
             window = self._reading.window
             raise UserError(
@@ -267,9 +269,11 @@ class _Reader:
             ) from None
         if not array.size:
             raise UserError(f"'{name}' is empty.")
-        codes = missing_numbers(name, self._reading)
-        if codes:
-            array = np.where(np.isin(array, np.array(codes, "f4")), np.nan, array)
+        channels = self._known[name].channels
+        if array.shape[-1:] != (len(channels),):
+            channels = channels[:1]
+        for codes in missing_by_channel(name, channels, self._reading):
+            array = np.where(array == codes, np.float32("nan"), array)
         return array
 
     def _media(self, name: str, shape: Shape, item: Any) -> Media | None:
@@ -296,8 +300,9 @@ def _folded(title: object) -> str:
     return normal(str(title)).strip().casefold()
 
 
-def _as_csv(frame: pd.DataFrame, index_title: str | None) -> Text:
-    return Text(frame.to_csv(index=bool(index_title), index_label=index_title))
+def _with_index(frame: pd.DataFrame, title: Any) -> pd.DataFrame:
+    """The frame with its index as a first column, so that no row is empty."""
+    return frame.set_axis(frame.index.to_flat_index().rename(title)).reset_index()
 
 
 def _needs_parsing(frame: pd.DataFrame, shape: Shape, reading: Reading) -> bool:

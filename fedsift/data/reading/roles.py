@@ -1,7 +1,6 @@
-"""The columns that are not input: a sample's label, its group, and its side of the split."""
+"""Reading the columns that are not input: a sample's label, group and side of the split."""
 
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,19 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsift.common.records import Array
+from fedsift.data.formats.categories import categories_in
 from fedsift.data.formats.cells import Words
 from fedsift.data.formats.names import normal, parse_labels
 from fedsift.data.formats.sheet import Sheet
+from fedsift.data.planning.expected import Expected
+from fedsift.data.planning.roles import side_of
 from fedsift.data.samples import Labels, Problem
-from fedsift.values import Reading
-
-_SIDES = {
-    "train": "train|training|trn",
-    "val": "val|valid|validation|validate|validating|dev|tune|tuning",
-    "test": "test|testing|tst|eval|evaluation|holdout|heldout|hold.out|held.out",
-}
-_FILLER = r"(?:seg|img|images?|data|dataset|set|split|part|files|folder|\d+|[-_. ])*"
-"""What may stand around a side's name, as in seg_train or test-set."""
+from fedsift.values import Reading, ReadingPlan
 
 
 @dataclass
@@ -32,8 +26,7 @@ class Roles:
     """Each cell's labels are joined by line breaks."""
     group: Words | None
     side: Words | None
-    columns: set[str]
-    """The names that are taken by roles, and so are not input."""
+    multi_label: bool = False
 
     def labels(self, rows: Array) -> list[Labels]:
         if self.label is None:
@@ -42,52 +35,40 @@ class Roles:
         return [parsed[code] for code in self.label.codes[rows].tolist()]
 
 
-def _declared_names(reading: Reading) -> dict[str, list[str]]:
-    return {
-        "label": reading.label_column,
-        "group": reading.group_column,
-        "split": reading.split_column,
-    }
-
-
-def role_names(names: Collection[str], reading: Reading) -> dict[str, str]:
-    """For each role, the first of its names that is here."""
-    chosen = {}
-    for role, declared in _declared_names(reading).items():
-        present = [name for name in map(str.casefold, [*declared, role]) if name in names]
-        if present:
-            chosen[role] = present[0]
-    return chosen
-
-
-def absent_roles(source: str, present: Collection[str], reading: Reading) -> list[Problem]:
-    """A doubt for each role whose column a setting names, but which is not present."""
-    return [
-        Problem.doubting(source, f"it has no column '{names[0]}', which '{role}-column' names.")
-        for role, names in _declared_names(reading).items()
-        if names and role not in present
-    ]
-
-
-def read_roles(sheet: Sheet) -> Roles:
-    names = role_names(sheet.names, sheet.reading)
-    sheet.problems += absent_roles(str(sheet.path), names, sheet.reading)
-    for role, name in names.items():
-        if name != role and role in sheet.names:
-            sheet.note(f"column '{role}' is left out, since '{name}' takes its place.")
+def read_roles(sheet: Sheet, plan: ReadingPlan, expected: Expected | None) -> Roles:
+    """To predict needs no labels, so then no fault of theirs is reported."""
+    if expected and not expected.needs_labels:
+        sheet = sheet.take(np.arange(len(sheet)))
+    label, group, split = plan.column("label"), plan.column("group"), plan.column("split")
+    labels = _read_labels(sheet, label) if label else _read_classes(sheet, plan.columns("class"))
+    has_several = labels and any("\n" in text for text in labels.texts)
     return Roles(
-        label=_read_labels(sheet, names["label"]) if "label" in names else None,
-        group=sheet.words(names["group"]) if "group" in names else None,
-        side=_read_sides(sheet, names["split"]) if "split" in names else None,
-        columns={"label", "group", "split", *names.values()},
+        label=labels,
+        group=sheet.words(group) if group else None,
+        side=_read_sides(sheet, split) if split else None,
+        multi_label=bool(labels and (sheet.reading.multi_label or has_several)),
     )
+
+
+def _read_classes(sheet: Sheet, names: list[str]) -> Words | None:
+    """Read labels from a column for each class."""
+    if not names:
+        return None
+    labels = np.full(len(sheet), "", object)
+    for name in sorted(names):
+        words = categories_in(sheet, name)
+        has_class = words.where(lambda text: text in ("1", "yes", "x"))
+        lacks_class = words.where(lambda text: text in ("0", "no", ""))
+        for row in np.flatnonzero(~has_class & ~lacks_class)[:1000].tolist():
+            sheet.complain(row, f"the class column '{name}' holds '{words[row]}'. Write 0 or 1.")
+        labels[has_class] += f"{name}\n"
+    return Words.of(labels).map(str.rstrip)
 
 
 def _read_labels(sheet: Sheet, name: str) -> Words:
     reading = sheet.reading
     words = sheet.words(name)
-    if not reading.legacy:
-        sheet.problems += merged_labels(str(sheet.path), words.texts)
+    sheet.problems += merged_labels(str(sheet.path), words.texts)
     missing = missing_labels(name, reading)
 
     def parsed(text: str) -> str:
@@ -135,17 +116,6 @@ def merged_labels(source: str, labels: Collection[str]) -> list[Problem]:
         for number, texts in spellings.items()
         if len(texts) > 1
     ]
-
-
-def side_of(text: str) -> str:
-    """'train', 'val' or 'test' for any usual spelling, and otherwise nothing."""
-    folded = unicodedata.normalize("NFKC", text).strip().casefold()
-    if len(folded) >= 30:
-        return ""
-    for side, spellings in _SIDES.items():
-        if re.fullmatch(f"{_FILLER}({spellings}){_FILLER}", folded):
-            return side
-    return ""
 
 
 def held_out(sides: Words, reading: Reading, scored: Words | None = None) -> Array:

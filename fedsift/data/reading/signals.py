@@ -10,9 +10,11 @@ from fedsift import limits
 from fedsift.common.records import Array
 from fedsift.data.columns import Column, fill_gaps
 from fedsift.data.formats.sheet import Sheet
-from fedsift.data.reading.clocks import find_clocks
+from fedsift.data.planning.clocks import plan_clocks
+from fedsift.data.planning.roles import plan_roles
+from fedsift.data.reading.streams import clock_of
 from fedsift.errors import UserError
-from fedsift.values import Reading, same_rate
+from fedsift.values import Reading, ReadingPlan, Shape, same_rate
 
 MOST_RESAMPLING = 100
 """Past this factor a clock is more likely misread than a device that different."""
@@ -56,20 +58,21 @@ def resampled(signals: Array, length: int) -> Array:
 def signal_column(
     paths: Sequence[Path | None],
     reading: Reading,
-    rate: float,
+    shape: Shape | None,
     complain: Callable[[int, UserError], None],
 ) -> Column:
-    """Read a signal from each path, at `rate`, or without one at the rate that most have.
+    """Read a signal from each path, at a model's rate, the setting's, or that of most.
 
     `complain` is called with the index and the error of each file that fails.
     """
+    rate = shape.rate if shape else reading.rate
     recorded: dict[int, tuple[Array, float]] = {}
     channels: list[str] = []
     for index, path in enumerate(paths):
         if path is None:
             continue
         try:
-            values, names, file_rate = read_signal(path, reading)
+            values, names, file_rate = read_signal(path, reading, shape.channels if shape else ())
             if channels and names != channels:
                 raise UserError(f"it has channels {names}, but earlier files have {channels}.")
             channels = names
@@ -91,14 +94,19 @@ def signal_column(
     return Column("signal", Column.of_items("signal", signals).values, channels, rate)
 
 
-def read_signal(path: Path, reading: Reading) -> tuple[Array, list[str], float]:
-    """Read (time, channels), their names and the rate, from `.npy` or CSV with a row per step."""
+def read_signal(
+    path: Path, reading: Reading, known: Sequence[str] = ()
+) -> tuple[Array, list[str], float]:
+    """Read (time, channels), their names and the rate, from `.npy` or a sheet with a row per step.
+
+    `known` are a model's channels.
+    """
     names: list[str] = []
     rate = 0.0
     if path.suffix.lower() == ".npy":
         values = _read_npy(path)
     else:
-        values, names, rate = _read_csv(path, reading)
+        values, names, rate = _read_sheet(path, reading, known)
     if values.ndim != 2 or not values.size:
         raise UserError(f"its shape is {values.shape}. Save it as (time, channels).")
     return fill_gaps(values), names or [str(index) for index in range(values.shape[1])], rate
@@ -114,14 +122,14 @@ def _read_npy(path: Path) -> Array:
     return values[:, None] if values.ndim == 1 else values
 
 
-def _read_csv(path: Path, reading: Reading) -> tuple[Array, list[str], float]:
-    if reading.legacy:
-        sheet = Sheet(path, reading.but(ignore=[]), header=False)
-        clock, clock_names = None, {"time", "timestamp"}
-    else:
-        sheet = Sheet(path, reading, header=False)
-        clock, clock_names = find_clocks(sheet, sheet.names)
-    names = sorted(set(sheet.names) - clock_names)
+def _read_sheet(
+    path: Path, reading: Reading, known: Sequence[str]
+) -> tuple[Array, list[str], float]:
+    sheet = Sheet(path, reading, header=False)
+    others = sorted(set(sheet.names) - set(known))
+    plan = ReadingPlan(decisions=[*plan_roles(others, reading), *plan_clocks(sheet, others, [])])
+    clock = clock_of(sheet, plan)
+    names = sorted(set(sheet.names) - {decision.name for decision in plan.decisions})
     values = np.array([sheet.numbers(name) for name in names], "f4").T
     if fatal := [problem for problem in sheet.problems if problem.fatal]:
         raise UserError(str(fatal[0]))

@@ -2,19 +2,24 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
 import numpy as np
+import pandas as pd
 
 from fedsift.common.records import Array
 from fedsift.data.formats.cells import Words
 from fedsift.data.formats.sheet import Sheet
-from fedsift.data.reading import channels
-from fedsift.data.reading.clocks import Clock, find_clocks
+from fedsift.data.formats.times import Clock, read_clock, stated_unit
+from fedsift.data.numbering import rows_by
+from fedsift.data.planning import channels
+from fedsift.data.planning.expected import Expected
+from fedsift.data.planning.recordings import plan_recording
 from fedsift.data.reading.roles import Roles, read_roles
 from fedsift.data.samples import Problem
 from fedsift.errors import UserError
+from fedsift.values import ReadingPlan
 
 
 @dataclass
@@ -33,6 +38,7 @@ class Stream:
     problems: list[Problem]
     units: dict[str, str]
     """Of the modalities whose headers state one."""
+    plan: ReadingPlan
     joined: set[str] = field(default_factory=set)
     """Modalities from other files. They are NaN wherever those were not recording."""
     open_ended: bool = False
@@ -44,60 +50,131 @@ class Stream:
         self.problems.append(Problem(str(self.path), cause, fatal=False, doubt=doubt))
 
 
-def read_stream(sheet: Sheet, name: PurePath) -> Stream:
-    """Read a sheet as a recording. Each column of numbers that is no clock or role is a channel."""
-    legacy = sheet.reading.legacy
-    roles = read_roles(sheet)
-    names = sorted(set(sheet.names) - roles.columns)
-    decimals = [title for title in names if re.fullmatch(r"-?\d+\.\d+(e.\d+)?", title)]
-    if decimals and not (roles.label or legacy):
-        raise UserError(
-            f"{sheet.path}: its first row has the number {decimals[0]}. Give it a header."
-        )
-    clock, clock_names = find_clocks(sheet, names)
-    numeric = _numeric_columns(sheet, [title for title in names if title not in clock_names])
-    if legacy:
-        modalities = channels.legacy_modalities(numeric)
-    else:
-        modalities = channels.modalities(numeric, sheet.units, name)
+def read_stream(
+    sheet: Sheet, name: PurePath, expected: Expected | None, placement: str = ""
+) -> Stream:
+    """Read a sheet as a recording, or as a list of labels with their times."""
+    plan = plan_recording(sheet, name, expected, placement)
+    if plan.column("sensor"):
+        stream = read_stream(_widened(sheet, plan), name, expected, placement)
+        long_form = ReadingPlan(decisions=plan.having("sensor"))
+        return replace(stream, plan=ReadingPlan.joined([long_form, stream.plan]))
+
+    columns: dict[str, dict[str, str]] = {}
+    for decision in sorted(plan.having("channel"), key=lambda decision: decision.channel):
+        columns.setdefault(decision.modality, {})[decision.channel] = decision.name
     signals, units = {}, {}
-    for modality, columns in modalities.items():
-        signals[modality] = np.empty((len(sheet), len(columns)), "f4")
-        for position, column in enumerate(columns.values()):
-            signals[modality][:, position] = sheet.numbers(column)
-        stated = {channels.known_unit(column, sheet.units) for column in columns.values()}
-        if len(stated) == 1 and not legacy:
+    for modality, titles in columns.items():
+        signals[modality] = np.empty((len(sheet), len(titles)), "f4")
+        for position, title in enumerate(titles.values()):
+            signals[modality][:, position] = sheet.numbers(title)
+        stated = {channels.known_unit(title, sheet.units) for title in titles.values()}
+        if len(stated) == 1:
             units[modality] = stated.pop()
+
+    roles = read_roles(sheet, plan, expected)
     if roles.label:
-        _check_spelling(sheet, roles.label)
-    return Stream(
+        roles.label = _in_one_spelling(sheet, roles.label, not expected or expected.needs_labels)
+    stream = Stream(
         path=sheet.path,
         name=name,
         lines=sheet.lines,
         signals=signals,
-        channels={modality: list(columns) for modality, columns in modalities.items()},
-        clock=clock,
+        channels={modality: list(titles) for modality, titles in columns.items()},
+        clock=None if plan.column("start") else clock_of(sheet, plan),
         roles=roles,
         problems=sheet.problems,
         units=units,
+        plan=plan,
     )
+    return _as_changes(sheet, stream) if plan.column("start") else stream
 
 
-def _numeric_columns(sheet: Sheet, names: list[str]) -> list[str]:
-    """Keep the columns of numbers, and raise a doubt about each of the others."""
-    numeric = []
-    for name in names:
-        if sheet.is_numeric(name):
-            numeric.append(name)
-        else:
-            cause = f"column '{name}' is not numbers, so it is no channel and is left out."
-            sheet.note(f"{cause} Set ignore={name}, or label-column or group-column.", doubt=True)
-    return numeric
+def clock_of(sheet: Sheet, plan: ReadingPlan) -> Clock | None:
+    """The plan's clock; or one from a rate above the header, as some loggers write it."""
+    clock = read_clock(sheet, plan.column("clock")) if plan.column("clock") else None
+    if clock and (clock.steps < 0).sum() > (clock.steps > 0).sum():
+        row = int((clock.steps < 0).argmax()) + 1
+        sheet.complain(row, "time runs backwards. Sort the rows by time.")
+    if clock and clock.guess not in ("", "steps", "seconds"):
+        sheet.note(
+            f"'{clock.name}' is taken to be in {clock.guess}. A header like 'time (s)' says so."
+        )
+    stated = re.findall(r"(?<![\d.,])(\d+(?:\.\d+)?) ?hz", sheet.title.casefold())
+    rates = set(map(float, stated)) - {0}
+    if len(rates) == 1 and not (clock and clock.timed):
+        return Clock("", np.arange(len(sheet)) / rates.pop(), step_quantile=0.5)
+    return clock
 
 
-def in_one_unit(streams: list[Stream], wanted: dict[str, str]) -> dict[str, str]:
-    """Convert each modality to the unit that is wanted, or else to the first that is stated."""
-    units = {modality: unit for modality, unit in wanted.items() if unit}
+def _widened(sheet: Sheet, plan: ReadingPlan) -> Sheet:
+    """A sheet in long form with a column for each sensor, at the times of the fastest."""
+    sensors, clock = sheet.words(plan.column("sensor")), clock_of(sheet, plan)
+    if clock is None:
+        raise UserError(f"{sheet.path} has a row per reading and no clock. Set 'time-column'.")
+    sensors = sensors.map(str.casefold)
+    by_sensor = [rows for rows in rows_by(sensors.codes) if sensors[rows[0]]]
+    lead = max(by_sensor, key=len)
+    kept = plan.columns("label", "class", "group", "split", "clock")
+    wide = {name: sheet.words(name).take(lead).tolist() for name in kept}
+    decided = {decision.name for decision in plan.decisions}
+    readings = [name for name in sheet.names if name not in decided and sheet.is_numeric(name)]
+    for name in readings:
+        values = sheet.numbers(name)
+        for rows in by_sensor:
+            rows = rows[~np.isnan(values[rows])]
+            if not len(rows):
+                continue
+            title = sensors[rows[0]] + (f" {name}" if len(readings) > 1 else "")
+            times, wanted = clock.seconds[rows], clock.seconds[lead]
+            if np.array_equal(times, wanted):
+                wide[title] = values[rows].tolist()
+            elif (np.diff(times) >= 0).all():
+                wide[title] = np.interp(wanted, times, values[rows], np.nan, np.nan).tolist()
+            else:
+                raise UserError(
+                    f"{sheet.path}: the times of '{title}' step back. Sort it, or split it."
+                )
+    widened = Sheet(sheet.path, sheet.reading.but(sensor_column=[]), source=pd.DataFrame(wide))
+    widened.lines, widened.problems, widened.units = sheet.lines[lead], sheet.problems, sheet.units
+    return widened
+
+
+def _as_changes(sheet: Sheet, stream: Stream) -> Stream:
+    """Turn labels with a start and an end into a row for each change of label."""
+    plan, labels = stream.plan, stream.roles.label
+    start = read_clock(sheet, plan.column("start"))
+    end = read_clock(sheet, plan.column("end")) if plan.column("end") else None
+    if not (start and labels and (end or plan.column("duration"))):
+        raise UserError(f"{sheet.path}: its starts or ends are no times. Correct them.")
+    if end:
+        ends = end.seconds * (start.unit / end.unit if end.guess else 1)
+    else:
+        unit = stated_unit(sheet, plan.column("duration")) or (1 if start.dated else start.unit)
+        ends = start.seconds + unit * np.nan_to_num(sheet.numbers(plan.column("duration")))
+    order = np.argsort(start.seconds, kind="stable")
+    times = np.c_[start.seconds, ends][order].ravel()
+    for position in np.flatnonzero(np.diff(times) < -1e-6)[:1].tolist():
+        cause = "it ends before it starts, or after the next label does. Correct its times."
+        sheet.complain(int(order[position // 2]), cause)
+    rows = order.repeat(2)
+    codes = np.where(np.arange(len(rows)) % 2, len(labels.texts), labels.codes[rows])
+    roles = Roles(
+        label=Words([*labels.texts, ""], codes),
+        group=stream.roles.group and stream.roles.group.take(rows),
+        side=stream.roles.side and stream.roles.side.take(rows),
+        multi_label=stream.roles.multi_label,
+    )
+    shift = None if start.day_first is None else (start.day_first - start.seconds)[rows]
+    times = np.maximum.accumulate(times)
+    clock = replace(start, seconds=times, day_first=None if shift is None else times + shift)
+    return replace(stream, lines=stream.lines[rows], clock=clock, roles=roles)
+
+
+def in_one_unit(streams: list[Stream], expected: Expected | None) -> dict[str, str]:
+    """Convert each modality to a model's unit, or else to the first that is stated."""
+    shapes = expected.shapes if expected else {}
+    units: dict[str, str] = {name: shape.unit for name, shape in shapes.items() if shape.unit}
     for stream in streams:
         for modality, unit in stream.units.items():
             if not unit:
@@ -109,16 +186,18 @@ def in_one_unit(streams: list[Stream], wanted: dict[str, str]) -> dict[str, str]
     return units
 
 
-def _check_spelling(sheet: Sheet, labels: Words) -> None:
-    """Complain of labels that differ from a commoner one only in case, spaces or a final point.
+def _in_one_spelling(sheet: Sheet, labels: Words, complains: bool) -> Words:
+    """Replace labels that differ from a commoner one only in case, spaces or a final point.
 
     A slip in a few rows makes no window of its own, so no later check would see it.
     """
     commonest: dict[str, str] = {}
+    usual = {}
     for code in np.argsort(-labels.counts, kind="stable").tolist():
-        label = labels.texts[code].replace("\n", "|")
+        label = labels.texts[code]
         folded = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
-        usual = commonest.setdefault("".join(folded.split()), label)
-        if usual != label:
-            cause = f"the label '{label}' is elsewhere '{usual}'. Use one spelling."
-            sheet.complain(int(np.argmax(labels.codes == code)), cause)
+        usual[label] = commonest.setdefault("".join(folded.split()), label)
+        if complains and usual[label] != label:
+            cause = f"the label '{label}' is elsewhere '{usual[label]}'. Use one spelling."
+            sheet.complain(int(np.argmax(labels.codes == code)), cause.replace("\n", "|"))
+    return labels.map(usual.__getitem__)

@@ -1,7 +1,6 @@
 """Models for sound. An embedding is the mean of the last layer over time."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from fedsift.models.pretrained.loading import (
     Loaded,
     cached_first,
     encoder_of,
+    expanded,
     from_factory,
     from_transformers,
 )
@@ -29,7 +29,7 @@ def load(name: str) -> Loaded:
         module = from_factory(name)
         preprocessing = {"rate": getattr(module, "sampling_rate", 16_000)}
         return Loaded(module, preprocessing, lambda sound: module(Tensor(sound)[None].to(device())))
-    name = str(Path(name).expanduser())
+    name = expanded(name)
     model, files = from_transformers(name)
     encoder = encoder_of(model)
     extractor = load_extractor(name)

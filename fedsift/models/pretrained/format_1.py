@@ -3,7 +3,6 @@
 import hashlib
 import json
 from functools import partial
-from pathlib import Path
 
 from torch import nn
 
@@ -13,6 +12,7 @@ from fedsift.models.pretrained.loading import (
     Loaded,
     as_float32,
     encoder_of,
+    expanded,
     from_factory,
     from_transformers,
 )
@@ -49,7 +49,7 @@ def _load_text(name: str) -> Loaded:
     """Load a model that takes the mean of up to 512 tokens, even if it is a sentence model."""
     if is_reference(name):
         return text.load(name)
-    name = str(Path(name).expanduser())
+    name = expanded(name)
     model, _ = from_transformers(name)
     encoder = encoder_of(model)
     tokenizer = text.load_tokenizer(name)
@@ -66,7 +66,7 @@ def _load_audio(name: str) -> Loaded:
     """Load a model that pads as its feature extractor does: Whisper's, to 30 seconds."""
     if is_reference(name):
         return audio.load(name)
-    name = str(Path(name).expanduser())
+    name = expanded(name)
     model, _ = from_transformers(name)
     encoder = encoder_of(model)
     extractor = audio.load_extractor(name)

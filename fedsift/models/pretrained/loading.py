@@ -59,18 +59,34 @@ def from_factory(reference: str) -> nn.Module:
     return module
 
 
+def expanded(name: str) -> str:
+    """A folder's whole path; or a hub's name as it is, whose slash `Path` would turn on Windows."""
+    return str(Path(name).expanduser()) if name.startswith("~") else name
+
+
+def _pinned(name: str) -> tuple[str, str | None]:
+    """The repository and the revision in OWNER/NAME@REVISION."""
+    repository, at, revision = name.partition("@")
+    return (repository, revision) if at and not Path(name).is_dir() else (name, None)
+
+
 def from_transformers(name: str) -> tuple[Any, tuple[Path, ...]]:
     """Load a Hugging Face model from safetensors, and list the files of its weights."""
     from transformers import AutoModel, logging
 
     logging.disable_progress_bar()
+    files = _weights_of(name)
+    if not files:  # transformers would ask the hub to convert them
+        raise OSError("it has no weights as safetensors.")
     safely = {"use_safetensors": True, "trust_remote_code": False, "use_kernels": False}
-    model = cached_first(AutoModel.from_pretrained, name, dtype=torch.float32, **safely)
+    return cached_first(AutoModel.from_pretrained, name, dtype=torch.float32, **safely), files
+
+
+def _weights_of(name: str) -> tuple[Path, ...]:
     if file := file_of(name, "model.safetensors"):
-        return model, (file,)
+        return (file,)
     weight_map = config_of(name, "model.safetensors.index.json").get("weight_map", {})
-    shards = [file_of(name, shard) for shard in set(weight_map.values())]
-    return model, tuple(filter(None, shards))
+    return tuple(filter(None, (file_of(name, shard) for shard in set(weight_map.values()))))
 
 
 def encoder_of(model: Any) -> Any:
@@ -80,18 +96,21 @@ def encoder_of(model: Any) -> Any:
 def file_of(name: str, file: str) -> Path | None:
     """Find or download one of a model's files. None if it has no such file."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     if Path(name).is_dir():
         path = Path(name, file)
         return path if path.is_file() else None
-    cached = try_to_load_from_cache(name, file)
+    repository, revision = _pinned(name)
+    cached = try_to_load_from_cache(repository, file, revision=revision)
     if isinstance(cached, str):
         return Path(cached)
     if cached is not None:  # the hub's cache remembers that the file does not exist
         return None
     try:
-        return Path(hf_hub_download(name, file))
+        return Path(hf_hub_download(repository, file, revision=revision))
+    except LocalEntryNotFoundError:
+        raise OSError("it is not on this machine, and huggingface.co cannot be reached.") from None
     except EntryNotFoundError:
         return None
 
@@ -104,6 +123,8 @@ def config_of(name: str, file: str) -> Any:
 
 def cached_first(load: Callable[..., Any], name: str, **options: Any) -> Any:
     """Call `load` offline, and use the network only if the model is not on disk yet."""
+    name, revision = _pinned(name)
+    options |= {"revision": revision} if revision else {}
     try:
         return load(name, local_files_only=True, **options)
     except OSError:

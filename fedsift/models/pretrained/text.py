@@ -16,6 +16,7 @@ from fedsift.models.pretrained.loading import (
     cached_first,
     config_of,
     encoder_of,
+    expanded,
     file_of,
     from_factory,
     from_transformers,
@@ -41,7 +42,7 @@ def load(name: str) -> Loaded:
     if is_reference(name):
         module = from_factory(name)
         return Loaded(module, {}, module)
-    name = str(Path(name).expanduser())
+    name = expanded(name)
     model, files = from_transformers(name)
     encoder = encoder_of(model)
     tokenizer = load_tokenizer(name)

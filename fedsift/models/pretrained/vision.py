@@ -69,6 +69,8 @@ def locate(name: str) -> Source:
     elif name.startswith(("hf-hub:", "hf_hub:", "local-dir:")):
         return Source(True, name, query)
     elif "/" not in name or name.startswith("timm/"):
+        if "@" in name:
+            return Source(True, f"hf-hub:timm/{name.removeprefix('timm/')}", query)
         return Source(True, timm_name(name), query)
     if query:
         raise UserError(f"Only a timm model takes arguments. Write hf-hub:{name}?{query}.")

@@ -16,12 +16,12 @@ from fedsift.models.trees import Trees
 from fedsift.storage.formats import Content
 from fedsift.storage.migrations import format_3_values as values
 from fedsift.storage.migrations.format_3_values import renamed
-from fedsift.values import Moments, Reading, Schema
+from fedsift.values import Moments, Schema
 
 
 def model(old: Content) -> Content:
     schema = Schema.model_validate(old["schema_"])
-    reading = Reading.model_validate(old["reading"])
+    reading = values.way_of_reading(old["reading"])
     scales = {name: Moments.model_validate(scale) for name, scale in old["scales"].items()}
     origin = Origin.model_validate(
         {

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fedsift.storage.formats import Content
-from fedsift.values import ClassMeans, Plan, Terms, Training
+from fedsift.values import ClassMeans, Plan, Reading, Terms, Training
 
 _MOVED_RECIPES = {
     "strategies.sift.recipe:SiftRecipe": "",
@@ -13,6 +13,14 @@ _MOVED_RECIPES = {
     "strategies.fedbn:FedBN.Recipe": "strategies.baselines.fedbn:FedBN.Recipe",
     "strategies.scaffold:Scaffold.Recipe": "strategies.baselines.scaffold:Scaffold.Recipe",
 }
+
+
+def way_of_reading(old: Any) -> Reading:
+    """Format 1 took an image's first frame, and stretched it between its very extremes."""
+    reading = Reading.model_validate(old)
+    if reading.rules:
+        return reading
+    return reading.but(frames=reading.frames or "first", stretch="extremes")
 
 
 def terms(plan: Content, reading: Any, study: Content, standing: bool = False) -> Terms:
@@ -34,7 +42,7 @@ def terms(plan: Content, reading: Any, study: Content, standing: bool = False) -
         rounds=study.get("rounds", 0),
         standing=standing,
         privacy=study.get("privacy"),
-        reading=reading,
+        reading=way_of_reading(reading),
         plan=Plan(**new_plan),
         training=Training(**{name: plan[name] for name in Training.model_fields if name in plan}),
         method=_method(plan, dict(study.get("privacy") or {}), standing),

@@ -14,8 +14,8 @@ from fedsift.data import checks
 from fedsift.data.columns import Column, Media
 from fedsift.data.federation import open_federation, prepare, reading_of
 from fedsift.data.formats.images import read_image
-from fedsift.data.reading.forms import read_site
 from fedsift.data.reading.signals import read_signal
+from fedsift.data.reading.sites import read_site
 from fedsift.data.samples import Samples
 from fedsift.data.splits import dirichlet_sites, hold_out
 from fedsift.errors import UserError
@@ -93,11 +93,6 @@ def test_a_listing_reads_the_same_however_it_was_saved(listing, saved):
 )
 def test_what_is_ambiguous_or_wrong_is_named_with_its_row(listing, old, new, message):
     assert any(message in fault for fault in faults(listing(LISTING.replace(old, new))))
-
-
-def test_another_encoding_is_refused_with_the_remedy(listing):
-    with pytest.raises(UserError, match="CSV UTF-8"):
-        listing(LISTING.replace("Fever", "Fièvre"), "cp1252")
 
 
 def test_signal_files_may_differ_in_length(tmp_path):

@@ -114,6 +114,13 @@ def dicom(path, pixels, colours="MONOCHROME2", syntax=None, **fields):
     return path
 
 
+def lookup_table(first, entries):
+    table = pydicom.Dataset()
+    table.add_new("LUTDescriptor", "US", [len(entries), first, 16])
+    table.add_new("LUTData", "US", list(map(int, entries)))
+    return [table]
+
+
 CT = {"RescaleSlope": 2, "RescaleIntercept": -1000, "WindowCenter": -872, "WindowWidth": 256}
 
 
@@ -126,6 +133,13 @@ CT = {"RescaleSlope": 2, "RescaleIntercept": -1000, "WindowCenter": -872, "Windo
         ("a.DCM", CT, np.minimum(2 * RAMP, 255)),
         ("a.dcm", CT | {"colours": "MONOCHROME1"}, 255 - np.minimum(2 * RAMP, 255)),
         ("a.dcm", {"syntax": uid.RLELossless}, RAMP),
+        ("a.dcm", {"VOILUTSequence": lookup_table(0, 257 * np.arange(256))}, RAMP),
+        ("a.dcm", {"VOILUTSequence": lookup_table(9, [0, 65535])}, 255 * (RAMP > 9)),
+        ("a.dcm", {"ModalityLUTSequence": lookup_table(0, np.arange(256)[::-1])}, 255 - RAMP),
+        ("a.dcm", {"RescaleSlope": -1, "WindowCenter": -127, "WindowWidth": 256}, 255 - RAMP),
+        ("a.dcm", {"PresentationLUTShape": "INVERSE"}, 255 - RAMP),
+        ("a.dcm", {"PresentationLUTShape": "INVERSE", "colours": "MONOCHROME1"}, 255 - RAMP),
+        ("a.dcm", dict.fromkeys([*CT, "NumberOfFrames", "PresentationLUTShape"]), RAMP),
     ],
 )
 def test_dicom_is_read_as_a_viewer_shows_it(name, options, expected):
@@ -148,6 +162,31 @@ def test_compressed_dicom_is_read(syntax, encode):
     data.PixelData = pydicom.encaps.encapsulate([encode(RAMP.astype("u1"))])
     data.save_as("a.dcm")
     assert shown("a.dcm")[..., 0] == pytest.approx(RAMP, abs=2)
+
+
+def test_a_range_of_padding_is_black_and_does_not_darken_the_rest():
+    data = pydicom.dcmread(dicom("a.dcm", np.r_[RAMP, 4000 + RAMP].astype("u2")))
+    data.add_new("PixelPaddingValue", "US", 4255)
+    data.add_new("PixelPaddingRangeLimit", "US", 4000)
+    data.save_as("a.dcm")
+    assert shown("a.dcm")[..., 0].tolist() == np.r_[RAMP, 0 * RAMP].tolist()
+
+
+def test_float_dicom_is_read():
+    data = pydicom.dcmread(dicom("a.dcm", RAMP.astype("u2")))
+    del data.PixelData, data.BitsStored, data.HighBit, data.PixelRepresentation
+    data.BitsAllocated, data.FloatPixelData = 32, (RAMP / 512).astype("<f4").tobytes()
+    data.save_as("a.dcm")
+    assert shown("a.dcm")[..., 0].tolist() == RAMP.tolist()
+
+
+@pytest.mark.parametrize("patient", ["ANONYMOUS", "", "0000", "the same for all"])
+def test_of_anonymised_dicom_the_study_is_the_group(patient):
+    for study, cut in np.ndindex(4, 2):
+        fields = {"PatientID": patient, "StudyInstanceUID": f"1.2.{study}"}
+        dicom(f"site/{'xy'[study % 2]}/{study}{cut}.dcm", (RAMP + cut).astype("u2"), **fields)
+    groups = read("site").groups
+    assert len(set(groups)) == 4 and groups[::2] == groups[1::2]
 
 
 def test_colour_dicom_keeps_its_colours():

@@ -57,8 +57,10 @@ def test_an_identifier_is_named_with_the_setting_that_leaves_it_out(name, cells)
         ROWS % 2 * 50 + RNG.normal(size=60),
     ],
 )
-def test_a_column_that_gives_the_label_away_is_named(cells):
-    assert "column 'later' gives the label away" in review(wards(a=ward(0, later=cells)))[1]
+def test_a_column_that_gives_the_label_away_stops_a_run_until_it_is_settled(cells):
+    data = wards(a=ward(0, later=cells))
+    assert "column 'later' gives the label away" in review(data)[0]
+    assert review(data, ignore="later") == review(data, accept="later") == ("", "")
 
 
 def test_a_code_for_missing_is_named_with_its_setting():

@@ -143,7 +143,7 @@ def rhythms(seed, spell, kinds=("sinus", "paced", "flutter")):
 
 def test_categories_are_matched_across_sites_and_at_prediction():
     data = wards(a=rhythms(0, str.upper), b=rhythms(1, str.title, ("sinus", "paced")))
-    done = run(data, rounds=0)
+    done = run(data, rounds=0, accept="rhythm")
     assert done.summary["accuracy"] == 1
     model = fedsift.load(done.out / "sites/b/model")
     rows = pd.DataFrame({"Weight": [70, 80, 75], "Rhythm": ["Flutter", "paced", "asystole"]})
@@ -156,7 +156,8 @@ def test_categories_are_matched_across_sites_and_at_prediction():
 
 def test_a_table_of_words_needs_no_torch():
     wards(a=rhythms(0, str), b=rhythms(1, str))
-    script = "import fedsift, sys; fedsift.run(data='wards'); sys.exit('torch' in sys.modules)"
+    script = "import fedsift, sys; fedsift.run('wards', accept='rhythm')"
+    script += "; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
 
 
@@ -214,7 +215,12 @@ def test_a_study_cannot_make_classes_or_categories_of_what_the_owner_did_not_nam
 
 
 def test_check_lists_each_columns_range_and_missing_rate(capsys):
-    table = ward(0, 20, pulse=[60, 90, NAN, 75] * 5, smoker=["yes", "no"] * 10)
+    table = ward(
+        0,
+        20,
+        pulse=[60, 90, NAN, 75, 90, 60, 75, NAN] * 2 + [60, 75, 75, NAN],
+        smoker=["yes", "no"] * 5 + ["no"] * 10,
+    )
     status, out, _ = cli(capsys, "check", wards(a=table))
     assert status == 0 and "pulse: 60 to 90; 25 % missing" in out and "smoker: 0 to 1" in out
 

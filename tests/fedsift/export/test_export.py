@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import fedsift
-from fedsift.data.reading.forms import read_site
+from fedsift.data.reading.sites import read_site
 from fedsift.storage.models import open_model
 from tests.support.data import hums, picture, waves, write_images, write_signals, write_site
 from tests.support.runs import ROOT, TINY, cli, run
@@ -85,14 +85,19 @@ def test_a_slightly_turned_sensor_is_flagged_too(capsys):
 
 def test_categories_missing_codes_and_the_shared_model(capsys):
     jobs = np.resize(["farmer", "driver", "clerk"], 60)
-    out = run(wards(a=ward(0, job=jobs), b=ward(1, job=jobs)), rounds=0, missing="-1").out
+    out = run(wards(a=ward(0, job=jobs), b=ward(1, job=jobs)), rounds=0, missing="-1,lactate:0").out
     for folder in (out / "model", out / "sites/a/model"):
         session, model = exported(capsys, folder), open_model(folder)
-        table = read_site(Path("wards/b"), model.reading, model.shapes).columns["table"]
+        table = read_site(Path("wards/b"), model.reading, model.expected()).columns["table"]
         inputs = json.loads(session.get_modelmeta().custom_metadata_map["inputs"])
         assert inputs["table"]["channels"] == table.channels
         table.values[:5, -1] = -1
+        table.values[3:9, -2] = 0
         agrees(session, folder, {"table": table.values})
+        gaps = table.values.copy()
+        gaps[:5, -1] = gaps[3:9, -2] = np.nan
+        coded, plain = (session.run(None, {"table": each})[0] for each in (table.values, gaps))
+        assert coded.tolist() == plain.tolist()
 
 
 @pytest.mark.parametrize("strategy", ["sift", "fedavg"])

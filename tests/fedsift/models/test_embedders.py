@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import PureWindowsPath
 
 import numpy as np
 import pytest
@@ -17,10 +18,11 @@ from fedsift.common.references import is_reference
 from fedsift.data.columns import Media
 from fedsift.errors import UserError
 from fedsift.models.precision import Int8Linear
-from fedsift.models.pretrained import Pretrained
+from fedsift.models.pretrained import Pretrained, loading
 from fedsift.values import RULES
 from tests.support.data import picture
 from tests.support.pretrained import SMALL, bert, vit, whisper
+from tests.support.sheets import save
 
 PATCHES = {"image_size": 32, "patch_size": 8, **SMALL}
 SWIN = {"image_size": 32, "embed_dim": 8, "depths": [1, 1], "num_heads": [1, 2], "window_size": 4}
@@ -167,3 +169,47 @@ def test_whisper_works_on_a_sound_and_not_on_its_padding(tmp_path):
         vectors = short.embed([Media(tmp_path / "tone.wav")])
     assert frames == [70, 100]
     assert vectors == pytest.approx(padded.embed([Media(tmp_path / "tone.wav")]), abs=1e-4)
+
+
+# ---- The hub ----
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A cache with two revisions of owner/vit and one without safetensors, and no network."""
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    repository = tmp_path / "hub/models--owner--vit"
+    for digit, mean in (("a", 0.5), ("b", 0.1), ("c", 0.5)):
+        vit(repository / "snapshots" / (40 * digit), mean)
+    (repository / "snapshots" / (40 * "c") / "model.safetensors").unlink()
+    for name in ("model.safetensors", "model.safetensors.index.json"):
+        save(repository / ".no_exist" / (40 * "c") / name, "")
+    save(repository / "refs/main", 40 * "a")
+    return repository / "snapshots"
+
+
+def test_a_revision_can_be_pinned(hub, scan):
+    latest, pinned = (
+        embedded("image", name, scan) for name in ("owner/vit", f"owner/vit@{40 * 'b'}")
+    )
+    assert pinned == pytest.approx(embedded("image", hub / (40 * "b"), scan))
+    assert not np.allclose(latest, pinned, atol=0.01)
+
+
+def test_a_model_that_is_not_here_is_blamed_on_the_network(hub, scan):
+    with pytest.raises(UserError, match=r"huggingface\.co cannot be reached"):
+        embedded("image", "owner/other", scan)
+
+
+def test_the_hub_is_never_asked_to_convert_weights(hub, scan, monkeypatch):
+    monkeypatch.setattr(transformers.AutoModel, "from_pretrained", pytest.fail)
+    with pytest.raises(UserError, match="no weights as safetensors"):
+        embedded("image", f"owner/vit@{40 * 'c'}", scan)
+
+
+def test_a_hubs_name_keeps_its_slash_on_windows(monkeypatch):
+    monkeypatch.setattr(loading, "Path", PureWindowsPath)
+    assert loading.expanded("owner/name") == "owner/name"

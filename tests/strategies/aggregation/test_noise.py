@@ -18,7 +18,7 @@ from fedsift.common import files
 from fedsift.config.policy import Policy
 from fedsift.config.settings import Settings
 from fedsift.data.federation import reading_of
-from fedsift.data.reading.forms import read_site
+from fedsift.data.reading.sites import read_site
 from fedsift.errors import RunError, UserError
 from fedsift.privacy import accounting, noise
 from fedsift.privacy.noise import discrete_gaussian

@@ -7,6 +7,8 @@ from collections.abc import Collection, Mapping
 from pathlib import PurePath
 from typing import NamedTuple
 
+from fedsift.data.formats.names import BRACKETED_UNIT, unit_of
+
 
 class _Unit(NamedTuple):
     spellings: str
@@ -15,7 +17,6 @@ class _Unit(NamedTuple):
     """In m/s², rad/s or µT."""
 
 
-_BRACKETED_UNIT = re.compile(r"\s*[(\[](.*)[)\]]\s*$")
 _SENSORS = {
     "acc": r"acc|accel|accelerometer|acceleration",
     "gyro": r"gyr|gyro|gyroscope",
@@ -25,6 +26,11 @@ _OTHER_SENSORS = re.compile(
     r"\w*(accel|gyro|magnet|gravity|orientation|quaternion|euler|baro|rotation)\w*"
     r"|linear|linacc|hr|heartrate|eda|gsr|ppg|bvp|ecg|emg|eeg|spo2|temp|temperature|pressure|gps"
 )
+_RAW = re.compile(
+    r"(?<![a-z])(acc|accel|gyro?|magn?|e[cemo]g|ppg|bvp|vib|ch|chan|channel|electrode|sensor|adc)"
+    r"([xyz]|erometer|eration|scope|ration)?(?![a-z])"
+)
+_SUMMARY = re.compile(r"mean|avg|std|var|min|max|median|rms|energy|skew|kurt|peak|result|rest")
 _UNITS = {
     "g": _Unit("g", "acc", 9.80665),
     "mg": _Unit("mg", "acc", 0.00980665),
@@ -35,12 +41,6 @@ _UNITS = {
     "nT": _Unit("nt", "mag", 0.001),
     "gauss": _Unit("gauss", "mag", 100),
 }
-
-
-def unit_of(name: str) -> str:
-    """What stands in brackets at the end of a header."""
-    match = _BRACKETED_UNIT.search(name)
-    return match[1] if match else ""
 
 
 def known_unit(name: str, units: Mapping[str, str]) -> str:
@@ -67,10 +67,17 @@ def is_axis(name: str) -> bool:
     return any(word in ("x", "y", "z") for word in _words(name))
 
 
+def is_sensor(name: str) -> bool:
+    """Whether a header is that of a sensor's raw channel, and not of a figure made from it."""
+    return not _SUMMARY.search(name) and bool(_RAW.search(name) or is_axis(name))
+
+
 def modalities(
     names: Collection[str], units: Mapping[str, str], file: PurePath
 ) -> dict[str, dict[str, str]]:
     """For each modality, its channels' names and their columns, in alphabetical order."""
+    if "".join(names).isdigit():  # the file has no header
+        return {"signal": {name: name for name in sorted(names)}} if names else {}
     bare_names = Counter("_".join(_words(name)) for name in names)
     file_sensors = _sensors_in(file)
     # The file's name does not tell a column's sensor if it speaks of two motion sensors.
@@ -109,15 +116,6 @@ def _with_axis_apart(name: str, bare_names: Collection[str]) -> list[str]:
     return words
 
 
-def legacy_modalities(names: Collection[str]) -> dict[str, dict[str, str]]:
-    """`modalities` by the rule of format 1: a channel's modality ends at its last underscore."""
-    columns: dict[str, dict[str, str]] = defaultdict(dict)
-    for channel, name in sorted((re.sub(r"[ \-]+", "_", name), name) for name in names):
-        modality = channel.rpartition("_")[0] or channel
-        columns[modality][channel] = name
-    return dict(columns)
-
-
 def _sensors_in(file: PurePath) -> list[str]:
     """The sensors that a file's name speaks of, or else its folders' names."""
     for text in (file.stem, str(file.parent)):
@@ -131,7 +129,7 @@ def recording_name(file: PurePath, modalities: Collection[str]) -> str:
     """What is left of a file's path without its sensors and its rate: the same for each sensor."""
     text = re.sub(r"[\d.]+ ?hz", "", str(file.with_suffix("")).casefold())
     dropped = {word for modality in modalities for word in _words(modality)}
-    dropped |= {"labels", "label", "annotations"}
+    dropped |= {"labels", "label", "annotations", "annotation", "events", "diary", "activities"}
     words = re.findall(r"[^\W_]+", text)
     return " ".join(word for word in words if word not in dropped and not _sensor(word))
 
@@ -146,5 +144,5 @@ def _sensor(word: str) -> str:
 
 def _words(name: str) -> list[str]:
     """Split a header into words, without its unit."""
-    bare = _BRACKETED_UNIT.sub("", name)
+    bare = BRACKETED_UNIT.sub("", name)
     return [word for word in re.split(r"[ _\-]+|\.(?=[xyz]$)", bare) if word]
