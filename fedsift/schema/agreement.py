@@ -97,7 +97,7 @@ def conflicts(shapes: Mapping[str, Shapes], classes: Mapping[str, Iterable[str]]
     spellings: dict[str, dict[str, str]] = defaultdict(dict)
     for site, labels in classes.items():
         for label in labels:
-            spellings[_letters(label)].setdefault(label, site)
+            spellings[letters_of(label)].setdefault(label, site)
     for variants in spellings.values():
         if len(variants) > 1:
             listed = " and ".join(f"'{label}' (site '{site}')" for label, site in variants.items())
@@ -114,7 +114,7 @@ def conflicts(shapes: Mapping[str, Shapes], classes: Mapping[str, Iterable[str]]
     return causes
 
 
-def _letters(label: str) -> str:
+def letters_of(label: str) -> str:
     return re.sub(r"\s+|(?<=[^\W\d])\.$", "", unicodedata.normalize("NFKC", label).casefold())
 
 

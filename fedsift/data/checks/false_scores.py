@@ -20,14 +20,17 @@ _ENOUGH = 10
 
 def within(samples: Samples, accept: Sequence[str]) -> Iterator[Problem]:
     rows = chunks.some(np.flatnonzero(samples.labelled), CELLS_PER_ROW)
-    for column in samples.columns.values():
-        if column.dense and column.shape().flexible and len(rows):
-            yield from _labels_among_inputs(
-                samples.source, column, rows, samples.kinds[rows], accept
-            )
+    for name, column in samples.columns.items():
+        if column.dense and column.kind == "table" and len(rows):
+            yield from _labels_among_inputs(samples, _inputs(name, column, rows), rows, accept)
     if samples.groups and samples.test is not None and len(set(samples.groups)) > 1:
-        trained = {samples.groups[row] for row in samples.train_rows.tolist()} - {""}
-        crossing = [row for row in samples.test_rows.tolist() if samples.groups[row] in trained]
+        groups = [group.casefold().lstrip("0") for group in samples.groups]
+        trained = {groups[row] for row in samples.train_rows.tolist() if samples.groups[row]}
+        crossing = [
+            row
+            for row in samples.test_rows.tolist()
+            if samples.groups[row] and groups[row] in trained
+        ]
         if crossing:
             cause = (
                 f"its group is trained on too ({len(crossing)} such test samples), so scores"
@@ -37,16 +40,31 @@ def within(samples: Samples, accept: Sequence[str]) -> Iterator[Problem]:
             yield Problem.unless(SHARED_PATIENTS in accept, where, cause, SHARED_PATIENTS)
 
 
-def _labels_among_inputs(
-    source: str, table: Column, rows: Array, labels: Array, accept: Sequence[str]
-) -> Iterator[Problem]:
-    """`labels` has a number for the label of each of `rows`."""
+def _inputs(modality: str, table: Column, rows: Array) -> dict[str, Array]:
+    """A number for each cell of each named column; or, in an array, for each distinct row."""
+    if not table.shape().flexible:
+        copies = table.copies[rows]
+        return {modality: copies} if len(np.unique(copies)) < len(rows) / 5 else {}
     columns = {}
     for name, positions in tables.by_column(table.channels).items():
         cells = table.values[rows[:, None], positions]
         is_numeric = table.channels[positions[-1]] == name
         columns[name] = cells[:, 0] if is_numeric else cells @ np.arange(1, 1 + len(positions))
-    telling = [name for name, values in columns.items() if _gives_label_away(values, labels)]
+    return columns
+
+
+def _labels_among_inputs(
+    samples: Samples, columns: Mapping[str, Array], rows: Array, accept: Sequence[str]
+) -> Iterator[Problem]:
+    source, labels = samples.source, samples.kinds[rows]
+    flags = {name: values == 1 for name, values in columns.items() if np.isin(values, (0, 1)).all()}
+    targets = samples.take(rows).targets(samples.classes[:50]).T > 0 if flags else []
+    copies = [name for name in flags if any(_is_copy(flags[name], each) for each in targets)]
+    telling = [
+        name
+        for name, values in columns.items()
+        if name in copies or _gives_label_away(values, labels)
+    ]
     is_sure = len(labels) - np.bincount(labels).max() >= _ENOUGH
     for name in telling:
         cause = (
@@ -56,12 +74,11 @@ def _labels_among_inputs(
         is_meant = is_named(name, accept)
         # Where many measurements part the classes, those are just far apart.
         is_one_of_many = len(telling) > 2 and len(np.unique(columns[name])) > len(labels) / 5
-        if is_meant or (is_sure and not is_one_of_many):
+        if is_meant or name in copies or (is_sure and not is_one_of_many):
             yield Problem.unless(is_meant, source, cause, name)
         else:
             yield Problem.doubting(source, cause)
 
-    flags = {name: values == 1 for name, values in columns.items() if np.isin(values, (0, 1)).all()}
     for label in np.unique(labels)[:50] if is_sure and not telling else ():
         has_it = labels == label
         others = [
@@ -80,10 +97,17 @@ def _labels_among_inputs(
             return
 
 
+def _is_copy(flag: Array, has_class: Array) -> bool:
+    """Whether a flag is one class, or its opposite, in more rows than chance would give."""
+    rarer = min(has_class.sum(), (~has_class).sum())
+    differing = min((flag != has_class).sum(), (flag == has_class).sum())
+    return bool(rarer >= 3 and rarer * len(flag) >= 300 and differing <= rarer / 100)
+
+
 def _gives_label_away(values: Array, labels: Array) -> bool:
     """Whether a column's value, its being filled, or a few thresholds tell nearly every label."""
     count = len(labels)
-    if count < 20 or np.bincount(labels).max() > 0.95 * count:
+    if count < 20 or count - np.bincount(labels).max() < min(_ENOUGH, count / 20):
         return False
     levels = np.unique(values, return_inverse=True)[1]
     missing = np.isnan(values)
@@ -106,10 +130,11 @@ def _gives_label_away(values: Array, labels: Array) -> bool:
 
 
 def _tells_labels(keys: Array, labels: Array) -> bool:
-    """Whether 99 % of the rows have the commonest label of their key."""
+    """Whether 99 % of the rows have the commonest label of their key, and most rare ones too."""
     pairs, counts = np.unique(np.c_[keys, labels], axis=0, return_counts=True)
     key_starts = np.unique(pairs[:, 0], return_index=True)[1]
-    return bool(np.maximum.reduceat(counts, key_starts).sum() >= 0.99 * len(labels))
+    wrong = len(labels) - np.maximum.reduceat(counts, key_starts).sum()
+    return bool(wrong <= min(len(labels) / 100, (len(labels) - np.bincount(labels).max()) / 5))
 
 
 # ---- Between sites ----

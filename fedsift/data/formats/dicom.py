@@ -17,7 +17,7 @@ from fedsift.data.formats.pixels import TOO_LARGE, chosen_frame, stretched
 from fedsift.errors import UserError
 
 _PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
-_IDENTITIES = ("PatientID", "PatientName", "StudyInstanceUID")
+_IDENTITIES = ("PatientID", "PatientName", "StudyInstanceUID", "SeriesInstanceUID")
 _NOBODY = re.compile(r"(anon[a-z]*+|unknown|none|n/?a|removed|redacted|patient|[0x\W_])*+", re.I)
 _SUFFIXES = (".dcm", ".dicom", ".ima")
 _NOT_DICOM = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".csv", ".npy"}
@@ -47,17 +47,18 @@ def patients(columns: Iterable[Column], named: list[str] | None = None) -> list[
         if column.kind != "image":
             continue
         headers = [_identities(media.path if media else None) for media in column.values]
-        ids, names, studies = zip(*headers, strict=True)
-        fields = [each for each in (ids, names, named or (), studies) if len(set(each) - {""}) > 1]
+        ids, names, studies, series = zip(*headers, strict=True)
+        candidates = (ids, names, named or (), studies, series)
+        fields = [field for field in candidates if len(set(field) - {""}) > 1]
         if fields:
             return [next(filter(None, row), "") for row in zip(*fields, strict=True)]
     return named
 
 
 def _identities(path: Path | None) -> list[str]:
-    """Hashes of a file's patient's id, patient's name and study. Each is empty if it is blank."""
+    """A hash of each of a file's `_IDENTITIES`, or nothing where that is blank."""
     if path is None or not is_dicom(path):
-        return ["", "", ""]
+        return [""] * len(_IDENTITIES)
     require("pydicom", "DICOM")
     import pydicom
 
@@ -66,7 +67,7 @@ def _identities(path: Path | None) -> list[str]:
             header = pydicom.dcmread(path, force=True, stop_before_pixels=True)
             texts = [str(header.get(field) or "").strip() for field in _IDENTITIES]
     except Exception:  # decoding it will say what is wrong
-        return ["", "", ""]
+        return [""] * len(_IDENTITIES)
     hashes = (hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16] for text in texts)
     return [
         "" if _NOBODY.fullmatch(text) else digest

@@ -12,6 +12,8 @@ from fedsift import limits
 from fedsift.common.optional import require
 from fedsift.errors import UserError
 
+_NO_ANSWER = "(?i)know|refus|missing|declin|answer|applicable|n/a"
+
 
 def read_frame(path: Path) -> pd.DataFrame:
     try:
@@ -41,7 +43,21 @@ def _read_parquet(path: Path) -> pd.DataFrame:
 
 def _read_spss(path: Path) -> pd.DataFrame:
     require("pyreadstat", "SPSS")
-    return pd.read_spss(path)
+    return _with_value_labels(partial(pd.read_spss, path))
+
+
+def _with_value_labels(read: Callable[..., pd.DataFrame]) -> pd.DataFrame:
+    """Values by their labels; but of a scale with a label only at an end, as numbers."""
+    frame, stored = read(), read(convert_categoricals=False)
+    for name in frame.select_dtypes("category"):
+        is_number = pd.to_numeric(frame[name].astype(object), errors="coerce").notna()
+        if is_number.any():
+            numbers = stored[name][is_number]
+            margin = max(1, np.ptp(numbers) / 10)
+            is_on_scale = stored[name].between(numbers.min() - margin, numbers.max() + margin)
+            is_answer = ~frame[name].astype(str).str.contains(_NO_ANSWER)
+            frame[name] = frame[name].astype(object).mask(is_on_scale & is_answer, stored[name])
+    return frame
 
 
 def _read_xport(path: Path) -> pd.DataFrame:
@@ -79,7 +95,7 @@ def _read_edf(path: Path) -> pd.DataFrame:
 
 READERS: dict[str, Callable[[Path], pd.DataFrame]] = {
     ".parquet": _read_parquet,
-    ".dta": pd.read_stata,
+    ".dta": lambda path: _with_value_labels(partial(pd.read_stata, path)),
     ".sav": _read_spss,
     ".sas7bdat": partial(pd.read_sas, encoding="infer"),
     ".xpt": _read_xport,

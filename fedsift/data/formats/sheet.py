@@ -66,6 +66,8 @@ class Sheet:
         self.title = self._grid.title
         self.header_row, self._titles = self._grid.head[0]
         rows = self._grid.head[1:]
+        if _have_row_names(rows, len(self._titles)):
+            self._titles = ["", *self._titles]
         self._terminator = self._find_terminator(rows)
         if header or self._looks_like_header(rows):
             names = [normal(title).casefold() for title in self._titles]
@@ -367,3 +369,9 @@ def _cells_at(rows: list[Row], position: int) -> list[str]:
 
 def _is_plain(cell: str) -> bool:
     return cell.casefold() in NO_NUMBER or is_number(cell)
+
+
+def _have_row_names(rows: list[Row], titles: int) -> bool:
+    """Whether each row starts with its number, for which the header has no cell. R writes that."""
+    numbers = {cells[0] for _, cells in rows if len(cells) == titles + 1 and cells[0].isdecimal()}
+    return len(numbers) == len(rows) > 2 and any(cells[-1] for _, cells in rows)

@@ -36,7 +36,7 @@ def worksheet(path: Path, is_header: Callable[[list[str]], bool], most_rows: int
             sheets = headed or filled
             if len(sheets) > 1:
                 titles = " and ".join(repr(sheet.title) for sheet in sheets[:2])
-                raise UserError(f"{path} has the sheets {titles}. Hide all but one.")
+                raise UserError(f"{path} has the sheets {titles}. Hide all but one, or save each.")
             text = io.StringIO()
             for sheet in sheets:
                 csv.writer(text).writerows(islice(_unmerged_rows(sheet), most_rows))

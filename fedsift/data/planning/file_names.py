@@ -13,7 +13,8 @@ _PATIENT = re.compile(
     r"[-_ ]?\d+",
     re.IGNORECASE,
 )
-_ALL_BUT_THE_END = re.compile(r"^.*\d.*?(?=[-_ ]+[^-_ ]+$)")
+_PARTS = [re.compile(rf"^(?:[^-_ ]+[-_ ]+){{{before}}}(?P<part>[^-_ ]+)") for before in range(8)]
+_ALL_BUT_A_LETTER = re.compile(r"^[^-_ ]*\d(?=[a-z]$)", re.IGNORECASE)
 _BODY_PART = re.compile(
     r"(?<![a-z])((left|right|[lr])[-_ ]?)?((upper|lower)[-_ ]?)?"
     r"(hip|shin|shank|thigh|knee|ankle|foot"
@@ -24,24 +25,39 @@ _BODY_PART = re.compile(
 
 
 def shared_patients(
-    source: str, files: Sequence[PurePath], labels: Sequence[Labels], reading: Reading
+    source: str,
+    files: Sequence[PurePath],
+    labels: Sequence[Labels],
+    reading: Reading,
+    are_windows: bool = False,
 ) -> list[Problem]:
-    """Stop where samples' files share a patient's code; or, within a class, all but their ends."""
+    """Stop where samples' files share a patient's code, or a part that stays within one class.
+
+    A wearer's windows may well be on both sides, unless the label is the wearer's own.
+    """
     if reading.file_names:
         return []
-    for finder in (_PATIENT, _ALL_BUT_THE_END):
-        pairs = zip((finder.search(file.stem) for file in files), labels, strict=True)
-        matches = [(match, label) for match, label in pairs if match]
-        keys = Counter(match[0].casefold() for match, _ in matches)
-        if 2 * len(matches) <= len(files) or not 1 < len(keys) < 0.6 * len(matches):
+    classes = len(set(labels))
+    samples = Counter(zip((file.stem for file in files), labels, strict=True))
+    for finder in [_PATIENT] if are_windows else [_PATIENT, _ALL_BUT_A_LETTER, *_PARTS]:
+        matches = {sample: match for sample in samples if (match := finder.search(sample[0]))}
+        covered = sum(samples[sample] for sample in matches)
+        keys = {(_part(match).casefold(), label) for (_, label), match in matches.items()}
+        patients = len({key for key, _ in keys})
+        if 2 * covered <= len(files) or not 1 < patients < 0.6 * covered:
             continue
-        within_class = len({(match[0], label) for match, label in matches}) < 1.1 * len(keys)
-        if finder is _PATIENT or (within_class and len(keys) > 3 * len(set(labels))):
-            first = matches[0][0]
+        follows_label = classes > 1 and len(keys) < 1.1 * patients
+        if finder is _PATIENT:
+            is_patient = follows_label or not are_windows
+        else:
+            is_patient = follows_label and patients > 3 * classes
+        if is_patient:
+            example = max(matches.values(), key=lambda match: len(match.string))
+            pattern = _pattern(example, "{group}")
             cause = (
-                f"names such as '{first.string}' seem to share a patient, '{first[0]}', who may be"
-                f" on both sides of the split. Set file-names={_pattern(first, '{group}')}; or, if"
-                " they do not, file-names=*."
+                f"names such as '{example.string}' seem to share a patient, '{_part(example)}', who"
+                f" may be on both sides of the split. Set file-names={pattern}; or, if they do not,"
+                " file-names=*."
             )
             is_meant = SHARED_PATIENTS in reading.accept
             return [Problem.unless(is_meant, source, cause, SHARED_PATIENTS)]
@@ -65,7 +81,17 @@ def body_parts(source: str, files: Sequence[PurePath], reading: Reading) -> list
     return []
 
 
+def _span(match: re.Match[str]) -> tuple[int, int]:
+    return match.span("part" if "part" in match.re.groupindex else 0)
+
+
+def _part(match: re.Match[str]) -> str:
+    return match.string[slice(*_span(match))]
+
+
 def _pattern(match: re.Match[str], field: str) -> str:
     """A pattern for `file-names` in which `field` takes what has matched."""
-    before, after = match.string[: match.start()], match.string[match.end() :]
-    return "".join([re.sub(r"[^-_ ]+", "*", before), field, re.sub(r"[^-_ ]+", "*", after)])
+    start, end = _span(match)
+    before, after = match.string[:start], match.string[end:]
+    rest = "?" * len(after) if after[:1].isalnum() else re.sub(r"[^-_ ].*", "*", after)
+    return re.sub(r"[^-_ ]+", "*", before) + field + rest

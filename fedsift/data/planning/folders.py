@@ -53,6 +53,19 @@ def plan_folders(
     return ReadingPlan(folders="/".join(levels), decisions=decisions), problems
 
 
+def patient_folders(files: Sequence[PurePath], reading: Reading) -> str:
+    """For files that a sheet lists: `folders` with only the level of patients, if there is one."""
+    levels = reading.folders.split("/")
+    if "group" in levels:
+        return "*/" * levels.index("group") + "group"
+    places = {file.parts[:-1] for file in files}
+    for depth in () if reading.file_names else range(max(map(len, places), default=0)):
+        names = _names_at(places, depth)
+        if len(names) > 1 and are_patients(names):
+            return "*/" * depth + "group"
+    return ""
+
+
 def _of_files(role: str, name: str, reason: str, setting: str) -> Decision:
     return Decision(role=_ROLES[role], name=name, reason=reason, setting=setting, is_column=False)
 

@@ -6,6 +6,8 @@ import numpy as np
 
 from fedsift.common.records import Array
 from fedsift.data.formats.cells import Words
+from fedsift.data.formats.sheet import Sheet
+from fedsift.data.samples import SHARED_PATIENTS, Problem
 
 _PERSONAL = re.compile(
     r"((first|last|given|family|sur|full|middle|maiden|nick|user|patient|pat|pt|client)_?)?name"
@@ -50,3 +52,39 @@ def repeats(words: Words) -> bool:
     """Whether several identifiers come again, in more rows than a slip would explain."""
     distinct, filled = len(words.filled), int(words.present.sum())
     return distinct > 1 and filled - distinct > max(2, filled / 50)
+
+
+def ungrouped(sheet: Sheet, name: str, sign: str) -> Problem:
+    cause = (
+        f"column '{name}' {sign}, so a patient may be on both sides of the split."
+        f" Set group-column={name} if it names a patient, or else ignore={name}."
+    )
+    is_meant = SHARED_PATIENTS in sheet.reading.accept
+    return Problem.unless(is_meant, str(sheet.path), cause, SHARED_PATIENTS)
+
+
+def patient_by_likeness(sheet: Sheet, names: list[str]) -> str:
+    """The column, under any name, whose rows of one value are as alike as one patient's are.
+
+    They are set against the rows of the next value, which a mere measurement leaves as alike.
+    """
+    sheet = sheet.take(np.arange(min(len(sheet), 2000)))
+    columns = {name: sheet.plain(name) for name in names[:60]}
+    numbers = {name: values for name, values in columns.items() if values is not None}
+    ratios = {}
+    for name, values in columns.items():
+        keys = sheet.words(name).codes if values is None else values
+        distinct = len(np.unique(keys))
+        others = [numbers[other] for other in numbers if other != name]
+        is_candidate = max(10, len(keys) / 20) <= distinct <= len(keys) / 1.5
+        if len(others) < 2 or not is_candidate or (keys % 1).any():
+            continue
+        order = np.argsort(keys, kind="stable")
+        steps = np.nan_to_num(np.abs(np.diff(np.transpose(others)[order], axis=0)))
+        is_within = np.diff(keys[order]) == 0
+        within, across = steps[is_within & steps.any(axis=1)], steps[~is_within]
+        if len(within) >= distinct / 2 and across.any():
+            varying = across.any(axis=0)
+            ratios[name] = np.median(within.mean(axis=0)[varying] / across.mean(axis=0)[varying])
+    alike = [name for name, ratio in ratios.items() if ratio < 0.3]
+    return min(alike, key=ratios.__getitem__, default="")

@@ -1,5 +1,6 @@
 """Which folders and files are sites, and in which form a site keeps its samples."""
 
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -58,6 +59,12 @@ def plan_layout(path: Path, reading: Reading, expected: Expected | None = None) 
             f"{path} has several tables, such as {sheets[0].name} and {sheets[1].name}. Name the"
             " right one samples.csv, or name them train and test; or set sample=window."
         )
+    owners = {_without_side(sheet) for sheet in sheets if sheet.parent == path}
+    if is_table and len(owners - {""}) > 1 and len(sheets) > 2 and not expected:
+        raise UserError(
+            f"{path} seems to hold the splits of several sites, such as {min(owners - {''})}. Put"
+            " each site's tables in a folder of its own."
+        )
     strays = sorted({*files} - {*sheets})
     return Layout("tables" if is_table else "recordings", sheets, reason, strays)
 
@@ -88,6 +95,11 @@ def split_of(root: Path, sheet: Path) -> str:
     parts = sheet.relative_to(root).parts[:-1] if root.is_dir() else ()
     words = sheet.stem.replace("-", "_").split("_") if root.is_dir() else []
     return next(filter(None, map(side_of, [*parts, *words])), "")
+
+
+def _without_side(sheet: Path) -> str:
+    words = re.findall(r"[^\W\d_]+", sheet.stem.casefold())
+    return "_".join(word for word in words if not side_of(word))
 
 
 def _lists_of_files(root: Path, files: list[Path], reading: Reading) -> list[Path]:

@@ -9,7 +9,7 @@ from fedsift.data.formats.cells import Words
 from fedsift.data.formats.sheet import Sheet
 from fedsift.data.formats.times import Clock, read_clock
 from fedsift.data.numbering import jointly_numbered
-from fedsift.data.planning import channels
+from fedsift.data.planning import channels, identifiers
 from fedsift.data.planning.clocks import plan_clocks
 from fedsift.data.planning.expected import Expected
 from fedsift.data.planning.roles import ignored, plan_roles
@@ -21,7 +21,9 @@ _SPANS: dict[Role, str] = {
     "end": r"(?<![a-z])(end|stop|offset|finish|until|to(?![a-z]))",
     "duration": r"duration|length",
 }
-_SENSOR_HEADER = re.compile(r"sensor|channel|signal|variable|parameter|metric|measure|type|tag")
+_SENSOR_HEADER = re.compile(
+    r"sensor|channel|signal|variable|parameter|metric|measure|type|tag|item|code"
+)
 _MOST_SENSORS = 64
 
 
@@ -54,6 +56,8 @@ def plan_recording(
     if any(decision.role == "sensor" for decision in decisions):
         return ReadingPlan(decisions=decisions)
 
+    if not expected:
+        decisions += _plan_patients(sheet, decisions)
     numeric = []
     for name in undecided(sheet, decisions):
         if sheet.is_numeric(name):
@@ -83,12 +87,24 @@ def undecided(sheet: Sheet, decisions: list[Decision]) -> list[str]:
     return sorted(set(sheet.names) - {decision.name for decision in decisions})
 
 
+def _plan_patients(sheet: Sheet, decisions: list[Decision]) -> list[Decision]:
+    """Leave out the columns that name patients, and stop if several have no group."""
+    names = [name for name in undecided(sheet, decisions) if identifiers.is_personal(name)]
+    names = [name for name in names if 0 < sheet.words(name).change_rate < 0.05]
+    if names and not any(decision.role == "group" for decision in decisions):
+        sheet.problems.append(identifiers.ungrouped(sheet, names[0], "names several patients"))
+    reason = "it looks like an identifier"
+    return [Decision(role="unused", name=name, reason=reason, setting="ignore") for name in names]
+
+
 def _plan_spans(sheet: Sheet, names: list[str]) -> list[Decision]:
     """The columns of a list of labels that says when each starts, and when it ends."""
     decisions = []
     for role, pattern in _SPANS.items():
         if name := next(filter(re.compile(pattern).search, names), ""):
             decisions.append(Decision(role=role, name=name, reason="its name"))
+    if len(names) == 1 and [decision.role for decision in decisions] in (["end"], ["duration"]):
+        raise UserError(f"{sheet.path} does not say when its labels start. Add a column 'start'.")
     is_list = len(decisions) > 1 and decisions[0].role == "start"
     return decisions if is_list and not any(map(channels.is_sensor, names)) else []
 

@@ -25,7 +25,8 @@ def plan_roles(names: Collection[str], reading: Reading) -> list[Decision]:
         if is_named(name, reading.class_columns)
     ]
     for role, declared in _declared_names(reading).items():
-        usual = [] if role == "site" else [role]
+        is_input = role == "group" and role in map(str.casefold, reading.categories)
+        usual = [] if role == "site" or is_input else [role]
         present = [name for name in map(str.casefold, [*declared, *usual]) if name in names]
         if role == "label" and any(decision.role == "class" for decision in decisions):
             present = []

@@ -10,7 +10,7 @@ from fedsift.data.formats.times import Clock, read_clock
 from fedsift.data.planning import channels
 from fedsift.data.planning.clocks import plan_clocks, tells_time
 from fedsift.data.planning.expected import Expected
-from fedsift.data.planning.identifiers import is_personal
+from fedsift.data.planning.identifiers import is_personal, patient_by_likeness
 from fedsift.data.planning.recordings import undecided
 from fedsift.data.planning.roles import plan_roles
 from fedsift.errors import UserError
@@ -56,11 +56,13 @@ def what_a_sample_is(sheet: Sheet) -> tuple[Form, str]:
     if 2 * sum(map(channels.is_sensor, numeric)) > len(numeric):
         return "window", "its columns are a sensor's"
 
-    personal = [*plan.columns("group"), *filter(is_personal, names)]
+    personal = [*plan.columns("group"), *filter(is_personal, [*names, *sheet.ignored])]
     if any(sheet.words(name).change_rate > 0.05 for name in personal):
         return "row", "its patient changes every few rows"
     if has_clock:
         return "window", "it has a clock"
+    if patient_by_likeness(sheet, [*undecided(sheet, plan.decisions), *sheet.ignored]):
+        return "row", "its patient changes every few rows"
     stretches = sheet.words(label).codes if label else np.zeros(len(sheet), int)
     varying = [values for values in map(sheet.numbers, numeric[:50]) if _wanders(values)]
     if 2 * sum(_follows(values, stretches) for values in varying) > len(varying):

@@ -16,7 +16,7 @@ from fedsift.data.formats.times import is_time
 from fedsift.data.planning import identifiers
 from fedsift.data.planning.expected import Expected
 from fedsift.data.planning.identifiers import EMAIL, is_personal
-from fedsift.data.planning.roles import ignored, plan_roles
+from fedsift.data.planning.roles import ignored, plan_roles, side_of
 from fedsift.data.samples import SHARED_PATIENTS, Problem
 from fedsift.errors import UserError
 from fedsift.values import Decision, Kind, ReadingPlan, Role
@@ -26,6 +26,9 @@ _IDENTIFIER = "looks like an identifier"
 _PROSE = re.compile(r"(.*[\W_])?(text|note|comment|report|utterance|sentence|transcript)s?")
 _WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{1,2}|[^\W\d_]{2,}")
 """Scripts without spaces count two letters as a word."""
+_DATE_HEADER = re.compile(r"(?<![a-z])(date|datum|datetime|timestamp|fecha)(?![a-z])|[a-z]{3}date$")
+_DAYS_TO_1930 = 11_000
+"""A spreadsheet keeps a date as the days since 1900."""
 _UNREADABLE = (".nii", ".gz", ".svs", ".mp4", ".m4a", ".heic", ".pdf", ".txt", ".npz", ".mat")
 _FILE_HEADER = re.compile(r"(.*[\W_])?(image|img|file|filename|path|scan|audio|photo)s?([\W_].*)?")
 _PATH = re.compile(r"([a-z]:)?[^\s:@]*[a-z][^\s:@]*[/\\][^:@]*\w|[^\s@]+\.[a-z][a-z0-9]{1,4}", re.I)
@@ -53,7 +56,7 @@ def plan_table(sheet: Sheet, links: Links, expected: Expected | None) -> Reading
                 inputs.append(_decision(name, kind, "it names files", "").but(modality=modality))
     plan = ReadingPlan(sample="row", decisions=[*roles, *inputs, *ignored(sheet.ignored)])
     if not expected:
-        plan = _with_class_columns(sheet, plan)
+        plan = _with_split_column(sheet, _with_class_columns(sheet, plan))
         sheet.problems += _shared_patients(sheet, plan)
     return plan
 
@@ -103,6 +106,8 @@ def _guess(sheet: Sheet, links: Links, name: str) -> Decision:
             remedy = "If it has formulas, open the workbook and save it, to store their values."
             sheet.note(f"column '{name}' is empty. {remedy}", doubt=True)
         return _decision(name, "unused", "it is empty", "")
+    if _DATE_HEADER.search(name) and np.nanmin(plain) > _DAYS_TO_1930:
+        return _left_out(sheet, name, "holds dates or times", f"numbers={name}")
     if identifiers.is_numbering(name, plain[:20_000]):
         return _left_out(sheet, name, _IDENTIFIER, f"numbers={name}")
     if sheet.has_leading_zeros(name):
@@ -267,22 +272,49 @@ def _with_class_columns(sheet: Sheet, plan: ReadingPlan) -> ReadingPlan:
     )
 
 
+def _with_split_column(sheet: Sheet, plan: ReadingPlan) -> ReadingPlan:
+    """A column that holds only train, val and test is the split, under any name."""
+    if plan.column("split") or sheet.reading.stable:
+        return plan
+    for decision in plan.having("categories"):
+        sides = set(map(side_of, sheet.words(decision.name).texts[:20]))
+        is_declared = is_named(decision.name, sheet.reading.categories)
+        if len(sides) > 1 and "" not in sides and not is_declared:
+            reason = "it holds train and test"
+            split = Decision(role="split", name=decision.name, reason=reason, setting="categories")
+            return plan.but(
+                decisions=[split if each is decision else each for each in plan.decisions]
+            )
+    return plan
+
+
 def _shared_patients(sheet: Sheet, plan: ReadingPlan) -> list[Problem]:
     """Stop where a patient seems to have several rows, and no group holds them together."""
-    is_meant, causes = SHARED_PATIENTS in sheet.reading.accept, []
     if group := plan.column("group"):
-        filled = sheet.words(group).present
-        if filled[0] and filled.mean() < 0.6 and not identifiers.repeats(sheet.words(group)):
-            causes.append(
-                f"column '{group}' is often empty, and each such row counts as a patient of its"
-                " own. If an empty cell means the one above, fill it in."
-            )
-    else:
-        left_out = [each.name for each in plan.having("unused") if _IDENTIFIER in each.reason]
-        causes += [
-            f"column '{name}' repeats, so a patient's rows may fall on both sides of the split."
-            f" Set group-column={name} if it names a patient, or else ignore={name}."
-            for name in [*plan.columns("id"), *left_out]
-            if identifiers.repeats(categories_in(sheet, name))
-        ]
-    return [Problem.unless(is_meant, str(sheet.path), cause, SHARED_PATIENTS) for cause in causes]
+        return _unlikely_group(sheet, group)
+    left_out = [each.name for each in plan.having("unused") if _IDENTIFIER in each.reason]
+    for name in [*plan.columns("id"), *left_out]:
+        if identifiers.repeats(categories_in(sheet, name)):
+            return [identifiers.ungrouped(sheet, name, "repeats")]
+    if name := identifiers.patient_by_likeness(sheet, plan.columns("numbers", "categories")):
+        return [identifiers.ungrouped(sheet, name, "marks rows that are much alike")]
+    return []
+
+
+def _unlikely_group(sheet: Sheet, name: str) -> list[Problem]:
+    words = sheet.words(name)
+    if words.present[0] and words.present.mean() < 0.6 and not identifiers.repeats(words):
+        cause = (
+            f"column '{name}' is often empty, and each such row counts as a patient of its"
+            " own. If an empty cell means the one above, fill it in."
+        )
+        is_meant = SHARED_PATIENTS in sheet.reading.accept
+        return [Problem.unless(is_meant, str(sheet.path), cause, SHARED_PATIENTS)]
+    are_arms = 1 < len(words.filled) < 5 and len(sheet) >= 20 * len(words.filled)
+    if are_arms and not sheet.reading.group_column:
+        cause = (
+            f"column 'group' has only {len(words.filled)} values. If they are patients, set"
+            " group-column=group. If they are input, such as a trial's arms, set categories=group."
+        )
+        return [Problem(str(sheet.path), cause, doubt=True)]
+    return []

@@ -99,9 +99,18 @@ def roles_of(
 def _compiled(pattern: str) -> re.Pattern[str]:
     """Each field or star ends at the first place where the text after it fits, in linear time."""
     start, *pieces = re.split(r"(\{\w+\}|\*)", pattern)
-    expression = re.escape(start)
+    expression = _literal(start)
     for index in range(0, len(pieces), 2):
-        field, after = pieces[index].strip("{}"), re.escape(pieces[index + 1])
+        field, after = pieces[index].strip("{}"), _literal(pieces[index + 1])
         taken = ".*?" if field == "*" else f"(?P<{field}>.+?)"
-        expression += taken + after if index + 2 == len(pieces) else f"(?>{taken}{after})"
+        if index + 2 == len(pieces):
+            expression += taken + after
+        elif pieces[index + 2 :] == ["*", ""]:  # a name may end before the last star's separator
+            expression += f"(?>{taken}(?:{after}|$))"
+        else:
+            expression += f"(?>{taken}{after})"
     return re.compile(expression, re.IGNORECASE | re.DOTALL)
+
+
+def _literal(text: str) -> str:
+    return ".".join(map(re.escape, text.split("?")))

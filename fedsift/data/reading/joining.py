@@ -74,11 +74,14 @@ def _labels_at(diary: Stream, lead: Stream) -> tuple[Array, Array]:
     times, lead_times = diary.clock.seconds, _spread_over_ticks(lead.clock)
     if diary.clock.guess and not diary.clock.dated:  # its few steps cannot tell its unit
         times = times / diary.clock.unit * lead.clock.unit
-        if len(times) > 1 and not 0.02 < np.ptp(times) / np.ptp(lead_times) < 50:
-            raise UserError(
-                f"{diary.path}: its times seem to be in another unit than those of {lead.name}."
-                " Write the unit in both headers, as in 'time (s)'."
-            )
+    coverage = np.ptp(times) / np.ptp(lead_times) if len(times) > 1 else 1
+    is_too_long = coverage > 30 and (diary.clock.guess or lead_times[0] < 60)
+    is_too_short = coverage < 0.02 and diary.clock.guess
+    if (is_too_long or is_too_short) and not diary.clock.dated:
+        raise UserError(
+            f"{diary.path}: its times seem to be in another unit than those of {lead.name}."
+            " Write the unit in both headers, as in 'time (s)', or times as in 0:01:30."
+        )
     if times[0] > lead_times.max() or (len(times) > 1 and times[-1] < lead_times.min()):
         raise UserError(f"{diary.path} shares no time with {lead.name}. Check both clocks.")
     before = np.searchsorted(times, lead_times, "right") - 1

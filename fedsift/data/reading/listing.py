@@ -16,7 +16,7 @@ from fedsift.data.formats.sheet import Sheet
 from fedsift.data.numbering import Numbered
 from fedsift.data.planning.expected import Expected, plan_for
 from fedsift.data.planning.file_names import shared_patients
-from fedsift.data.planning.folders import plan_folders
+from fedsift.data.planning.folders import patient_folders, plan_folders
 from fedsift.data.planning.layouts import split_of
 from fedsift.data.planning.roles import absent_roles
 from fedsift.data.planning.tables import plan_table
@@ -77,7 +77,7 @@ def read_listing(sheet: Sheet, expected: Expected | None) -> Samples:
         raise UserError(f"{path}: 'table' names the numeric columns. Rename that column.")
     columns |= {"table": table} if table else {}
     if not columns and not expected:
-        notes = "".join(f"\n{problem}" for problem in sheet.problems[:5])
+        notes = "".join(f" {problem}" for problem in sheet.problems[:2])
         raise UserError(f"{path} has no samples. Add rows with file paths, text or numbers.{notes}")
 
     samples = Samples(
@@ -103,12 +103,14 @@ def _with_groups_of_files(samples: Samples, sheet: Sheet, is_decided: bool) -> S
         return samples
     reading, named = sheet.reading, None
     cells = _with_slashes(sheet.words(names[0]))
-    paths = [PurePosixPath(PurePosixPath(cell).name) for cell in cells]
+    paths = [PurePosixPath(cell) for cell in cells]
+    filled = [path for path in paths if path.name]
+    reading = reading.but(folders=patient_folders(filled, reading))
     plans = [samples.plan]
-    if "{group}" in reading.file_names:
-        plans.append(plan_folders(sheet.path, paths, reading.but(folders=""), may_guess=False)[0])
-        filled = [path for path in paths if path.name]
-        roles, problems = roles_of(sheet.path.parent, filled, plans[-1], reading)
+    if reading.folders or "{group}" in reading.file_names:
+        plans.append(plan_folders(sheet.path, filled, reading, may_guess=False)[0].but(folders=""))
+        levels = ReadingPlan(folders=reading.folders)
+        roles, problems = roles_of(sheet.path.parent, filled, levels, reading)
         group_of = dict(zip(filled, roles["group"], strict=True))
         named = [group_of.get(path, "") for path in paths]
         sheet.problems += problems

@@ -71,9 +71,10 @@ def read_recordings(
             f"{source}: no stretch with one label is {reading.window} rows long. Set a smaller"
             " 'window'; or, if each row or each file is a sample, sample=row or sample=file."
         )
-    if plan.sample == "file" and not (expected or samples.groups):
-        names = [stream.name for stream in streams]
-        problems += shared_patients(str(source), names, samples.labels, reading)
+    if len(streams) > 1 and not (expected or samples.groups):
+        are_windows = plan.sample == "window"
+        names = [Path(name.rpartition(":")[0] if are_windows else name) for name in samples.ids]
+        problems += shared_patients(str(source), names, samples.labels, reading, are_windows)
     return replace(samples, problems=list(dict.fromkeys(samples.problems + problems)))
 
 

@@ -15,6 +15,7 @@ from fedsift.data.formats.sheet import Sheet
 from fedsift.data.planning.expected import Expected
 from fedsift.data.planning.roles import side_of
 from fedsift.data.samples import Labels, Problem
+from fedsift.schema.agreement import letters_of
 from fedsift.values import Reading, ReadingPlan
 
 
@@ -57,8 +58,8 @@ def _read_classes(sheet: Sheet, names: list[str]) -> Words | None:
     labels = np.full(len(sheet), "", object)
     for name in sorted(names):
         words = categories_in(sheet, name)
-        has_class = words.where(lambda text: text in ("1", "yes", "x"))
-        lacks_class = words.where(lambda text: text in ("0", "no", ""))
+        has_class = words.where(lambda text: text in ("1", "yes", "x", "checked"))
+        lacks_class = words.where(lambda text: text in ("0", "no", "", "unchecked"))
         for row in np.flatnonzero(~has_class & ~lacks_class)[:1000].tolist():
             sheet.complain(row, f"the class column '{name}' holds '{words[row]}'. Write 0 or 1.")
         labels[has_class] += f"{name}\n"
@@ -76,7 +77,29 @@ def _read_labels(sheet: Sheet, name: str) -> Words:
             return ""
         return "\n".join(parse_labels(text.replace("\n", " "), reading.multi_label))
 
-    return words.map(parsed)
+    return _in_one_spelling(sheet, words.map(parsed))
+
+
+def _in_one_spelling(sheet: Sheet, labels: Words) -> Words:
+    """Merge labels that differ only in case, spaces or a final point.
+
+    A rare spelling of a word is a slip. Any other may be a class of its own, and is a fault.
+    """
+    counts = dict(zip(labels.texts, labels.counts.tolist(), strict=True))
+    commonest: dict[str, str] = {}
+    usual = {}
+    for label in sorted(counts, key=lambda label: -counts[label]):
+        other = usual[label] = commonest.setdefault(letters_of(label), label)
+        if other == label:
+            continue
+        is_slip = len(other) > 2 and 10 * counts[label] < counts[other] and not sheet.reading.stable
+        if is_slip:
+            sheet.note(f"the label {label!r} is read as {other!r}.")
+        else:
+            cause = f"the labels {label!r} and {other!r} differ only in case, spaces or a period."
+            row = int(np.argmax(labels.codes == labels.texts.index(label)))
+            sheet.complain(row, f"{cause} Use one spelling.")
+    return labels.map(usual.__getitem__)
 
 
 def _read_sides(sheet: Sheet, name: str) -> Words | None:

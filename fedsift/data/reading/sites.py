@@ -61,7 +61,7 @@ def _left_out(file: Path, layout: Layout) -> Problem:
     what = {"tables": "the table", "recordings": "a recording"}.get(layout.form, "a sample")
     cause = f"it is not {what} and is left out."
     if layout.form == "files" and file.suffix.lower() in (".csv", ".tsv", ".xlsx"):
-        hint = "If it holds the labels, set label-column, or name it samples.csv."
+        hint = "If it holds the labels or the patients, give it both, and set label-column."
         return Problem.doubting(str(file), f"{cause} {hint}")
     return Problem(str(file), cause, fatal=False)
 

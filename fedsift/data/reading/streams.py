@@ -1,7 +1,6 @@
 """One file of a continuous recording: its signals, clock and roles."""
 
 import re
-import unicodedata
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
@@ -20,6 +19,8 @@ from fedsift.data.reading.roles import Roles, read_roles
 from fedsift.data.samples import Problem
 from fedsift.errors import UserError
 from fedsift.values import ReadingPlan
+
+_SLIP_ROWS = 3
 
 
 @dataclass
@@ -73,8 +74,8 @@ def read_stream(
             units[modality] = stated.pop()
 
     roles = read_roles(sheet, plan, expected)
-    if roles.label:
-        roles.label = _in_one_spelling(sheet, roles.label, not expected or expected.needs_labels)
+    if roles.label and signals and expected and not expected.needs_labels:
+        roles.label = _without_slips(roles.label)
     stream = Stream(
         path=sheet.path,
         name=name,
@@ -186,18 +187,10 @@ def in_one_unit(streams: list[Stream], expected: Expected | None) -> dict[str, s
     return units
 
 
-def _in_one_spelling(sheet: Sheet, labels: Words, complains: bool) -> Words:
-    """Replace labels that differ from a commoner one only in case, spaces or a final point.
-
-    A slip in a few rows makes no window of its own, so no later check would see it.
-    """
-    commonest: dict[str, str] = {}
-    usual = {}
-    for code in np.argsort(-labels.counts, kind="stable").tolist():
-        label = labels.texts[code]
-        folded = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
-        usual[label] = commonest.setdefault("".join(folded.split()), label)
-        if complains and usual[label] != label:
-            cause = f"the label '{label}' is elsewhere '{usual[label]}'. Use one spelling."
-            sheet.complain(int(np.argmax(labels.codes == code)), cause.replace("\n", "|"))
-    return labels.map(usual.__getitem__)
+def _without_slips(labels: Words) -> Words:
+    """Give a row whose label hardly occurs that of its neighbour, so that it cuts no window."""
+    sound = np.flatnonzero(labels.counts[labels.codes] > _SLIP_ROWS)
+    if len(sound) in (0, len(labels.codes)):
+        return labels
+    before = np.searchsorted(sound, np.arange(len(labels.codes)), "right") - 1
+    return labels.take(sound[before.clip(0)])

@@ -130,3 +130,32 @@ def test_a_parquet_files_index_of_times_is_its_clock():
     values = np.sin(np.arange(300))
     pd.DataFrame({"acc_x": values, "label": "walk"}, times).to_parquet("day.parquet")
     assert read("day.parquet").columns["acc"].rate == 50
+
+
+def test_dates_that_a_spreadsheet_wrote_as_days_are_no_input():
+    days = np.random.default_rng(0).integers(47_000, 47_300, 60)
+    samples = read(save("site/samples.csv", ward(0, visit_date=days)).parent)
+    assert samples.columns["table"].channels == ["lactate", "weight"]
+
+
+def test_a_rare_spelling_of_a_label_is_a_slip_and_a_common_one_a_fault():
+    table = ward(0)
+    table.loc[0, "label"] = "STABLE."
+    slip = read(save("site/samples.csv", table).parent)
+    assert slip.classes == ["septic", "stable"] and not faults(slip)
+    table.loc[:20:2, "label"] = "Stable"
+    assert "row 2: the labels 'Stable' and" in faults(read(save("site/samples.csv", table)))[0]
+
+
+def test_the_row_names_that_r_writes_shift_no_column():
+    site = save("site/samples.txt", "x\tlabel\n1\t5\ta\n2\t6\tb\n3\t9\ta\n").parent
+    assert read(site).columns["table"].values.tolist() == [[5], [6], [9]]
+
+
+def test_a_scale_with_a_label_at_its_end_is_numbers_but_for_a_refusal():
+    table = pd.DataFrame({"label": list("ab") * 6, "pain": np.arange(12)})
+    labels = {"pain": {0: "no pain", 11: "refused"}}
+    table.to_stata("samples.dta", write_index=False, value_labels=labels)
+    assert "'refused' in column 'pain'" in faults(read("samples.dta"))[0]
+    pain = read("samples.dta", missing="refused").columns["table"].values[:, 0]
+    assert pain[:11].tolist() == list(range(11)) and np.isnan(pain[11])

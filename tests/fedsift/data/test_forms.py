@@ -177,11 +177,6 @@ def test_the_index_that_pandas_writes_is_no_channel(tmp_path, header):
     ]
 
 
-def test_a_misspelt_label_in_one_row_of_a_recording_is_named(tmp_path):
-    site = recording(tmp_path / "site" / "day.csv", label=lambda row: "Run" if row == 7 else "run")
-    assert "row 9: the label 'Run' is elsewhere 'run'" in faults(read(site, window=20))[0]
-
-
 def pooled(labels, groups=None):
     table = Column.of_array(np.arange(len(labels))[:, None])
     ids = [str(row) for row in range(len(labels))]

@@ -141,6 +141,43 @@ def test_a_patient_with_several_rows_stops_a_run_until_it_is_the_group():
     assert "its group is trained on too" in review(wards(a=ward(0, group=np.arange(60) % 20)))[0]
 
 
+@pytest.mark.parametrize("name", ["SEQN", "mouse"])
+def test_visits_of_one_patient_are_told_by_their_likeness(name):
+    visits = cohort(0, 100).loc[lambda table: table.index.repeat(4)]
+    visits[["lactate", "weight"]] += np.random.default_rng(0).normal(0, 0.03, (400, 2))
+    save("data/a/visits.csv", visits.assign(**{name: visits.index}))
+    assert f"group-column={name.lower()}" in review("data")[0]
+    assert len(set(sites("data", group_column=name)["a"].groups)) == 100
+    assert len(sites("data", ignore=name)["a"]) == 400
+
+
+def test_a_trials_arms_are_not_taken_for_patients():
+    data = wards(a=ward(0, 90, Group=["placebo", "low", "high"] * 30).drop(columns="split"))
+    assert "categories=group" in review(data)[0]
+    site = sites(data, categories="group")["a"]
+    assert site.groups is None and "group == low" in site.columns["table"].channels
+
+
+def test_a_split_under_another_name_is_no_input():
+    site = read(save("site/samples.csv", ward(0).rename(columns={"split": "subset"})).parent)
+    assert site.test.sum() == 18 and site.columns["table"].channels == ["lactate", "weight"]
+
+
+def test_a_copy_of_a_rare_label_or_of_one_class_stops_a_run():
+    rare = np.arange(400) < 5
+    assert "'died' gives" in review(wards(a=ward(0, 400, label=rare, died=rare * 1)))[0]
+    three = np.arange(60) % 3
+    assert "'died' gives" in review(wards(a=ward(0, label=three, died=(three == 2) * 1)))[0]
+    np.savez("a.npz", x=np.random.default_rng(0).random((60, 2)), y=np.eye(3)[three], label=three)
+    assert "ignore=y" in review("a.npz")[0]
+
+
+def test_the_splits_of_several_sites_in_one_folder_are_not_pooled():
+    for name in ("north_train", "north_test", "south_train", "south_test"):
+        save(f"data/{name}.csv", cohort(0, 40))
+    assert "a folder of its own" in review("data")[0]
+
+
 # ---- Files that are a sample each ----
 
 
@@ -156,13 +193,29 @@ def test_a_sheet_in_each_split_gives_the_labels():
     assert north.test.tolist() == [False] * 4 + [True] * 4
 
 
-@pytest.mark.parametrize("name", ["patient{:03}_slice{}.png", "7{}3-{}.png"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        lambda patient, cut: f"patient{patient:03}_slice{cut}",
+        lambda patient, cut: f"IM-{patient:04}-{cut:04}",
+        lambda patient, cut: f"{3 * patient + cut:05}_{'abcdefgh'[patient]}ith",
+        lambda patient, cut: f"{patient:03}{'abc'[cut]}",
+        lambda patient, cut: f"img{patient}{['', '_flip', '_rot_90'][cut]}",
+    ],
+)
 def test_a_patient_in_files_names_stops_a_run_until_it_is_the_group(name):
-    pictures(f"data/a/{'xy'[p % 2]}/{name.format(p, cut)}" for p, cut in np.ndindex(8, 3))
+    pictures(f"data/a/{'xy'[p % 2]}/{name(p, cut)}.png" for p, cut in np.ndindex(8, 3))
     stop = review("data")[0]
     pattern = stop.split("file-names=")[1].split(";")[0]
     assert len(set(sites("data", file_names=pattern)["a"].groups)) == 8
     assert not review("data", file_names=pattern)[0] and not review("data", file_names="*")[0]
+
+
+def test_a_patients_folder_in_a_listing_is_the_group():
+    paths = [f"img/patient{p}/study{study}/view.png" for p, study in np.ndindex(4, 2)]
+    pictures(f"site/{path}" for path in paths)
+    save("site/train.csv", {"path": paths, "label": list("aabbaabb")})
+    assert read("site").groups == [f"patient{row // 2}" for row in range(8)]
 
 
 def test_sounds_in_class_folders():
@@ -200,7 +253,7 @@ def test_a_model_stores_its_plan_and_predicts_by_it_whatever_the_labels(narrow):
     plan = open_model(folder).plan
     assert (plan.sample, plan.column("clock")) == ("window", "time (s)")
     assert plan.columns("channel") == ["acc_x", "acc_y", "acc_z"]
-    day.loc[0, "label"] = "WALK"
+    day.loc[[0, 300], "label"] = "WALK", "wlak"
     labels = fedsift.load(folder).predict(save("new.csv", day)).labels
     assert labels[:9] == ["walk"] * 9 and labels[-9:] == ["run"] * 9
 
@@ -252,3 +305,26 @@ def test_a_diary_in_local_time_is_joined_once_its_zone_is_named(spelling):
         read("site")
     labels = read("site", time_zone="Europe/Paris", window=100, stride=100).labels
     assert labels == [("sit",)] * 3 + [("walk",)] * 3
+
+
+@pytest.mark.parametrize(
+    ("spans", "message"),
+    [
+        ({"end (s)": [6, 12]}, "when its labels start"),
+        ({"start": ["00:00", "00:06"], "end": ["00:06", "00:12"]}, "another unit"),
+    ],
+)
+def test_labels_whose_times_are_unclear_are_refused(spans, message):
+    save("site/day.csv", swing(600))
+    save("site/day_labels.csv", spans | {"label": ["sit", "walk"]})
+    with pytest.raises(UserError, match=message):
+        read("site")
+
+
+def test_recordings_whose_label_is_the_patients_own_need_a_group():
+    takes = [swing(640, seed=p, label="xy"[p % 2]) for p in range(4)]
+    for patient, take in enumerate(takes):
+        save(f"files/a/sub{patient}.csv", take)
+    assert "file-names={group}" in review("files")[0]
+    save("column/a/all.csv", pd.concat(take.assign(subject=p) for p, take in enumerate(takes)))
+    assert "group-column=subject" in review("column")[0]
