@@ -58,8 +58,7 @@ def _labels_among_inputs(
 ) -> Iterator[Problem]:
     source, labels = samples.source, samples.kinds[rows]
     flags = {name: values == 1 for name, values in columns.items() if np.isin(values, (0, 1)).all()}
-    targets = samples.take(rows).targets(samples.classes[:50]).T > 0 if flags else []
-    copies = [name for name in flags if any(_is_copy(flags[name], each) for each in targets)]
+    copies = _copies_of_a_class(samples, rows, flags) if flags else []
     telling = [
         name
         for name, values in columns.items()
@@ -95,6 +94,15 @@ def _labels_among_inputs(
                 all(is_named(name, accept) for name in others), source, cause, names
             )
             return
+
+
+def _copies_of_a_class(samples: Samples, rows: Array, flags: Mapping[str, Array]) -> list[str]:
+    kinds = dict.fromkeys(samples.labels)
+    targets = [
+        np.array([label in kind for kind in kinds])[samples.kinds[rows]]
+        for label in samples.classes[:50]
+    ]
+    return [name for name in flags if any(_is_copy(flags[name], target) for target in targets)]
 
 
 def _is_copy(flag: Array, has_class: Array) -> bool:
