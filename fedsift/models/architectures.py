@@ -105,6 +105,13 @@ class _Residual(nn.Module):
         return images + self.blocks(images)
 
 
+class _GlobalMaximum(nn.Module):
+    """Some versions of torch cannot export `nn.AdaptiveMaxPool2d`."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images.flatten(2).max(dim=2).values
+
+
 def _resnet9(channels: int) -> nn.Module:
     def block(inputs: int, outputs: int, pool: bool = False) -> nn.Module:
         convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
@@ -118,8 +125,7 @@ def _resnet9(channels: int) -> nn.Module:
         block(128, 256, pool=True),
         block(256, 512, pool=True),
         _Residual(block(512, 512), block(512, 512)),
-        nn.AdaptiveMaxPool2d(1),
-        nn.Flatten(),
+        _GlobalMaximum(),
     )
 
 

@@ -212,7 +212,7 @@ def test_a_tables_columns_are_matched_by_name(tmp_path):
     table = pd.DataFrame({"Weight": 60 + 30 * heavy + rng.random(40), "age": 60 + rng.random(40)})
     (tmp_path / "site").mkdir()
     table.assign(label=heavy).to_csv(tmp_path / "site/samples.csv", index=False)
-    model = fedsift.load(run(tmp_path / "site").out / "sites/site/model")
+    model = fedsift.load(run(tmp_path / "site", accept="weight").out / "sites/site/model")
     for given in (table, table[["Weight"]], table[["age", "Weight"]].to_numpy()):
         found = model.predict({"table": given})
         assert found.labels == [str(label) for label in heavy]

@@ -144,7 +144,7 @@ def test_each_total_holds_the_noise_that_was_accounted_for(masked, monkeypatch):
 
 
 def test_nothing_leaves_but_the_layout_and_noisy_sums():
-    jobs, said = np.resize(["farmer", "driver"], 60), []
+    jobs, said = np.resize(["farmer", "farmer", "driver"], 60), []
     odd = ward(1, job=np.r_[jobs[:30], ["submariner"] * 30]).iloc[:55]
     odd.loc[0, "label"] = "gangrene"
     for table in (ward(0, job=jobs), odd):
@@ -192,7 +192,7 @@ def test_categories_and_images_are_learned_and_groups_are_named(capsys):
         jobs = np.random.default_rng(seed).choice(["farmer", "Driver"], 400)
         return pd.DataFrame({"job": jobs, "group": np.arange(400) // 2, "label": jobs == "farmer"})
 
-    done = run(wards(a=table(0), b=table(1)), rounds=0, epsilon=20)
+    done = run(wards(a=table(0), b=table(1)), rounds=0, epsilon=20, accept="job")
     model = fedsift.load(done.out / "model")
     assert model.predict({"table": pd.DataFrame({"job": ["driver", "Farmer"]})}).labels == [
         "False",
