@@ -40,7 +40,7 @@ def jointly_numbered(numberings: Iterable[Array], count: int) -> Array:
     joint = np.zeros(count, int)
     for numbers in numberings:
         codes = pd.factorize(numbers)[0]
-        joint = pd.factorize(joint * count + codes)[0]
+        joint = pd.factorize(joint * count + codes)[0] if joint.any() else codes
     return joint
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fedsift.common.records import Array
 from fedsift.data.columns import Column
@@ -157,17 +158,24 @@ class Samples:
         """
         if self.spans is not None or not self.only_text_and_tables:
             return rows
-        return rows[np.argsort(self._content_hashes[rows], kind="stable")]
+        of_row, of_group = self._content_hashes
+        return rows[np.lexsort((of_row[rows], of_group[rows]))]
 
     @cached_property
-    def _content_hashes(self) -> Array:
-        groups = self.groups or [""] * len(self)
-        hashes = np.empty(len(self), "S16")
-        for row, digest in enumerate(self._iter_digests()):
-            of_row = hashlib.sha256(digest + "|".join(self.labels[row]).encode()).digest()
-            of_group = hashlib.sha256(groups[row].encode()).digest() if groups[row] else digest
-            hashes[row] = of_group[:8] + of_row[:8]
-        return hashes
+    def _content_hashes(self) -> tuple[Array, Array]:
+        """Of each row's content with its labels; and of its group, or else its content alone."""
+        contents = {
+            name: column.copies if column.dense else _hashed(column.digests)
+            for name, column in sorted(self.columns.items())
+        }
+        frame = pd.DataFrame(contents, index=range(len(self)))
+        of_group = np.array(pd.util.hash_pandas_object(frame, index=not contents))
+        of_labels = _hashed(["|".join(labels) for labels in dict.fromkeys(self.labels)])
+        of_row = pd.util.hash_array(of_group ^ of_labels[self.kinds])
+        if self.groups:
+            has_group = np.array(self.groups, object) != ""
+            of_group[has_group] = _hashed(self.groups)[has_group]
+        return of_row, of_group
 
     @cached_property
     def digests(self) -> list[bytes]:
@@ -242,3 +250,7 @@ class Samples:
     def noting(self, cause: str, doubt: bool = False) -> "Samples":
         note = Problem(self.source, cause, fatal=False, doubt=doubt)
         return replace(self, problems=[*self.problems, note])
+
+
+def _hashed(keys: Sequence[str] | Sequence[bytes]) -> Array:
+    return np.asarray(pd.util.hash_array(np.array(keys, object)))

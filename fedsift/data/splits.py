@@ -34,10 +34,14 @@ def hold_out(
     rows = np.flatnonzero(samples.labelled)
     if rules >= 2:
         rows = samples.in_content_order(rows)
+    test = np.zeros(len(samples), bool)
+    if not (samples.groups or stable) and samples.spans is None:
+        test[rows] = _stratified(samples.kinds[rows], samples.copies[rows], rng)
+        return replace(samples, test=test, is_drawn=True)
+
     labelled = samples
     if not np.array_equal(rows, np.arange(len(samples))):
         labelled = samples.take(rows, keep_empty=True)
-    test = np.zeros(len(samples), bool)
     if samples.groups and labelled.groups and (stable or len(set(labelled.groups)) > 1):
         chosen = _by_hash(labelled, rng) if stable else _by_group(labelled.units, rng)
         test[rows] = chosen
@@ -49,7 +53,10 @@ def hold_out(
         cause = "it has only one group, so the group cannot guide the split."
         samples = samples.noting(cause, doubt=True)
     if samples.spans is None:
-        test[rows] = _by_hash(labelled, rng) if stable else _stratified(labelled, rng)
+        if stable:
+            test[rows] = _by_hash(labelled, rng)
+        else:
+            test[rows] = _stratified(labelled.kinds, labelled.copies, rng)
         return replace(samples, test=test, is_drawn=True)
     test[rows] = _last_in_time(labelled)
     # A window overlaps a test window if more of those start before its end than end by its start.
@@ -116,14 +123,14 @@ def _last_in_time(samples: Samples) -> Array:
     return test
 
 
-def _stratified(samples: Samples, rng: np.random.Generator) -> Array:
+def _stratified(kinds: Array, copies: Array, rng: np.random.Generator) -> Array:
     """Choose a fifth of each class, rounded at random, and never all. Copies stay together."""
-    test = np.zeros(len(samples), bool)
-    for rows in rows_by(samples.kinds):
-        copies = jointly_numbered([samples.copies[rows]], len(rows))
-        distinct = copies.max() + 1
+    test = np.zeros(len(kinds), bool)
+    for rows in rows_by(kinds):
+        contents = jointly_numbered([copies[rows]], len(rows))
+        distinct = contents.max() + 1
         count = min(int(TEST_SHARE * distinct + rng.random()), distinct - 1)
-        test[rows] = np.isin(copies, rng.permutation(distinct)[:count])
+        test[rows] = np.isin(contents, rng.permutation(distinct)[:count])
     return test
 
 

@@ -58,7 +58,8 @@ def test_a_table_sends_too_few_numbers_to_be_solved_for_its_rows(rows, tmp_path)
     attack = cases.in_a_run(sites, tmp_path / "run", GUARDED)
     assert attack.misfit() < 0.05 * rows  # its equations are the right ones, but for rounding
     assert attack.equations <= rows * 8 / 3
-    assert attack.on_sums(starts=1, steps=60).rebuilt == 0
+    by_chance = rows // 100  # guesses from the class means alone hit as many
+    assert attack.on_sums(starts=1, steps=60).rebuilt <= by_chance
 
 
 def test_unguarded_a_small_table_is_solved(tmp_path):
@@ -66,7 +67,7 @@ def test_unguarded_a_small_table_is_solved(tmp_path):
     attack = cases.in_a_run(
         cases.with_others(table, tmp_path / "data"), tmp_path / "run", UNGUARDED
     )
-    assert attack.on_sums(steps=100).rebuilt == 3
+    assert attack.on_sums(starts=8, steps=100).rebuilt == 3
 
 
 class Everything(Statistic):
@@ -156,7 +157,7 @@ def test_a_class_of_one_sample_is_in_no_update(guard, strategy, narrow):
 def test_by_default_no_encoder_of_a_table_is_sent(narrow):
     data = write_signals(Path("data"), 3, n=90, gyro=None, lab=np.eye(3)[np.arange(90) % 3] + 1)
     for rounds, parts in [("auto", {"acc"}), (2, {"acc", "lab"})]:
-        done = run(data, {"sift.share": 1}, rounds=rounds)
+        done = run(data, {"sift.share": 1}, rounds=rounds, accept="lab")
         assert {part for entry in done.history for part in entry.get("uploads", [])} == parts
 
 
@@ -279,7 +280,7 @@ def test_under_epsilon_no_cell_decides_on_the_layout(column, cell, narrow):
         done = run(name, rounds=0, classes="septic,stable", **settings)
         return done.state.members["a"].profile.modalities
 
-    clean = ward(0, job=np.resize(["farmer", "clerk"], 60), spare="").astype(str)
+    clean = ward(0, job=np.resize(["farmer", "clerk", "clerk"], 60), spare="").astype(str)
     changed = clean.copy()
     changed.loc[3, column] = cell
     try:

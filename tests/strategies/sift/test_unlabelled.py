@@ -73,7 +73,7 @@ def test_no_unlabelled_sample_is_a_test_sample_or_shares_a_patient_with_one(tmp_
     label, group = np.where(np.arange(45) % 3, "", "rest"), np.arange(45) // 3
     write_site(tmp_path / "data/a.npz", 0, label=label, group=group)
     write_site(tmp_path / "data/b.npz", 1, label=label, split=["train"] * 30 + ["test"] * 15)
-    first, second = sites_of(tmp_path / "data").values()
+    first, second = sites_of(tmp_path / "data", accept="labels").values()
     tested = {first.groups[row] for row in first.test_rows}
     assert len(tested) == 3 and not tested & {first.groups[row] for row in first.unlabelled_rows}
     assert (len(second.test_rows), len(second.unlabelled_rows)) == (5, 20)
