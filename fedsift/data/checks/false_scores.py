@@ -24,20 +24,22 @@ def within(samples: Samples, accept: Sequence[str]) -> Iterator[Problem]:
         if column.dense and column.kind == "table" and len(rows):
             yield from _labels_among_inputs(samples, _inputs(name, column, rows), rows, accept)
     if samples.groups and samples.test is not None and len(set(samples.groups)) > 1:
-        groups = [group.casefold().lstrip("0") for group in samples.groups]
-        trained = {groups[row] for row in samples.train_rows.tolist() if samples.groups[row]}
-        crossing = [
-            row
-            for row in samples.test_rows.tolist()
-            if samples.groups[row] and groups[row] in trained
-        ]
-        if crossing:
-            cause = (
-                f"its group is trained on too ({len(crossing)} such test samples), so scores"
-                " flatter. Put each group on one side of the split."
-            )
-            where = samples.where(crossing[0])
-            yield Problem.unless(SHARED_PATIENTS in accept, where, cause, SHARED_PATIENTS)
+        yield from _groups_on_both_sides(samples, samples.groups, accept)
+
+
+def _groups_on_both_sides(
+    samples: Samples, groups: Sequence[str], accept: Sequence[str]
+) -> Iterator[Problem]:
+    keys = [group.casefold().lstrip("0") for group in groups]
+    trained = {keys[row] for row in samples.train_rows.tolist() if groups[row]}
+    crossing = [row for row in samples.test_rows.tolist() if groups[row] and keys[row] in trained]
+    if crossing:
+        cause = (
+            f"its group is trained on too ({len(crossing)} such test samples), so scores"
+            " flatter. Put each group on one side of the split."
+        )
+        where = samples.where(crossing[0])
+        yield Problem.unless(SHARED_PATIENTS in accept, where, cause, SHARED_PATIENTS)
 
 
 def _inputs(modality: str, table: Column, rows: Array) -> dict[str, Array]:
@@ -77,8 +79,14 @@ def _labels_among_inputs(
             yield Problem.unless(is_meant, source, cause, name)
         else:
             yield Problem.doubting(source, cause)
+    if is_sure and not telling:
+        yield from _other_classes_among_inputs(source, flags, labels, accept)
 
-    for label in np.unique(labels)[:50] if is_sure and not telling else ():
+
+def _other_classes_among_inputs(
+    source: str, flags: Mapping[str, Array], labels: Array, accept: Sequence[str]
+) -> Iterator[Problem]:
+    for label in np.unique(labels)[:50]:
         has_it = labels == label
         others = [
             name for name, flag in flags.items() if flag.sum() >= 3 and not flag[has_it].any()
@@ -151,8 +159,9 @@ def _tells_labels(keys: Array, labels: Array) -> bool:
 def between(sites: Mapping[str, Samples], settings: Settings, is_dealt: bool) -> Iterator[Problem]:
     """`is_dealt` if the sites are parts of one data set, whose labels are coded in one way."""
     accept = listed(settings.accept)
-    for cause in () if is_dealt else _other_codes(sites):
-        yield Problem.unless(LABELS in accept, "", cause, LABELS)
+    if not is_dealt:
+        for cause in _other_codes(sites):
+            yield Problem.unless(LABELS in accept, "", cause, LABELS)
     for where, cause in _leaks(sites):
         is_meant = is_dealt or SHARED_PATIENTS in accept
         yield Problem.unless(is_meant, where, cause, SHARED_PATIENTS)

@@ -35,8 +35,10 @@ def missing_numbers(column: str, reading: Reading) -> list[float]:
 
 def missing_by_channel(modality: str, channels: Sequence[str], reading: Reading) -> Array:
     """(codes, channels): the numbers that mean missing in each channel, padded with NaN."""
+    if not reading.missing:
+        return np.zeros(0, "f4")
     codes = []
-    for name in channels if reading.missing else ():
+    for name in channels:
         declared = {*missing_numbers(modality, reading), *missing_numbers(name, reading)}
         codes.append([] if tables.category_of(name) else sorted(declared))
     return np.array([*zip_longest(*codes, fillvalue=np.nan)], "f4")

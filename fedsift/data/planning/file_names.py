@@ -66,8 +66,10 @@ def shared_patients(
 
 def body_parts(source: str, files: Sequence[PurePath], reading: Reading) -> list[Problem]:
     """Stop where recordings with the same channels are named alike, but for a part of the body."""
+    if reading.file_names:
+        return []
     by_rest = defaultdict(list)
-    for file in () if reading.file_names else files:
+    for file in files:
         if match := _BODY_PART.search(file.stem):
             by_rest[file.parent, _BODY_PART.sub("", file.stem).casefold()].append(match)
     for first, *others in by_rest.values():

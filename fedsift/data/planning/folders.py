@@ -58,8 +58,10 @@ def patient_folders(files: Sequence[PurePath], reading: Reading) -> str:
     levels = reading.folders.split("/")
     if "group" in levels:
         return "*/" * levels.index("group") + "group"
+    if reading.file_names:
+        return ""
     places = {file.parts[:-1] for file in files}
-    for depth in () if reading.file_names else range(max(map(len, places), default=0)):
+    for depth in range(max(map(len, places), default=0)):
         names = _names_at(places, depth)
         if len(names) > 1 and are_patients(names):
             return "*/" * depth + "group"
