@@ -189,6 +189,9 @@ def _hashes(samples: Samples) -> Array:
     contents = [
         hashlib.sha256(repr(row).encode()) for row in zip(samples.labels, groups, strict=True)
     ]
+    if samples.outcomes is not None:
+        for content_hash, outcome in zip(contents, samples.outcomes, strict=True):
+            content_hash.update(outcome.tobytes())
     for modality, column in sorted(samples.columns.items()):
         names = np.array([channel.encode() for channel in column.channels], object)
         is_category = np.array([bool(tables.category_of(name)) for name in column.channels], bool)

@@ -48,7 +48,7 @@ class SiteEncoders:
         for encoder in self.used:
             task = self._task(encoder)
             weights |= task.split(self._recipe.personal(task), "Recipe.personal returned")
-        return Fit(self._learner, weights, self._round)
+        return self._learner.fit(weights, self._round)
 
     def trained(self) -> Fit:
         return Fit(self._learner, self._weights | self._state.trained, self._round)

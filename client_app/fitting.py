@@ -3,7 +3,9 @@
 from client_app.local_data import LocalData
 from client_app.scoring import Scorer
 from client_app.summands import Summands
+from fedsift.scores.sheet import ScoreSheet
 from fedsift.storage.site import Enrolment
+from strategies import effects
 from strategies.method import Enrolled, Method
 
 
@@ -23,4 +25,6 @@ class Fitting:
             shapes=data.shapes,
         )
         self.learner = method.learner(enrolled)
-        self.scorer = Scorer(data.samples, self.learner.inputs)
+        self.sheet = ScoreSheet(totals.schema, method.terms)
+        self.scorer = Scorer(data, self.learner, self.sheet)
+        self.effects = effects.fitted(totals)

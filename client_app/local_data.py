@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from client_app.complete_cases import complete_rows
 from client_app.home import Home
 from client_app.screening import Screened
 from fedsift.common.records import Array
@@ -16,9 +17,10 @@ from fedsift.config.settings import listed
 from fedsift.data import checks
 from fedsift.data.samples import Samples
 from fedsift.errors import UserError
+from fedsift.inference import validation
 from fedsift.models import embedders
 from fedsift.models.inputs import Inputs
-from fedsift.privacy.small_cells import without_lone_patients
+from fedsift.privacy.small_cells import with_usual_outcomes, without_lone_patients
 from fedsift.schema import frame
 from fedsift.values import Moments, Schema, Shape, Terms
 from strategies.site import summaries
@@ -37,6 +39,8 @@ class LocalData:
         self.notes: list[str] = []
         """What the owner should know of samples that are left out."""
         self.samples = self._of_listed_classes(self._as_read)
+        if terms.validated:
+            self.samples = validation.to_score(self.samples, validation.model_in(terms))
         """All of them, unscreened. Only scoring, and statistics under noise, read their values."""
 
     def of(self, samples: Samples) -> "LocalData":
@@ -70,9 +74,29 @@ class LocalData:
     def test(self) -> Screened:
         return self._screened(self.samples.test_rows)
 
+    @cached_property
+    def complete(self) -> Samples:
+        """The complete rows of the table: those trained on, and those that chance has held out.
+
+        Each side is screened by itself, since other sums are of the training rows alone.
+        """
+        samples, fewest = self.samples, self.reading.fewest("table")
+        tables = [name for name, column in samples.columns.items() if column.kind == "table"]
+        samples = with_modalities(samples, tables)
+        sides = (
+            [samples.train_rows, samples.test_rows] if samples.is_drawn else [samples.train_rows]
+        )
+        kept = [np.arange(0)]
+        for rows in filter(len, sides):
+            side = samples.take(rows, keep_empty=True)
+            kept += [rows[complete_rows(side, name, fewest)] for name in tables[:1]]
+        return samples.take(samples.in_content_order(np.concatenate(kept)), keep_empty=True)
+
     @property
     def described(self) -> Screened:
         """What moments are made of. Only a site without labels summarises unlabelled samples."""
+        if self._terms.validated:  # only their layout leaves
+            return self.test
         return self.training if len(self.samples.train_rows) else self.unlabelled
 
     @property
@@ -142,6 +166,9 @@ class LocalData:
 
     def _screened(self, rows: Array) -> Screened:
         samples = self.samples.take(rows, keep_empty=True)
+        if samples.outcomes is not None and samples.labelled.all():
+            usual = with_usual_outcomes(samples, self.reading.fewest("table"))
+            samples = samples.take(usual, keep_empty=True)
         return Screened(samples, self.private, self.reading)
 
     def _of_listed_classes(self, samples: Samples) -> Samples:

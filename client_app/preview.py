@@ -11,7 +11,6 @@ from client_app.home import Home
 from client_app.site import Site
 from fedsift import limits, protocol
 from fedsift.common.records import Array
-from fedsift.schema import agreement
 from fedsift.values import Contribution, Profile, Terms, Total
 from strategies.aggregation import aggregator_for
 from strategies.federation.founding import check_classes_listed
@@ -51,13 +50,13 @@ class Preview:
         profile = protocol.Description.unpack(blob).profile
         assert profile is not None
         self.profile: Profile = profile
-        self._schema = agreement.build([profile], self._method.framed)
+        self._schema = self._method.schema([profile])
 
         self.items = [*self._scales()]
         for local in (True, False):
             noise = aggregator_for(terms.privacy).noise
             self.items += self._summands(self._method.totals(self._schema, 1, noise, local))
-        if not terms.privacy:
+        if not terms.is_summed:
             self.items += self._contributions()
 
     def _scales(self) -> Iterator[Item]:

@@ -30,8 +30,10 @@ def profile_of(
         modalities=_bare_shapes(data) if terms.noised else _shapes(data),
         private=sorted(data.private),
         budget=budget_of(home.policy),
-        contributes=len(samples.train_rows) > 0,
+        contributes=len(samples.test_rows if terms.validated else samples.train_rows) > 0,
     )
+    if terms.validated and not terms.privacy:
+        return layout.but(n_test=len(samples.test_rows))
     if not terms.privacy:
         return _with_counts(layout, data, method.framed and founding)
 

@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import TypeVar
 
+import numpy as np
+
 from client_app.allowance import WHOLE_SITE, Allowance
 from client_app.local_data import LocalData
 from client_app.sent_log import SentLog
@@ -17,7 +19,7 @@ from fedsift.config.policy import Policy, budget_of
 from fedsift.errors import UserError
 from fedsift.privacy.vectors import Arrays
 from fedsift.protocol import Reply, Request
-from fedsift.values import Contribution, Profile, Schema, Terms
+from fedsift.values import Contribution, FinalScores, Profile, Schema, Terms
 from strategies.site.summaries import most_directions
 
 T = TypeVar("T")
@@ -42,6 +44,12 @@ class Release:
             numbers[name] += self.allowance.count(array)
         admitted = self.allowance.admit(f"sum of {statistic}", numbers, schema)
         return {key: array for key, array in arrays.items() if key[0] in admitted}
+
+    def scores(self, scores: FinalScores) -> FinalScores:
+        """Without the sums over test samples, if too few patients stand behind those."""
+        samples, fewest = self._data.samples, self._data.reading.fewest("table")
+        is_few = len(np.unique(samples.units[samples.test_rows])) < fewest
+        return scores.but(sums=None) if is_few else scores
 
     def send(self, request: Request, received: int, reply: Reply) -> tuple[Reply, bytes]:
         """The reply as it leaves, and its bytes. Raises UserError if the budget lets none leave."""
@@ -79,6 +87,8 @@ class Release:
     def _without_withheld(self, request: Request, reply: Reply) -> Reply:
         if isinstance(reply, protocol.Description) and reply.profile:
             return reply.but(profile=self._within_allowance(reply.profile))
+        if isinstance(reply, protocol.Closed) and reply.scores:
+            return reply.but(scores=self.scores(reply.scores))
         if isinstance(reply, protocol.Signatures):
             return reply.but(contributions=self._safe(reply.contributions))
         if isinstance(reply, protocol.Scores) and reply.trials is not None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from client_app import visits
+from client_app.fitting import Fitting
 from client_app.home import Home
 from client_app.local_data import LocalData
 from client_app.sent_log import SentLog
@@ -17,7 +18,7 @@ from fedsift.data.samples import Samples
 from fedsift.maths import metrics
 from fedsift.models.model import Model
 from fedsift.report import write_site_report
-from fedsift.report.site import site_answer
+from fedsift.report.site import data_words, site_answer
 from fedsift.storage import records
 from fedsift.storage.models import write_card
 from fedsift.storage.site import Scorecard
@@ -37,7 +38,7 @@ def say_sent(reply: protocol.Reply, length: int, terms: Terms) -> None:
 def save(
     home: Home,
     store: Store,
-    data: LocalData,
+    fitting: Fitting,
     sent: SentLog,
     common: Schema,
     model: Model,
@@ -45,13 +46,15 @@ def save(
     held_back: int,
 ) -> None:
     """Write the site's results, its report and its model's card. `common` is the run's schema."""
-    terms, samples = model.origin.terms, data.samples
+    data, terms = fitting.data, fitting.learner.terms
+    samples = data.samples
     counts = {
         "n_train": len(samples.train_rows),
         "n_test": len(samples.test_rows),
         "n_unlabelled": len(samples.unlabelled_rows),
     }
     results = {"name": home.name, "time": files.now(), **counts, **_entries(samples, model, scores)}
+    results |= {"task": terms.reading.task or "classification", **fitting.sheet.entries(scores)}
     results["bytes_up"], results["bytes_down"] = sent.spent()
     results["notes"] = list(_notes(data, common, model))
     if held_back:
@@ -70,17 +73,22 @@ def save(
         if home.simulated_sites:
             records.save(home.store / "scorecard", Scorecard(counts=counts, scores=scores))
 
-    files.write_json(home.store / "results.json", results)
-    report, answer = write_site_report(home.store), site_answer(results)
-    origin = f"This is the model of the site {home.name}, as of {results['time']}."
-    write_card(model, home.store / "model", [origin, answer, hiding])
+    folder = home.store
+    if terms.validated:  # the site's own model keeps its results
+        folder, results["validated"] = folder / "validation", model.digest
+    files.write_json(folder / "results.json", results)
+    report, answer = write_site_report(folder), site_answer(results)
+    if not terms.validated:
+        origin = f"This is the model of the site {home.name}, as of {results['time']}."
+        write_card(model, folder / "model", [origin, data_words(results), answer, hiding])
     if home.tells_owner:
         log.info("%s The report is %s.", printable(answer), report)
 
 
 def _entries(samples: Samples, model: Model, scores: FinalScores) -> dict[str, Any]:
     """A site without labels has no baselines to compare with."""
-    tested = len(samples.test_rows)
+    has_classes = not model.reading.task
+    tested = len(samples.test_rows) if has_classes else 0
     comparable = tested if len(samples.train_rows) else 0
     return {
         "accuracy": metrics.ratio(scores.correct, tested),
@@ -89,8 +97,8 @@ def _entries(samples: Samples, model: Model, scores: FinalScores) -> dict[str, A
         "gain_interval": gain_interval([(scores, comparable)]),
         "design_effect": scores.design_effect,
         "modalities": sorted(samples.columns),
-        "classes": model.schema_.classes,
-        "own_classes": samples.take(samples.train_rows).classes,
+        "classes": model.schema_.classes if has_classes else [],
+        "own_classes": samples.take(samples.train_rows).classes if has_classes else [],
         "confusion": scores.confusion.tolist(),
     }
 

@@ -33,7 +33,6 @@ from fedsift.storage.store import Store
 from fedsift.values import JOINT, FinalScores, Schema, Terms
 from strategies.method import method_of
 from strategies.recipe import recipe_of
-from strategies.site.learner import Fit
 
 
 class Site:
@@ -102,7 +101,7 @@ class Site:
             results.save(
                 self._home,
                 self._store,
-                self._own.data,
+                self._own,
                 self._log,
                 common,
                 *self._closed,
@@ -205,11 +204,12 @@ class Site:
 
         encoders = self._encoders(request, Generation())
         model = encoders.personal().finished()
-        if self.data is self._everything:  # else a visitor's close follows at once
+        # A visitor that holds rows back has its close at once.
+        if self.data is self._everything and not self._terms.validated:
             save_model(model, self._store.model_folder(final=False))
         self._store.save_generation(request.base + 1, encoders.generation(), request.committed)
         self._note_visit(enrolled=request.stamp)
-        if self._terms.privacy:
+        if self._terms.is_summed:
             return protocol.Scores()
         return protocol.Scores(correct=self._told.scorer.correct(model), trials=self._trials())
 
@@ -248,9 +248,11 @@ class Site:
         scores = own_scores = self._told.scorer.final_scores(model)
         if self._own is not self._told:
             self._own.learner.hyperparameters = request.hyperparameters
-            model = Fit(self._own.learner, {}).finished()
+            model = self._own.learner.fit({}).finished()
             own_scores = self._own.scorer.final_scores(model)
-        save_model(model, self._store.model_folder(final=True))
+        if not self._terms.validated:
+            model.origin.effects = self._told.effects
+            save_model(model, self._store.model_folder(final=True))
         self._store.prune()
         self._closed = model, own_scores
         if self._terms.standing:
@@ -269,7 +271,8 @@ class Site:
 
     def _scores(self, hyperparameters: dict[str, float]) -> FinalScores:
         self._told.learner.hyperparameters = hyperparameters
-        return self._told.scorer.final_scores(Fit(self._told.learner, {}).model())
+        scores = self._told.scorer.final_scores(self._told.learner.fit({}).model())
+        return self._release.scores(scores)
 
     @cached_property
     def _told(self) -> Fitting:

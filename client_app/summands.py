@@ -198,11 +198,13 @@ class Summands:
         self, statistic: Statistic, modalities: Collection[str], schema: Schema
     ) -> SiteData:
         """Screened samples; or under noise, where none may affect another, the unscreened."""
-        data, on_test = self._data, statistic.on_test_samples
+        data, on_test = self._data, statistic.rows == "test"
         modalities = set(modalities) - data.private
         if not self._terms.noised:
             screened = data.test if on_test else data.training
             samples = screened.summarisable(modalities)
+            if statistic.rows == "complete":
+                samples = with_modalities(data.complete, modalities)
             weights, trials, scores = np.ones(len(samples)), self._trials, self._scores
         else:
             rows = data.samples.test_rows if on_test else data.samples.train_rows
@@ -211,10 +213,12 @@ class Summands:
             weights, trials, scores = 1 / np.bincount(units)[units], _unbounded, _unbounded
 
         def inputs(schema: Schema) -> Inputs:
-            key = schema.pack(), modalities, on_test
+            key = schema.pack(), modalities, statistic.rows
             if self._inputs is None or self._inputs[0] != key:
                 if self._terms.noised:
                     self._inputs = key, Inputs(samples, schema, data.reading)
+                elif statistic.rows == "complete":
+                    self._inputs = key, Inputs(samples, data.schema_at_site(schema), data.reading)
                 else:
                     self._inputs = key, data.inputs_to_summarise(screened, modalities, schema)
             return self._inputs[1]

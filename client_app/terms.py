@@ -6,6 +6,7 @@ from fedsift import protocol
 from fedsift.common.records import Record
 from fedsift.common.references import is_reference
 from fedsift.errors import UserError
+from fedsift.inference import validation
 from fedsift.protocol import Request
 from fedsift.values import Reading, Terms
 from strategies.recipe import own_code
@@ -21,8 +22,12 @@ def check_terms(terms: Terms, home: Home) -> None:
         raise UserError("The coordinator asks to read the data in a way that noise cannot cover.")
     if policy.hold:
         consent.check(home.store, terms, consent.federation_of(home.keys))
-    factories = filter(is_reference, [terms.training.encoder, *terms.reading.embedders.values()])
-    for reference in [*factories, *own_code(terms)]:
+    if (terms.standing or terms.noised) and terms.exact_settings:
+        raise UserError("The coordinator asks for figures that visits and noise cannot cover.")
+    builders = [terms.training.encoder, *terms.reading.embedders.values()]
+    if terms.validated:
+        builders += validation.builders_in(validation.model_in(terms))
+    for reference in [*filter(is_reference, builders), *own_code(terms)]:
         policy.check_code(reference)
 
 
@@ -50,7 +55,7 @@ def answerable(terms: Terms) -> set[type[Request]]:
         return kinds | {protocol.Advertise, protocol.Share, protocol.Confirm, protocol.Unmask}
     if terms.standing:
         return kinds | {protocol.Sign}
-    if terms.noised:
+    if terms.is_summed:
         return kinds
     return kinds | {protocol.Sign, protocol.Draft, protocol.Offer, protocol.Collect}
 

@@ -18,6 +18,7 @@ from fedsift.config.policy import privacy_of
 from fedsift.config.settings import Config, Settings
 from fedsift.data.federation import reading_of
 from fedsift.errors import UserError
+from fedsift.inference import validation
 from fedsift.values import Plan, Terms, Training
 from strategies import recipe
 from strategies.composition import joined_options, joined_recipe
@@ -145,7 +146,9 @@ class Strategy(flower.Strategy):
 
     def run_terms(self, standing: bool = False) -> Terms:
         """All that sites are asked to agree to. Raises UserError if the settings conflict."""
-        without_rounds = standing or self.settings.guarded
+        given = self.settings
+        only_sums = given.guarded or given.task != "classification" or given.validated
+        without_rounds = standing or only_sums
         terms = Terms(
             strategy=self.name,
             rounds=0 if without_rounds else self.settings.most_rounds,
@@ -156,6 +159,9 @@ class Strategy(flower.Strategy):
             training=self.encoder_training(),
             recipe="" if self.Recipe is recipe.Recipe else reference_to(self.Recipe),
             statistics=[reference_to(statistic) for statistic in self.extra_statistics],
+            effects=given.effects,
+            subgroups=settings.listed(given.subgroups),
+            validated=validation.packed(given.validated) if given.validated else "",
         )
         method = self.method_for(terms)
         terms.method = "" if method is Method else reference_to(method)
@@ -218,6 +224,7 @@ class Strategy(flower.Strategy):
             raise UserError(f"'{self.name}' has one joint encoder to weigh. Use fusion=linear.")
         if not terms.noised and self.settings.delta != settings.DELTA:
             raise UserError("Setting 'delta' protects nothing by itself. Set epsilon too.")
+        self._check_study(terms)
         if terms.privacy and (terms.recipe or self.needs_rounds(terms)):
             raise UserError(
                 f"'{self.name}', as it is set, sends updates round after round, and those are not"
@@ -237,6 +244,37 @@ class Strategy(flower.Strategy):
                 "A secure sum needs its sites online together, and cannot replace or erase one"
                 " site's part. Leave --standing out, or use epsilon alone."
             )
+
+    def _check_study(self, terms: Terms) -> None:
+        """The settings of a clinical study need exact sums, and some need sift's."""
+        for setting in terms.exact_settings[:1]:
+            if terms.noised:
+                raise UserError(
+                    f"'{setting}' cannot go with epsilon: one patient can move its sums too far for"
+                    " noise to hide, and its intervals would be false. Use secure-sum alone."
+                )
+            if terms.standing:
+                raise UserError(
+                    f"'{setting}' needs every site's sums of one model, and visitors each see"
+                    " another. Leave --standing out."
+                )
+        if terms.is_summed and not terms.privacy and (terms.recipe or self.needs_rounds(terms)):
+            raise UserError(
+                f"'{self.name}', as it is set, trains classifiers in rounds. Regression, survival and"
+                " 'validate' take sift with its own fusion, encoder=auto and no rounds."
+            )
+        reading = terms.reading
+        if (reading.task == "survival") != bool(reading.duration_column):
+            raise UserError("Settings 'task=survival' and 'duration-column' go together. Set both.")
+        if reading.task and (reading.multi_label or self.settings.classes):
+            raise UserError(
+                f"'task={reading.task}' has no classes. Unset 'classes' and 'multi-label'."
+            )
+        if terms.validated:
+            if terms.effects:
+                raise UserError("'validate' fits nothing, so 'effects' needs a run of its own.")
+            if (task := validation.model_in(terms).reading.task) != reading.task:
+                raise UserError(f"The model to validate needs task={task or 'classification'}.")
 
     def _one_model_hook(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("Flower's hooks assume one model. Use plan, group, select and average.")

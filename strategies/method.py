@@ -23,7 +23,7 @@ from fedsift.models.inputs import Inputs
 from fedsift.models.model import Model, Origin
 from fedsift.models.unfamiliar import fitting
 from fedsift.privacy.vectors import Arrays
-from fedsift.schema import frame
+from fedsift.schema import agreement, frame
 from fedsift.storage.checkpoint import Checkpoint
 from fedsift.values import (
     Contribution,
@@ -36,6 +36,7 @@ from fedsift.values import (
     Terms,
     Total,
 )
+from strategies import effects
 from strategies.aggregation import Query
 from strategies.pool import Pool
 from strategies.site import summaries
@@ -81,6 +82,10 @@ class Method:
         self.terms, self.plan = terms, terms.plan
         self.options: Any = SimpleNamespace(**terms.options)
 
+    def schema(self, founders: Sequence[Profile]) -> Schema:
+        """That of a cohort with these founders. Raises UserError if they cannot have one."""
+        return agreement.build(founders, self.framed)
+
     # ---- Statistics ----
 
     def statistics(self, layout: Schema) -> list[Statistic]:
@@ -100,7 +105,8 @@ class Method:
     ) -> Totals:
         """Empty totals of the method's and the strategy's statistics, or of the local ones."""
         extra = [resolve_class(name, Statistic)() for name in self.terms.statistics]  # type: ignore[type-abstract]
-        summed = sorted([*self.statistics(layout), *extra], key=lambda statistic: statistic.phase)
+        summed = [*effects.statistics(self.terms), *self.statistics(layout), *extra]
+        summed.sort(key=lambda statistic: statistic.phase)
         kept = self.local_statistics(layout)
         weights = {statistic.name: statistic.budget_weight for statistic in [*kept, *summed]}
         names = [statistic.name for statistic in [*kept, *summed]]

@@ -77,8 +77,10 @@ class Statistic(ABC):
     """The protection without which a site does not let it leave."""
     budget_weight: ClassVar[float] = 5.0
     """Under noise, the run's privacy budget is shared out in proportion to these."""
-    on_test_samples: ClassVar[bool] = False
-    """It is given the test samples in place of the training samples."""
+    rows: ClassVar[Literal["training", "test", "complete"]] = "training"
+    """The samples that it is given. The complete ones are a table's rows that have every value."""
+    by_site: ClassVar[bool] = False
+    """In a plain run, the coordinator keeps each site's part for the report."""
     from_every_site: ClassVar[bool] = False
     """Sites without labels and late joiners add to it too."""
 
@@ -125,6 +127,8 @@ class Totals:
         self.arrays: dict[str, Arrays] = {}
         self.derived: dict[Any, Any] = {}
         """What statistics have learned from their totals, and keep for later ones."""
+        self.parts: Mapping[str, Mapping[str, bytes]] = {}
+        """At the coordinator of a plain run: the sites' packed parts of some statistics."""
         self._noise = noise
         self._queries: dict[str, Query] = {}
         agreed = terms.but(rounds=0).pack() + layout.pack() + b"%d" % sites
@@ -177,6 +181,11 @@ class Totals:
             rest = format.unpack(self.taken[name].vector) - format.unpack(vector)
             arrays[name] = format.decode(rest)
         return arrays
+
+    def by_site(self, name: str) -> dict[str, Arrays]:
+        """Each site's part of a statistic. Nothing, where only the total is known."""
+        format, parts = self._queries[name].format, self.parts.get(name, {})
+        return {site: format.decode(format.unpack(vector)) for site, vector in parts.items()}
 
     def report(self) -> dict[str, Any]:
         entries: dict[str, Any] = {}

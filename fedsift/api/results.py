@@ -28,7 +28,8 @@ class RunResult:
     @property
     def sites(self) -> pd.DataFrame:
         """A row per site, from the smallest gain over training alone to the largest."""
-        return pd.DataFrame(self._run.sites()).set_index("name")
+        sites = pd.DataFrame(self._run.sites()).set_index("name")
+        return sites.drop(columns=["measures", "elsewhere", "subgroups", "risk"], errors="ignore")
 
     def model(self, site: str) -> Predictor:
         """Open the model that the run made for a site."""

@@ -9,7 +9,7 @@ import typer
 from fedsift.cli import options
 from fedsift.common.words import percent, printable, privacy, short, size, table
 from fedsift.errors import UserError
-from fedsift.report import write_report
+from fedsift.report import figures, findings, write_report
 from fedsift.report.outputs import read_run
 
 
@@ -43,17 +43,14 @@ def print_summary(summary: dict[str, Any], out: Path) -> None:
     """Print a finished run's main figures, its headline, and the privacy that it gave."""
     sites = summary["sites"].values()
     privacy_summary = summary.get("privacy", {})
-    accuracy_title = f"Accuracy with {summary['strategy']}"
-    if privacy_summary.get("scores_from") == "shared model":
-        accuracy_title = "Accuracy of the shared model"
-    alone_title = "  training alone"
-    if any(site["n_test"] and not site["n_train"] for site in sites):
-        alone_title += ", at the sites with labels"
-    rows = [
-        (accuracy_title, percent(summary["accuracy"])),
-        (alone_title, percent(summary["alone_accuracy"])),
-        ("  always the majority class", percent(summary["majority_accuracy"])),
-    ]
+    rows = []
+    for name, figure in figures.overall(summary).items():
+        if figure:
+            title = figures.TITLES[name]
+            cell = figures.cell(figure, signed=name in ("gain", "bias"))
+            rows.append((f"  {title}" if rows else title[0].upper() + title[1:], cell))
+    if summary["classes"]:
+        rows += _accuracy_rows(summary)
     for modality, groups in summary["groups"].items():
         group_sizes = " + ".join(str(len(group)) for group in groups)
         rows.append((f"Groups for {modality}", f"{group_sizes} sites"))
@@ -61,8 +58,30 @@ def print_summary(summary: dict[str, Any], out: Path) -> None:
     rows.append(("Received per site", size(summary["bytes_down"] / len(sites))))
     if (out / "model").exists():
         rows.append(("Shared model", str(short(out) / "model")))
+    for title, name in (("Effects", "effects.csv"), ("Patients", "patients.html")):
+        if (out / name).exists():
+            rows.append((title, str(short(out) / name)))
     rows.append(("Report", str(short(out) / "report.html")))
     print("\n" + table(rows))
     print("\n" + textwrap.fill(printable(read_run(out).headline()), 100))
+    if "effects" in summary:
+        for note in findings.effects_notes(summary["effects"]):
+            print(textwrap.fill(printable(f"Effects: {note}"), 100))
     if privacy_summary:
         print(privacy(privacy_summary))
+
+
+def _accuracy_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
+    if "validated" in summary:
+        return [("Accuracy", percent(summary["accuracy"]))]
+    accuracy_title = f"Accuracy with {summary['strategy']}"
+    if summary.get("privacy", {}).get("scores_from") == "shared model":
+        accuracy_title = "Accuracy of the shared model"
+    alone_title = "  training alone"
+    if any(site["n_test"] and not site["n_train"] for site in summary["sites"].values()):
+        alone_title += ", at the sites with labels"
+    return [
+        (accuracy_title, percent(summary["accuracy"])),
+        (alone_title, percent(summary["alone_accuracy"])),
+        ("  always the majority class", percent(summary["majority_accuracy"])),
+    ]

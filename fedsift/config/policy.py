@@ -1,6 +1,7 @@
 """What a deployed site's owner decides. The coordinator can tighten these, never loosen them."""
 
 import re
+import shlex
 import unicodedata
 from collections.abc import Collection
 from typing import Annotated
@@ -24,14 +25,14 @@ from fedsift.errors import UserError, nearest
 from fedsift.values import Budget, Privacy, Reading, Terms
 
 _REVEALING = (
-    *("label_column", "class_columns", "categories", "numbers"),
+    *("label_column", "duration_column", "class_columns", "categories", "numbers"),
     *("folders", "file_names", "sensor_column", "sample"),
 )
 """With these a coordinator could have patients' names sent to it, as classes, categories or
 sensors; or the mean of their record numbers; or a table without a table's guards."""
 _ADDED = ("ignore", "group_column", "split_column", "site_column", "text", "missing", "accept")
 """Of these the owner's are added to the study's. The others replace the study's."""
-_HARMLESS = ("multi_label", "frames", "accept")
+_HARMLESS = ("multi_label", "frames", "accept", "event")
 _LARGE_EPSILON = 10
 """Noise takes the place of the smallest sizes. Past this it would hide too little for that."""
 
@@ -123,13 +124,18 @@ class Policy(Layout, Limits):
                     f"The study asks to read the data with ignore={column}, which tells patients"
                     " apart. To agree, set that."
                 )
+        pairs = []
         for name in guarded:
             asked = getattr(reading, name)
             agreed = set(asked) <= set(layout[name]) if name in _ADDED else bool(layout[name])
             if asked and not agreed:
                 value = asked if isinstance(asked, str) else ",".join(asked)
-                pair = f"{name.replace('_', '-')}={value}"
-                raise UserError(f"The study asks to read the data with {pair}. To agree, set that.")
+                pairs.append(f"{name.replace('_', '-')}={value}")
+        if pairs:
+            raise UserError(
+                f"The study asks to read the data with {' and '.join(pairs)}. To agree, set that"
+                f" here too: --set {' --set '.join(map(shlex.quote, pairs))}"
+            )
 
 
 def privacy_of(study: Settings) -> Privacy | None:

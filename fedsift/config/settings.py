@@ -38,7 +38,7 @@ Bytes = Annotated[
 ]
 
 
-_NOT_LISTS = ("multi_label", "sample", "time_zone", "folders", "file_names", "frames")
+_NOT_LISTS = ("multi_label", "sample", "time_zone", "folders", "file_names", "frames", "event")
 """Every other field of `Layout` is a comma-separated list."""
 
 
@@ -156,6 +156,8 @@ class Layout(Options):
     )
     site_column: str = setting("", "The column that splits one table into simulated sites.")
     label_column: str = setting("", "Other names for the 'label' column or array: 'diagnosis, dx'.")
+    duration_column: str = setting("", "For survival: the time to the event, or to last contact.")
+    event: str = setting("", "Of two labels, the one that means the event. Else 1, yes or died.")
     class_columns: str = setting("", "A label that has a column of 0 and 1 for each class.")
     group_column: str = setting("", "The same for 'group': what must not cross the split.")
     split_column: str = setting("", "The same for 'split'.")
@@ -212,6 +214,17 @@ class Settings(Layout, Limits):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = setting(0, "Seeds splits, training, selection.")
     sites: Annotated[int, Field(ge=1, le=limits.SITES)] | Auto = setting(
         "auto", "Sites to wait for, or to split a pooled data set into."
+    )
+
+    task: Literal["classification", "regression", "survival"] = setting(
+        "classification", "The label is a class, a number, or whether an event was seen."
+    )
+    effects: bool = setting(False, "Also fit a table's plain regression, and write effects.csv.")
+    subgroups: str = setting("", "Columns of the table by which the scores are split: 'sex, age'.")
+    validated: str = Field(
+        default="",
+        alias="validate",
+        description="A model's folder. Each site scores that model, and nothing is trained.",
     )
 
     window: Annotated[int, Field(ge=2)] = setting(

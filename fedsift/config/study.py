@@ -16,7 +16,7 @@ from fedsift.errors import UserError
 
 SERVER_APP, CLIENT_APP = "server_app:app", "client_app:app"
 _OUR_PACKAGES = ("fedsift", "strategies", "server_app", "client_app")
-_PATH_KEYS = ("data", "out", "embedder", "text-embedder", "audio-embedder")
+_PATH_KEYS = ("data", "out", "validate", "embedder", "text-embedder", "audio-embedder")
 
 
 @dataclass(frozen=True)

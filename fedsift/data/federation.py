@@ -29,7 +29,7 @@ from fedsift.values import RULES, Reading
 _DATA_SETTINGS = {
     *("data", "seed", "sites", "window", "stride", "rate", "dirichlet", *Layout.model_fields),
     *("labels_per_class", "classes_per_site", "missing_modalities"),
-    *("keep_unlabelled", "unlabelled_sites", "epsilon"),
+    *("keep_unlabelled", "unlabelled_sites", "epsilon", "task", "validated"),
 }
 HELD = "(from a program)"
 """The `data` setting for the sites that `holding` was given."""
@@ -53,6 +53,7 @@ def reading_of(settings: Settings, rules: int = RULES) -> Reading:
         precision=settings.precision if settings.epsilon == "none" else "float32",
         stable=settings.epsilon != "none",
         min_class_size=settings.min_class_size,
+        task="" if settings.task == "classification" else settings.task,
     )
 
 
@@ -126,7 +127,8 @@ class Federation:
         classes = {name: site.classes for name, site in sites.items()}
         problems += [Problem("", cause) for cause in agreement.conflicts(shapes, classes)]
         all_read = len(sites) == len(self.names)
-        if all_read and len(sites) > 1 and not any(len(site.train_rows) for site in sites.values()):
+        can_train = self.settings.validated or any(len(site.train_rows) for site in sites.values())
+        if all_read and len(sites) > 1 and not can_train:
             problems.append(Problem(self.settings.data, checks.NO_LABELS))
         if not any(problem.fatal for problem in problems):
             problems += between_sites.doubts(sites)

@@ -17,6 +17,8 @@ from fedsift.values import Kind, ReadingPlan, Shape
 Labels = tuple[str, ...]
 SHARED_PATIENTS = "shared-patients"
 """What `accept` names if a patient may be on both sides of the split."""
+VALUE, CENSORED, EVENT = "value", "censored", "event"
+"""The one class of a regression's samples, and the two of survival."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class Samples:
     multi_label: bool = False
     hidden: Array | None = None
     """Samples whose labels an experiment took away. Under `multi_label` nothing else shows it."""
+    outcomes: Array | None = None
+    """The number to predict, or the time to the event or to censoring. NaN without a label."""
     problems: list[Problem] = field(default_factory=list)
     plan: ReadingPlan = field(default_factory=ReadingPlan)
 
@@ -82,6 +86,7 @@ class Samples:
         }
         groups = [group for part in every for group in part.groups or [""] * len(part)]
         tests = [part.test for part in every if part.test is not None]
+        outcomes = [part.outcomes for part in every if part.outcomes is not None]
         return cls(
             source=source,
             ids=[f"{name}:{own}" for name, part in parts.items() for own in part.ids],
@@ -91,6 +96,7 @@ class Samples:
             test=np.concatenate(tests) if len(tests) == len(every) else None,
             groups=groups if any(groups) else None,
             multi_label=any(part.multi_label for part in every),
+            outcomes=np.concatenate(outcomes) if len(outcomes) == len(every) else None,
             problems=[problem for part in every for problem in part.problems],
             plan=first.plan,
         )
@@ -172,6 +178,8 @@ class Samples:
         of_group = np.array(pd.util.hash_pandas_object(frame, index=not contents))
         of_labels = _hashed(["|".join(labels) for labels in dict.fromkeys(self.labels)])
         of_row = pd.util.hash_array(of_group ^ of_labels[self.kinds])
+        if self.outcomes is not None:
+            of_row ^= pd.util.hash_array(self.outcomes)
         if self.groups:
             has_group = np.array(self.groups, object) != ""
             of_group[has_group] = _hashed(self.groups)[has_group]
@@ -208,6 +216,8 @@ class Samples:
     def _fingerprint(self) -> str:
         header = repr((self.labels, self.test_rows.tolist(), sorted(self.columns))).encode()
         digest = hashlib.sha256(header)
+        if self.outcomes is not None:
+            digest.update(self.outcomes.tobytes())
         for sample_digest in self._iter_digests():
             digest.update(sample_digest)
         return digest.hexdigest()
@@ -229,6 +239,12 @@ class Samples:
             targets[kind, [index[label] for label in labels]] = True
         return targets[self.kinds]
 
+    @property
+    def truth(self) -> Array:
+        """(n, 2): the outcome, and 1 where it is the time of an event."""
+        outcomes = np.zeros(len(self)) if self.outcomes is None else self.outcomes
+        return np.c_[outcomes, [labels == (EVENT,) for labels in self.labels]]
+
     def take(self, rows: Iterable[int], keep_empty: bool = False) -> "Samples":
         """These samples only. A modality that none of them has is dropped, unless `keep_empty`."""
         chosen = rows if isinstance(rows, np.ndarray) and len(rows) else np.fromiter(rows, int)
@@ -243,7 +259,7 @@ class Samples:
             taken = replace(column, values=pick(column.values))
             if keep_empty or taken.present.any():
                 columns[name] = taken
-        per_sample = ("ids", "labels", "places", "test", "groups", "spans", "hidden")
+        per_sample = ("ids", "labels", "places", "test", "groups", "spans", "hidden", "outcomes")
         picked = {name: pick(getattr(self, name)) for name in per_sample}
         return replace(self, columns=columns, **picked)
 

@@ -9,7 +9,8 @@ import numpy as np
 from fedsift.common.records import Array
 from fedsift.export import layers
 from fedsift.export.graph import FLOAT, Value
-from fedsift.models.fusion import ENCODER, Blend, Forest, Fusion, Linear
+from fedsift.models.fusion import ENCODER, Blend, Forest, Linear
+from fedsift.models.model import Fusion
 
 
 class Evidence(NamedTuple):

@@ -12,8 +12,10 @@ from fedsift.maths.labelling import Labelling
 LEAST_CHANCE = 1e-7
 """A smaller probability counts as this in a log loss, since 32 bits round it away."""
 BINS = 64
-_EDGES = expit(np.sinh(np.linspace(-4, 4, BINS - 1)))
+BIN_EDGES = expit(np.sinh(np.linspace(-4, 4, BINS - 1)))
 """Bin edges, evenly spaced in asinh(logit): fine near one half, yet they rank confident answers."""
+BIN_LOGITS = np.sinh((np.arange(BINS) - (BINS - 1) / 2) * 8 / (BINS - 2))
+"""The middle of each bin."""
 
 
 def hits(targets: Array, decisions: Array) -> Array:
@@ -31,7 +33,7 @@ def majority(targets: Array) -> Array:
 def histograms(targets: Array, probabilities: Array) -> Array:
     """(classes, 2, BINS): each class's probabilities, binned for its negatives and positives."""
     counts = np.zeros((targets.shape[1], 2, BINS), "i4")
-    bins = np.searchsorted(_EDGES, probabilities)
+    bins = np.searchsorted(BIN_EDGES, probabilities)
     np.add.at(counts, (np.arange(targets.shape[1]), targets.astype(int), bins), 1)
     return counts
 

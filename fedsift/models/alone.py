@@ -12,25 +12,20 @@ import numpy as np
 
 from fedsift.common import chunks
 from fedsift.common.records import Array
-from fedsift.data.checks.outliers import without_wild
-from fedsift.data.columns import Column
 from fedsift.data.samples import Samples
 from fedsift.data.splits import FOLDS, folds
 from fedsift.maths import metrics
 from fedsift.maths.labelling import SELDOM, SMOOTHING
-from fedsift.models import embedders, tools
-from fedsift.models.inputs import Inputs
+from fedsift.models import tools
+from fedsift.models.pooled_samples import PooledSamples
 from fedsift.models.tools import Features, Fitted, Tool
 from fedsift.schema import frame
-from fedsift.schema.agreement import united
-from fedsift.values import Reading, Schema, Shape
+from fedsift.values import Reading
 
 TREES = 48
 HELD_OUT_TREES = 10
 ENOUGH_HELD_OUT = 1000
 """No further fold is tried once there are this many held-out samples."""
-WIDEST = 2048
-"""Of all modalities' embeddings together. Past it, each is projected."""
 SHARPNESSES = 1.4 ** np.arange(-8, 5)
 """What a candidate's logits may be multiplied by."""
 MARGIN = 1.0
@@ -64,15 +59,10 @@ class Alone:
         uniform: bool,
     ) -> None:
         """Fit to these training samples. From more than one site, this is the pooled yardstick."""
-        ordered = (site.take(site.in_content_order(np.arange(len(site)))) for site in sites)
-        sites = [without_wild(site) for site in ordered]
-        self._reading = reading
-        self._schema = _schema_of(sites, classes, multi_label, reading)
+        pooled = PooledSamples(sites, classes, multi_label, reading)
+        sites, features = pooled.sites, pooled.features
+        self._schema, self._features = pooled.schema, pooled.features_of
         self._labels = labels = self._schema.labelling
-
-        by_site = [self._features(site) for site in sites]
-        embeddings, wide, cells = zip(*by_site, strict=True)
-        features = Features(_stacked(embeddings), _stacked(wide), np.concatenate(cells))
         targets = np.concatenate([site.targets(classes) for site in sites])
         fold_of = np.concatenate([folds(site.targets(classes)) for site in sites])
 
@@ -160,24 +150,6 @@ class Alone:
         best = np.argmin(np.sum(losses, axis=1) + np.log(SHARPNESSES) ** 2)
         return {name: SHARPNESSES[best] * weight for name, weight in blend.items()}, losses[best]
 
-    def _features(self, samples: Samples) -> Features:
-        inputs = Inputs(samples, self._schema, self._reading)
-        features = Features([], [], np.empty((len(samples), 0), "f4"))
-        for name, shape in self._schema.modalities.items():
-            present = inputs.present(name)[:, None]
-            features.embeddings.append(np.where(present, inputs.embeddings(name), np.nan))
-            if shape.wide_width:
-                features.wide.append(np.where(present, inputs.wide(name), np.nan))
-            elif shape.kind == "table":
-                features.wide.append(features.embeddings[-1])
-            if shape.kind == "table":
-                features = features._replace(cells=np.c_[features.cells, inputs.cells(name)])
-        return features
-
-
-def _stacked(by_site: Sequence[list[Array]]) -> list[Array]:
-    return [np.concatenate(blocks) for blocks in zip(*by_site, strict=True)]
-
 
 def _logits(fitted: Mapping[str, Fitted | None], features: Features) -> dict[str, Array]:
     return {name: tool(features) for name, tool in fitted.items() if tool}
@@ -186,26 +158,3 @@ def _logits(fitted: Mapping[str, Fitted | None], features: Features) -> dict[str
 def _blended(blend: Blend, logits: Mapping[str, Array], samples: int) -> Array:
     weighted = (weight * logits[name] for name, weight in blend.items() if name in logits)
     return sum(weighted, np.zeros((samples, 1)))
-
-
-def _schema_of(
-    sites: Sequence[Samples], classes: list[str], multi_label: bool, reading: Reading
-) -> Schema:
-    """A schema with these samples' own scales."""
-    by_modality: dict[str, list[Column]] = {}
-    for site in sites:
-        for name, column in site.columns.items():
-            if column.present.any():
-                by_modality.setdefault(name, []).append(column)
-
-    shapes: dict[str, Shape] = {}
-    moments = {}
-    for name, columns in sorted(by_modality.items()):
-        shape = united([{name: embedders.describe(column, reading)} for column in columns])[name]
-        width = min(shape.width, WIDEST // len(by_modality))
-        shapes[name] = frame.framed(shape, len(by_modality)).but(frame_width=width)
-        if shape.channels:
-            aligned = [column.aligned(shape) for column in columns]
-            readings = (column.readings(np.flatnonzero(column.present)) for column in aligned)
-            moments[name] = frame.pool([*map(frame.moments, readings)]).but(limit=frame.LIMIT)
-    return Schema(classes=classes, multi_label=multi_label, modalities=shapes, moments=moments)

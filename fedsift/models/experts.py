@@ -65,7 +65,7 @@ class Branch(Record):
 
     def logits(self, inputs: Inputs, rows: Array) -> Array:
         """(samples, 1 + experts, classes): the encoder's logits, and then each expert's."""
-        encoded = np.zeros((len(rows), len(inputs.schema.classes)), "f4")
+        encoded = np.zeros((len(rows), inputs.score_count), "f4")
         if self.encoder and len(rows):
             encoded[:] = bounded(self.encoder.logits(inputs, rows))
         return np.concatenate([encoded[:, None], expert_logits(self.experts, inputs, rows)], axis=1)
@@ -84,7 +84,7 @@ def trained_encoder(
 
 def expert_logits(experts: Experts, inputs: Inputs, rows: Array) -> Array:
     """(samples, experts, classes)"""
-    logits = np.zeros((len(rows), len(experts), len(inputs.schema.classes)), "f4")
+    logits = np.zeros((len(rows), len(experts), inputs.score_count), "f4")
     for index, chains in enumerate(experts):
         for chain in chains:
             logits[:, index] += chain.logits(inputs, rows)

@@ -5,10 +5,9 @@ Every fusion works in two steps. `blocks` turns evidence into one block of numbe
 """
 
 from collections.abc import Callable
-from typing import Annotated, ClassVar, Literal, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
-from pydantic import Field
 from scipy.optimize import minimize
 from scipy.special import logsumexp
 
@@ -56,7 +55,8 @@ class BaseFusion(Record):
     def combine(self, blocks: Array) -> Array:
         raise NotImplementedError
 
-    def probabilities(self, evidence: Evidence) -> Array:
+    def outputs(self, evidence: Evidence) -> Array:
+        """Probabilities, if the labels are classes."""
         return self.combine(self.blocks(evidence))
 
     def decide(self, probabilities: Array) -> Array:
@@ -222,9 +222,6 @@ class Forest(BaseFusion):
         keys = rows.view(f"V{rows.strides[0]}").ravel()
         _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
         return self.trees.apply(rows[first])[inverse]
-
-
-Fusion = Annotated[Blend | Linear | Forest, Field(discriminator="kind")]
 
 
 def minimise(

@@ -41,6 +41,16 @@ class Inputs:
     def targets(self) -> Array:
         return self.samples.targets(self.schema.classes)
 
+    @property
+    def truth(self) -> Array:
+        """What is to be predicted: the targets, or else the outcomes."""
+        return self.samples.truth if self.reading.task else self.targets
+
+    @property
+    def score_count(self) -> int:
+        """How many scores an expert gives for a sample: one for each class, or else one."""
+        return 1 if self.reading.task else len(self.schema.classes)
+
     def embedding(self, modality: str) -> Embedding:
         return self.saved.get(modality) or embedding_of(self.schema, modality)
 
@@ -51,6 +61,11 @@ class Inputs:
             absent = Column(shape.kind, np.full(len(self.samples), None))
             self._columns[modality] = self.samples.columns.get(modality, absent).aligned(shape)
         return self._columns[modality]
+
+    def values(self, modality: str) -> Array:
+        """The same of a table, as an array even if no sample has it."""
+        column, width = self.column(modality), len(self.schema.modalities[modality].channels)
+        return column.values if column.dense else np.full((len(self.samples), width), np.nan, "f4")
 
     def present(self, modality: str) -> Array:
         return self.column(modality).present

@@ -1,10 +1,12 @@
 """A whole model, as data. `fedsift.storage.models` saves and opens it."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Self
+from typing import Annotated, Self
 
 import numpy as np
+from pydantic import Field
 
 from fedsift.common import chunks
 from fedsift.common.records import Array, Finite, Record
@@ -15,22 +17,27 @@ from fedsift.maths.labelling import SMOOTHING
 from fedsift.models.designs import encoder_names
 from fedsift.models.embedding import Embedding
 from fedsift.models.experts import Branch, Chain, Experts, has_any, trained_encoder
-from fedsift.models.fusion import Blend, Evidence, Fusion
+from fedsift.models.findings import Curve, Effects
+from fedsift.models.fusion import Blend, Evidence, Forest, Linear
 from fedsift.models.inputs import Inputs
+from fedsift.models.stack import Hazard, Interval
 from fedsift.models.unfamiliar.detector import Detector
 from fedsift.values import JOINT, Moments, Pooled, Reading, ReadingPlan, Schema, Shape, Terms
 
 CLOSE_CALL = 0.4
 """A lead that 8 or 16 bits could overturn. They move a probability by up to about 0.15."""
 
+Fusion = Annotated[Blend | Linear | Forest | Interval | Hazard, Field(discriminator="kind")]
+
 
 class Additive(Record):
-    """The federation's additive model of a table."""
+    """The federation's additive model of one modality."""
 
     chain: Chain
     """Gives logits without the class prior."""
     trust: float = 1.0
     """Less than one as far as noise has blurred it."""
+    curves: list[Curve] = []
 
 
 class Origin(Record):
@@ -43,7 +50,10 @@ class Origin(Record):
     pooled: dict[str, list[Pooled]] = {}
     """The sums behind each modality: the federation's, and then each group's."""
     additive: dict[str, Additive] = {}
+    shared_fusion: Interval | Hazard | None = None
+    """For regression and survival: what turns the additive models' scores into answers."""
     hyperparameters: dict[str, float] = {}
+    effects: Effects | None = None
 
 
 class Model(Record):
@@ -76,6 +86,7 @@ class Model(Record):
                 encoder = trained_encoder(training, schema, name, origin.weights)
             read = list(schema.modalities) if name == JOINT else [name]
             branches.append(Branch(modalities=read, encoder=encoder, experts=experts.get(name, [])))
+        has_close_calls = not inputs.reading.task and _rounds_images(branches, inputs)
         return cls(
             schema_=schema,
             reading=inputs.reading,
@@ -86,7 +97,7 @@ class Model(Record):
             scales=inputs.scales,
             branches=branches,
             fusion=fusion,
-            close_call=CLOSE_CALL if _rounds_images(branches, inputs) else 0.0,
+            close_call=CLOSE_CALL if has_close_calls else 0.0,
             origin=origin,
         )
 
@@ -110,26 +121,37 @@ class Model(Record):
         *counts, samples = np.add(self.counts, SMOOTHING)
         return self.schema_.labelling.logits(np.array(counts) / (samples + SMOOTHING))
 
+    def bare(self) -> Self:
+        """With only what its answers depend on."""
+        return self.but(origin=Origin(terms=self.origin.terms), detectors={})
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.bare().pack()).hexdigest()[:32]
+
     def expected(self, needs_labels: bool = False) -> Expected:
         return Expected(self.shapes, self.plan, needs_labels)
 
     def inputs(self, samples: Samples) -> Inputs:
         return Inputs(samples, self.schema_, self.reading, self.scales, self.embeddings)
 
-    def probabilities(self, inputs: Inputs, rows: Array) -> Array:
-        present = np.stack([has_any(branch.modalities, inputs) for branch in self.branches], axis=1)
-        batches = []
-        for batch in chunks.batches(len(rows), len(self.branches) * len(self.schema_.classes)):
-            logits = np.stack([branch.logits(inputs, rows[batch]) for branch in self.branches], 1)
-            batches.append(self.fusion.probabilities(Evidence(logits, present[rows[batch]])))
-        return np.concatenate(batches)
+    def evidence(self, inputs: Inputs, rows: Array) -> Evidence:
+        logits = [branch.logits(inputs, rows) for branch in self.branches]
+        present = [has_any(branch.modalities, inputs)[rows] for branch in self.branches]
+        return Evidence(np.stack(logits, axis=1), np.stack(present, axis=1))
+
+    def outputs(self, inputs: Inputs, rows: Array) -> Array:
+        """What the fusion gives: for classes, their probabilities."""
+        batches = chunks.batches(len(rows), len(self.branches) * len(self.schema_.classes))
+        evidence = (self.evidence(inputs, rows[batch]) for batch in batches)
+        return np.concatenate([*map(self.fusion.outputs, evidence)])
 
     def answers(self, inputs: Inputs, rows: Array) -> Array:
-        """The probabilities, with close calls on images made again in 32 bits.
+        """The outputs, with close calls on images made again in 32 bits.
 
         So no processor's narrow numbers tip them, and an exported model agrees.
         """
-        probabilities = self.probabilities(inputs, rows)
+        probabilities = self.outputs(inputs, rows)
         if not self.close_call or inputs.reading.precision == "float32":
             return probabilities
         close = np.flatnonzero(self.schema_.labelling.lead(probabilities) < self.close_call)
@@ -137,8 +159,15 @@ class Model(Record):
             samples = inputs.samples.take(rows[close], keep_empty=True)
             reading = inputs.reading.but(precision="float32")
             exact = replace(inputs, samples=samples, reading=reading)
-            probabilities[close] = self.probabilities(exact, np.arange(len(close)))
+            probabilities[close] = self.outputs(exact, np.arange(len(close)))
         return probabilities
+
+    def measured(self, inputs: Inputs) -> Array:
+        """The answers for labelled samples; for survival, with the events expected in their time."""
+        answers = self.answers(inputs, np.arange(len(inputs.samples)))
+        if not isinstance(self.fusion, Hazard):
+            return answers
+        return np.c_[answers, self.fusion.cumulative(answers[:, 0], inputs.truth[:, 0])]
 
 
 def _rounds_images(branches: list[Branch], inputs: Inputs) -> bool:

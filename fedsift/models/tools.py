@@ -5,7 +5,7 @@ class prior. One that does not suit the data gives None.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -115,17 +115,9 @@ def boosting(features: Features, targets: Array, labels: Labelling) -> Fitted | 
     rows = chunks.some(np.arange(len(targets)), len(read))
     cells, targets = features.cells[rows][:, read], targets[rows]
     outcomes = [targets.argmax(axis=1)] if labels.exclusive else targets.T[varied]
+    settings = boosting_settings(len(rows))
     models = [
-        HistGradientBoostingClassifier(
-            learning_rate=0.12,
-            max_iter=int(len(rows) ** 0.5),
-            max_leaf_nodes=int(np.clip(len(rows) ** 0.5 / 6, 4, 31)),
-            l2_regularization=3.0,
-            max_bins=63,
-            early_stopping=False,
-            random_state=0,
-        ).fit(cells, outcome)
-        for outcome in outcomes
+        HistGradientBoostingClassifier(**settings).fit(cells, outcome) for outcome in outcomes
     ]
 
     def fitted(given: Features) -> Array:
@@ -139,6 +131,18 @@ def boosting(features: Features, targets: Array, labels: Labelling) -> Fitted | 
         return labels.logits(chances, 1e-6) - labels.logits(targets.mean(axis=0), 1e-6)
 
     return fitted
+
+
+def boosting_settings(rows: int) -> dict[str, Any]:
+    return {
+        "learning_rate": 0.12,
+        "max_iter": int(rows**0.5),
+        "max_leaf_nodes": int(np.clip(rows**0.5 / 6, 4, 31)),
+        "l2_regularization": 3.0,
+        "max_bins": 63,
+        "early_stopping": False,
+        "random_state": 0,
+    }
 
 
 def _has(block: Array) -> Array:

@@ -18,7 +18,7 @@ LEAST_VOTE = 0.03
 
 
 class Trees(Record):
-    """Fitted to one-hot targets by squared error. That is Gini, and it covers several labels."""
+    """Fitted by squared error. On one-hot targets that is Gini, and it covers several labels."""
 
     kind: Literal["trees"] = "trees"
     roots: Finite

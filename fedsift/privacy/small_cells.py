@@ -13,6 +13,7 @@ from scipy.linalg import helmert
 
 from fedsift.common.records import Array
 from fedsift.common.seeds import generator
+from fedsift.data.checks.outcomes import are_wild
 from fedsift.data.columns import Column, resample
 from fedsift.data.samples import Samples
 from fedsift.values import Reading
@@ -119,6 +120,21 @@ def _leverages(patterns: Array, patients: Array) -> Array:
     patterns = patterns / np.sqrt((patterns**2).sum(axis=0, dtype="f8") + 1e-30)
     inverse = np.linalg.pinv((patterns.T * weights) @ patterns, 1e-10, hermitian=True)
     return np.asarray((patterns @ inverse * patterns).sum(axis=1))
+
+
+def with_usual_outcomes(samples: Samples, fewest: int) -> Array:
+    """The rows but those whose outcome is wild, or is one of a few that differ from all the rest.
+
+    A sum that is weighted by errors would be little more than those rows.
+    """
+    outcomes = samples.outcomes
+    if outcomes is None or not len(samples):
+        return np.arange(len(samples))
+    is_kept = ~are_wild(outcomes)
+    differs = is_kept & (outcomes != np.median(outcomes))
+    if headcounts(differs, samples.units) < fewest:
+        is_kept &= ~differs
+    return np.flatnonzero(is_kept)
 
 
 def only_rows(column: Column, rows: Array) -> Column:

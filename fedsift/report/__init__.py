@@ -5,7 +5,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fedsift.common import files, words
-from fedsift.report import charts, comparison, verdict
+from fedsift.report import charts, comparison, figures, findings, plots, study, verdict
 from fedsift.report.outputs import read_run
 from fedsift.report.site import site_answer
 
@@ -37,10 +37,21 @@ def write_report(out: Path) -> Path:
     """Write the report on the run or the comparison in an output folder."""
     if (out / "comparison.json").exists():
         return _write(out, "comparison.html", comparison=comparison.read(out))
-    return _write(out, "run.html", run=read_run(out))
+    run = read_run(out)
+    summary = run.summary or {}
+    if effects := summary.get("effects"):
+        files.write(out / "effects.csv", files.csv_text(findings.effects_sheet(effects)))
+    if patients := summary.get("patients"):
+        files.write(out / "patients.csv", files.csv_text([patients["header"], *patients["rows"]]))
+        _write(out, "patients.html", "patients.html", patients=patients)
+    else:  # an erased site may have had the only table
+        for name in ("patients.csv", "patients.html"):
+            (out / name).unlink(missing_ok=True)
+    return _write(out, "run.html", run=run)
 
 
-def _write(folder: Path, template: str, **variables: object) -> Path:
-    path = folder / "report.html"
-    files.write(path, _templates.get_template(template).render(charts=charts, **variables))
+def _write(folder: Path, template: str, name: str = "report.html", **variables: object) -> Path:
+    path = folder / name
+    modules = {"charts": charts, "figures": figures, "plots": plots, "study": study}
+    files.write(path, _templates.get_template(template).render(**modules, **variables))
     return path

@@ -38,8 +38,10 @@ def lines(curves: Mapping[str, Sequence[tuple[float, float]]]) -> dict[str, Any]
         low_power, high_power = math.floor(low_power), math.ceil(high_power)
         x_ticks = [10.0**power for power in range(low_power, high_power + 1)]
     else:
-        x_ticks = _ticks(0, max(byte_counts))
-    y_ticks = _ticks(100 * max(min(accuracies) - 0.01, 0), 100 * min(max(accuracies) + 0.01, 1))
+        x_ticks = round_ticks(0, max(byte_counts))
+    y_ticks = round_ticks(
+        100 * max(min(accuracies) - 0.01, 0), 100 * min(max(accuracies) + 0.01, 1)
+    )
 
     def x(byte_count: float) -> float:
         if log_scale:
@@ -64,7 +66,7 @@ def lines(curves: Mapping[str, Sequence[tuple[float, float]]]) -> dict[str, Any]
     }
 
 
-def _ticks(low: float, high: float) -> list[float]:
+def round_ticks(low: float, high: float) -> list[float]:
     """Round numbers that cover the range, 1, 2 or 5 times a power of ten apart."""
     unit = 10.0 ** math.floor(math.log10((high - low) / 5))
     step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor * 6 >= high - low)

@@ -10,6 +10,7 @@ from typing import Any
 from fedsift.common import files
 from fedsift.common.words import percent, size
 from fedsift.errors import UserError
+from fedsift.report import figures
 from fedsift.report.verdict import gain_interval, gain_words, missed_words
 
 _REQUIRED_KEYS = {"round", "accuracy", "answered", "bytes_up", "bytes_down", "troubles"}
@@ -40,11 +41,17 @@ class Run:
         sites = self.sites()
         if not sites:
             return "No site has visited yet."
+        if measured := figures.headline(summary):
+            lead = "For the given model" if "validated" in summary else f"With {strategy}"
+            return f"{lead}, {measured}"
         if self.has_only_totals():
             return _headline_from_totals(summary) + missed_words(summary)
         if summary["accuracy"] is None:
             return f"{strategy} trained {len(sites)} sites, but none has scored test samples."
         compared = [site for site in sites if site["gain"] is not None]
+        if "validated" in summary:
+            accuracy = percent(summary["accuracy"])
+            return f"The given model's accuracy is {accuracy}.{missed_words(summary)}"
         if not compared:
             return (
                 f"With {strategy}, accuracy is {percent(summary['accuracy'])} at sites without"
@@ -67,10 +74,12 @@ class Run:
         sent = size(self.summary["bytes_up"] / len(sites))
         received = size(self.summary["bytes_down"] / len(sites))
         traffic = f"Each site sent {sent} and received {received}, on average."
+        if figures.headline(self.summary):
+            traffic = f"{missed_words(self.summary)} {traffic}".strip()
         if self.has_only_totals():
             return f"{traffic} Only each site knows its own score."
         intervals = [site["gain_interval"] for site in sites if site["gain"] is not None]
-        if not intervals:
+        if not intervals or figures.headline(self.summary):
             return traffic
         gained = sum(low > 0 for low, _ in intervals)
         lost = sum(high < 0 for _, high in intervals)
@@ -84,6 +93,13 @@ class Run:
             accuracy = percent(_pooled_accuracy(unlabelled))
             text += f" At the {len(unlabelled)} without labels it is {accuracy}."
         return f"{text} {traffic}"
+
+    def trains_classes(self) -> bool:
+        """Otherwise it has no rounds, groups or accuracies of training."""
+        summary = self.summary or {}
+        return (
+            summary.get("task", "classification") == "classification" and "validated" not in summary
+        )
 
     def has_only_totals(self) -> bool:
         """Whether every site kept its scores to itself, as when deployed with a secure sum."""
@@ -145,6 +161,8 @@ def _headline_from_totals(summary: dict[str, Any]) -> str:
         return f"{summary['strategy']} has served {len(summary['sites'])} sites."
     if summary["privacy"]["epsilon"]:
         return f"By noisy counts, the shared model's accuracy is about {percent(accuracy)}."
+    if alone is None:
+        return f"Accuracy is {percent(accuracy)}."
     interval = summary.get("gain_interval")
     gain = f": {gain_words(accuracy - alone, interval)}" if interval else ""
     return f"Accuracy is {percent(accuracy)}, against {percent(alone)} for training alone{gain}."

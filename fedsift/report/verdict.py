@@ -32,7 +32,7 @@ class Recall(NamedTuple):
 def recalls(scores: Scores) -> list[Recall]:
     """Each class's recall, the weakest first. Classes with no test sample come last."""
     confusion = np.array(scores["confusion"], int)
-    if not confusion.size:
+    if not (confusion.size and scores["classes"]):
         return []
     if confusion.ndim == 3:  # multi-label: (class, true, predicted)
         true_positives = confusion[:, 1, 1].tolist()

@@ -90,6 +90,8 @@ class Sums(Record):
     counted: list[list[str]] = []
     """The sites in each total."""
     current: OpenSum = OpenSum()
+    parts: dict[str, dict[str, bytes]] = {}
+    """In a plain run, each site's part of the statistics that are reported by site."""
 
 
 class Checkpoint(Record):

@@ -51,6 +51,10 @@ class Reading(Record):
     """With 'extremes', a float image's far-off values count, and deep colour is cut to 8 bits."""
     stable: bool = False
     """For noise: no sample has a say in another's split, categories or rounding."""
+    task: Literal["", "regression", "survival"] = ""
+    """What the label is, if it is no class."""
+    duration_column: list[str] = []
+    event: str = ""
 
     @property
     def is_guarded(self) -> bool:

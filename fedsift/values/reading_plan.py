@@ -10,7 +10,7 @@ Form = Literal["", "row", "window", "file"]
 """What a sample is."""
 Role = Literal[
     "site", "sample", "label", "class", "group", "split", "id", "sensor", "clock", "start", "end",
-    "duration", "numbers", "categories", "blanks", "channel", "unused", Kind,
+    "duration", "follow-up", "numbers", "categories", "blanks", "channel", "unused", Kind,
 ]  # fmt: skip
 
 

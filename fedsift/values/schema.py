@@ -118,6 +118,11 @@ class Schema(Record):
         return labelling(self.multi_label)
 
     @property
+    def has_two_classes(self) -> bool:
+        """Whether each sample has one of two, so that the chance of one is a risk."""
+        return len(self.classes) == 2 and not self.multi_label
+
+    @property
     def sides(self) -> int:
         """The number of classes. With several labels each counts twice: with it, and without."""
         return len(self.classes) * (2 if self.multi_label else 1)

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from fedsift import limits
@@ -59,16 +60,16 @@ class Profile(Record):
 
 
 class FinalScores(Record):
-    """Counts over a site's test samples."""
+    """Counts over a site's test samples. Regression and survival have only `sums`."""
 
-    correct: Natural
-    alone_correct: Natural
-    majority_correct: Natural
-    rare: Natural
-    rare_correct: Natural
-    confusion: Finite
+    correct: Natural = 0
+    alone_correct: Natural = 0
+    majority_correct: Natural = 0
+    rare: Natural = 0
+    rare_correct: Natural = 0
+    confusion: Finite = np.zeros(0, "i4")
     """(true, predicted) counts; with several labels per sample, (class, true, predicted)."""
-    histograms: Finite
+    histograms: Finite = np.zeros(0, "i4")
     """(class, is that class, bin) counts of the predicted probability."""
     gained: Natural | None = None
     """The samples that the model gets right, and training alone does not."""
@@ -78,6 +79,8 @@ class FinalScores(Record):
     alone_loss: _Loss | None = None
     """The summed log losses."""
     alone_histograms: Finite | None = None
+    sums: Finite | None = None
+    """As `fedsift.scores.sheet` lays them out."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

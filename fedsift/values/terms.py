@@ -88,6 +88,26 @@ class Terms(Record):
     """The classes that a site runs, as module:name. An empty name is the plain one."""
     options: dict[str, Any] = {}
     """The strategy's options, if it has a method or a recipe of its own."""
+    effects: bool = False
+    subgroups: list[str] = []
+    validated: str = ""
+    """A model that sites only score: packed, and in base 64."""
+
+    @property
+    def is_summed(self) -> bool:
+        """Whether all that sites add goes into statistics, with no contributions or encoders."""
+        return bool(self.privacy or self.reading.task or self.validated)
+
+    @property
+    def exact_settings(self) -> list[str]:
+        """The settings in use that need exact sums from sites that are online together."""
+        given = {
+            f"task={self.reading.task}": self.reading.task,
+            "effects": self.effects,
+            "subgroups": self.subgroups,
+            "validate": self.validated,
+        }
+        return [setting for setting, value in given.items() if value]
 
     @property
     def noised(self) -> bool:

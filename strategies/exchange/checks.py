@@ -13,8 +13,9 @@ from fedsift.common.records import Weights
 from fedsift.maths import metrics
 from fedsift.protocol import VERSION, Description, Refusal, Reply, Summand
 from fedsift.protocol.transport import unwrap
+from fedsift.scores.sheet import ScoreSheet
 from fedsift.storage.checkpoint import PartState
-from fedsift.values import Contribution, FinalScores, Profile, Schema
+from fedsift.values import Contribution, FinalScores, Profile, Schema, Terms
 from strategies.aggregation import Query
 from strategies.hooks import Update
 from strategies.maths.averaging import norm
@@ -92,8 +93,16 @@ def contributions_fit(
     )
 
 
-def scores_add_up(scores: FinalScores, site: Profile, schema: Schema) -> bool:
+def scores_add_up(scores: FinalScores, site: Profile, schema: Schema, terms: Terms) -> bool:
     """Whether the counts could be those of the site's test samples."""
+    if (sums := scores.sums) is not None:
+        is_in_range = (
+            np.abs(sums).max(initial=0) < 1e100 and sums.shape == ScoreSheet(schema, terms).shape
+        )
+        if not (is_in_range and sums[0, 0, 0] == site.n_test):
+            return False
+    if terms.reading.task:
+        return True
     count, classes = site.n_test, len(schema.classes)
     first_class = np.eye(1, classes, dtype=bool)
     one_sample = schema.labelling.confusion(first_class, first_class)

@@ -10,7 +10,8 @@ import numpy as np
 from fedsift import limits, protocol
 from fedsift.common.records import Array
 from fedsift.maths import metrics
-from fedsift.values import FinalScores, Profile, Schema
+from fedsift.scores.sheet import ScoreSheet
+from fedsift.values import FinalScores, Profile, Schema, Terms
 from strategies.method import Method
 
 MANY = limits.SAMPLES
@@ -22,7 +23,7 @@ class Sizes:
         self._schema, self._method = schema, method
         trials = None if method.terms.privacy else _zeros(method.most_trials[0])
         self.scores = len(protocol.Scores(correct=MANY, trials=trials).pack())
-        scores = None if method.terms.privacy else _largest_scores(schema)
+        scores = None if method.terms.privacy else _largest_scores(schema, method.terms)
         self.closed = len(protocol.Closed(scores=scores, rho=1).pack())
 
     def signatures(self, site: Profile) -> int:
@@ -44,10 +45,12 @@ def _zeros(count: int) -> Array | None:
     return np.zeros(count, "f4") if count else None
 
 
-def _largest_scores(schema: Schema) -> FinalScores:
+def _largest_scores(schema: Schema, terms: Terms) -> FinalScores:
     nothing = np.zeros((0, len(schema.classes)), bool)
     counts = dict.fromkeys(FinalScores.model_fields, MANY)
+    sheet = ScoreSheet(schema, terms)
     arrays = {
+        "sums": np.zeros(sheet.shape) if sheet.is_kept else None,
         "confusion": schema.labelling.confusion(nothing, nothing),
         "histograms": metrics.histograms(nothing, nothing),
         "alone_histograms": metrics.histograms(nothing, nothing),

@@ -217,7 +217,7 @@ def _commit(session: Session, entry: dict[str, Any]) -> None:
         sum(member.profile.n_test for member in members),
     )
     journal.commit(state, {"accuracy": accuracy, **entry})
-    if not session.terms.privacy:
+    if not session.terms.is_summed:
         rounds = session.terms.rounds
         up, down = map(size, journal.total_bytes())
         progress = f"{state.round:{len(str(rounds))}}/{rounds}"

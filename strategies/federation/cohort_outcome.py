@@ -9,8 +9,10 @@ from fedsift.common.words import counted
 from fedsift.models.inputs import no_inputs
 from fedsift.models.model import Model, Origin
 from fedsift.storage import records
+from fedsift.storage.checkpoint import Member
 from fedsift.storage.site import Scorecard
 from fedsift.values import FinalScores
+from strategies import effects
 from strategies.exchange.link import left_out
 from strategies.federation.outputs import Outcome
 from strategies.parts import groups
@@ -43,7 +45,7 @@ def outcome_of(session: Session, scores: Mapping[str, FinalScores]) -> Outcome:
         strategy=session.strategy.name,
         seed=session.settings.seed,
         rounds=state.round,
-        schema=state.schema_,
+        schema=session.totals.schema,
         profiles=profiles,
         scores=scores,
         traffic=session.journal.traffic,
@@ -51,7 +53,9 @@ def outcome_of(session: Session, scores: Mapping[str, FinalScores]) -> Outcome:
         notes=list(_notes(session)),
         left_out=left_out(link.roll, link.refused, state.members),
         reported=session.totals.report(),
-        privacy=session.terms.privacy,
+        terms=session.terms,
+        effects=effects.fitted(session.totals),
+        class_counts={name: _class_counts(member) for name, member in state.members.items()},
         rho=session.aggregator.rho,
         privacy_details=privacy_details,
     )
@@ -76,7 +80,17 @@ def shared_model_of(session: Session) -> Model | None:
         hyperparameters=state.hyperparameters | totals.hyperparameters,
     )
     nothing = no_inputs(totals.schema, terms.reading, list(totals.schema.modalities), state.scales)
-    return session.method.shared_model(nothing, origin, pools_of(session), totals)
+    model = session.method.shared_model(nothing, origin, pools_of(session), totals)
+    if model:
+        model.origin.effects = effects.fitted(totals)
+    return model
+
+
+def _class_counts(member: Member) -> dict[int, int]:
+    """The training samples of each class, as far as the site's signatures tell."""
+    signatures = [sent.signature for sent in member.contributions.values() if sent.signature]
+    fullest = max(signatures, key=lambda signature: sum(signature.counts), default=None)
+    return dict(zip(fullest.classes, fullest.counts, strict=True)) if fullest else {}
 
 
 def _scorecards(session: Session) -> dict[str, Scorecard]:
@@ -92,6 +106,8 @@ def _scorecards(session: Session) -> dict[str, Scorecard]:
 
 def _contributors(session: Session) -> list[str]:
     """The sites in the last statistic that the model rests on."""
+    if session.terms.validated:
+        return session.state.sums.counted[-1]
     phases = [statistic.phase for statistic in session.totals.statistics]
     return session.state.sums.counted[phases.count(Phase.BEFORE_MODEL) - 1]
 

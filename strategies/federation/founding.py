@@ -11,8 +11,10 @@ from fedsift.data.checks import NO_LABELS
 from fedsift.errors import RunError, UserError
 from fedsift.models.designs import check_encoder
 from fedsift.schema import agreement, codings
+from fedsift.scores.sheet import ScoreSheet
 from fedsift.storage.checkpoint import Checkpoint, Sums
 from fedsift.values import Profile, Terms
+from strategies import effects
 from strategies.aggregation import aggregator_for
 from strategies.exchange.link import Link, wait_until
 from strategies.hooks import Hooks
@@ -90,13 +92,16 @@ def first_state(strategy: Hooks, request: protocol.Describe, founders: list[Prof
         conflicts = codings.objections(classes, listed(strategy.settings.accept))
     if conflicts:
         raise UserError("\n".join(conflicts))
-    schema = agreement.build(founders, method_of(terms).framed)
+    schema = method_of(terms).schema(founders)
+    ScoreSheet(schema, terms)  # it refuses an unknown subgroup or event
+    if terms.effects:
+        effects.table_in(schema, terms)
     check_encoder(terms.training, schema)
     expected = max(site.simulated_sites for site in founders) or strategy.settings.sites
     complete = expected != "auto" and len(founders) >= expected
     strategy.check({site.name: list(site.modalities) for site in founders}, complete)
 
-    counts = f"{len(founders)} sites, {len(schema.classes)} classes"
+    counts = f"{len(founders)} sites, {terms.reading.task or f'{len(schema.classes)} classes'}"
     log.info("%s: %s, with %s.", strategy.name, counts, ", ".join(schema.modalities))
     sums = Sums(sites=len(able))
     return Checkpoint(

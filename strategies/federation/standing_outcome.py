@@ -111,7 +111,7 @@ class Publisher:
             notes=[*self._total_notes(totals), *self._site_notes(schema), *twins(profiles)],
             left_out=self._left_out(),
             reported=totals.report(),
-            privacy=federation.terms.privacy,
+            terms=federation.terms,
             rho=max((member.rho for member in members.values()), default=0),
             site_details={
                 name: {"visits": member.visits, "last_visit": member.last_visit}
@@ -169,4 +169,4 @@ def _aligned(scores: FinalScores, scored_classes: list[str], classes: list[str])
         confusion = reordered(confusion, 1)
     alone = None if scores.alone_histograms is None else reordered(scores.alone_histograms, 0)
     histograms = reordered(scores.histograms, 0)
-    return scores.but(confusion=confusion, histograms=histograms, alone_histograms=alone)
+    return scores.but(confusion=confusion, histograms=histograms, alone_histograms=alone, sums=None)

@@ -64,6 +64,7 @@ class _Exchange:
     def __init__(self, session: Session, statistic: Statistic, query: Query) -> None:
         self._session, self._query = session, query
         self._required = statistic.phase == Phase.BEFORE_MODEL
+        self._keeps_parts = statistic.by_site and not session.terms.privacy
         self.run = session.state.run
         self.progress = session.state.sums.current
         self.credentials = session.link.roll.credentials
@@ -92,7 +93,10 @@ class _Exchange:
             needed,
             partial(checks.summand_fits, query=query),
         )
-        return {site: reply.vector for site, reply in replies.items()}
+        vectors = {site: reply.vector for site, reply in replies.items()}
+        if self._keeps_parts:
+            self._session.state.sums.parts[query.name] = vectors
+        return vectors
 
     def ask(
         self,

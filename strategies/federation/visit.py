@@ -243,7 +243,7 @@ class Visit:
         profile, scores = self._member.profile, reply.scores
         if self._federation.terms.privacy:
             scores = None
-        elif not (scores and checks.scores_add_up(scores, profile, schema)):
+        elif not (scores and checks.scores_add_up(scores, profile, schema, self._federation.terms)):
             raise RefusedError("its final scores do not add up")
         self._federation.note(
             self.name, scores=scores, scored_classes=schema.classes, rho=reply.rho

@@ -52,11 +52,11 @@ class Budgets:
         enrol = protocol.Enrol.model_validate(
             self._step | {"schema_": schema, "sites": limits.SITES}
         )
-        if state.terms.privacy:  # otherwise a site that cannot afford them has a model without
+        if state.terms.is_summed:  # otherwise a site that cannot afford them has a model without
             enrol.first, enrol.totals = held, state.sums.totals[held:]
         enrol.counted = list(range(len(state.sums.totals)))
         up, down = self.sizes.scores, 0
-        if not state.terms.privacy:
+        if not state.terms.is_summed:
             parts = self.parts(site)
             sign = protocol.Sign(
                 run=state.run, schema_=schema, modalities=list(site.modalities), room=MANY

@@ -31,7 +31,9 @@ def close(session: Session) -> dict[str, FinalScores]:
         profile = state.members[site].profile
         if session.terms.privacy:
             state.served = sorted({*state.served, site})
-        elif reply.scores and checks.scores_add_up(reply.scores, profile, state.schema_):
+        elif reply.scores and checks.scores_add_up(
+            reply.scores, profile, state.schema_, state.terms
+        ):
             scores[site] = reply.scores
         else:
             journal.trouble(site, "was refused", "its final scores do not add up")

@@ -1,7 +1,7 @@
 """Bringing sites into a run: the founders together, and late joiners as they come.
 
-Under a secure sum or noise, the coordinator sees no site's own numbers. So there are no
-contributions, groups or encoders, and a site is enrolled with the totals alone.
+Where all is summed, as under a secure sum or noise, there are no contributions, groups or encoders,
+and a site is enrolled with the totals alone.
 """
 
 import logging
@@ -64,7 +64,7 @@ def enrol_founders(session: Session) -> Groupings:
     seconds = settings.deadline if state.sums.totals else settings.wait  # to embed takes longer
     founders = sorted(session.link.online())
     groupings = {}
-    if session.terms.privacy:
+    if session.terms.is_summed:
         signed = _sign(session, _needs(session, founders, {}), seconds)
     else:
         drafts = drafting.initial_weights(session, founders)
@@ -137,7 +137,7 @@ def _sign(session: Session, needs: Needs, seconds: float) -> list[str]:
     """Get the contributions of the sites that can afford to take part, and return who sent any."""
     state = session.state
     able = [site for site, need in needs.items() if _affords(session, site, *need)]
-    if session.terms.privacy:
+    if session.terms.is_summed:
         return able
 
     requests = {site: _sign_request(session, site, needs[site][0]) for site in able}
@@ -228,7 +228,7 @@ def _enrol_request(session: Session, site: str, pools: Mapping[str, Pool]) -> pr
     deliveries.add_to(step, state, site, math.inf)
     step.parcels = []  # the budget has reserved no room for them, and the next offer brings them
     down = session.budgets.before_close(site)[1]
-    if not session.terms.privacy and 2 * len(step.pack()) > down:
+    if not session.terms.is_summed and 2 * len(step.pack()) > down:
         step.totals = []  # priors come first
 
     seats = {

@@ -35,7 +35,7 @@ def notes(site: Profile, schema: Schema, method: Method) -> Iterator[str]:
 
     if site.n_unlabelled and not method.uses_unlabelled(schema):
         yield f"its {site.n_unlabelled} unlabelled samples are left out; this run cannot use them"
-    if not site.n_train and not site.n_unlabelled:
+    if not (site.n_train or site.n_unlabelled or method.terms.validated):
         yield "it has only test samples, so it judges the shared model and adds nothing to it"
 
 

@@ -27,6 +27,7 @@ class Session:
         self.aggregator = aggregator_for(state.terms.privacy)
         self.budgets = Budgets(state, self.method, journal)
         self.totals = self.method.totals(state.schema_, state.sums.sites, self.aggregator.noise)
+        self.totals.parts = state.sums.parts
         for total in state.sums.totals:
             self.totals.take(total)
         self._may_stop = strategy.config()["rounds"] == "auto"

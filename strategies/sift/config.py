@@ -91,6 +91,8 @@ PLANS = (
     Plan(10, (), 6),
 )
 """The quartiles are a normal's. The true ones would cost an exchange, and fit no better."""
+LAST_PLANS = (Plan(2, (), 6), Plan(2, (), 4), Plan(2, (), 3))
+"""For regression and survival, which have no other shared model to fall back on."""
 MOST_TERMS = 320
 ADDITIVE_SHARE = 0.5
 SCATTER_SHARE = 0.25
@@ -107,6 +109,8 @@ LONGEST_STEP = 2.0
 USUAL_PENALTY = 10.0
 LEAST_PENALTY = 0.1
 """The precision of a coefficient's prior until the evidence has revised it, and the intercept's."""
+LEAST_DISPERSION = 1e-3
+"""The least share of a label's variance that is taken to be noise, so that a penalty remains."""
 OWN_STEPS = 30
 """The most that a site takes on its own rows, for the federation to start from."""
 INTERCEPT_PENALTY = 0.01
@@ -118,6 +122,21 @@ NOISY_GAPS = 0.8
 CLEAR_CHANGE = 4.0
 """Under noise: the most that a row's loss counts as, the share of rows under which a column has
 gaps, and the noise's deviations by which two gradients must differ."""
+
+# ---- Regression and survival at a site: estimators/outcome_learner.py ----
+
+LEAST_SITE_VARIANCE = 0.002
+"""Of the errors' variance, the least that is taken to lie between sites."""
+FEWEST_FOR_OWN = 15
+"""The patients that a site needs for a model of its own."""
+STACKING_PULL = 3.0
+"""What the usual weights of experts and branches are worth, in squared errors."""
+INTERVAL_SAMPLES = 40.0
+GROWTH_SAMPLES = 100.0
+"""What the federation's intervals are worth beside a site's errors, and what an even width is."""
+BASELINE_EVENTS = 10.0
+BASELINE_KNOTS = 40
+"""What the federation's baseline hazard is worth in events, and the most knots of a site's own."""
 
 # ---- Sites whose labels are wrong: estimators/agreement.py, estimators/additive.py ----
 

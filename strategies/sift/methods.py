@@ -78,7 +78,7 @@ class _FromSums(Method):
         return not schema.multi_label
 
     def _fitted(self, enrolled: Enrolled, schema: Schema, pooled: dict[str, Pooled]) -> SiftLearner:
-        fitted = additive.fitted(enrolled.totals)
+        fitted = additive.fitted(enrolled.totals, enrolled.others)
         fitted = {
             name: fit for name, fit in fitted.items() if name in pooled or not self.terms.noised
         }

@@ -10,14 +10,14 @@ from fedsift.common.seeds import generator
 from fedsift.models import encoders
 from fedsift.models.designs import encoder_names
 from fedsift.models.experts import Experts, bounded, has_any
-from fedsift.models.fusion import ENCODER, Evidence, Forest, Fusion, Linear
+from fedsift.models.fusion import ENCODER, Evidence, Forest, Linear
 from fedsift.models.inputs import Inputs
-from fedsift.models.model import Additive, Model, Origin
+from fedsift.models.model import Fusion, Model, Origin
 from fedsift.models.training import Encoder, Parts, TrainingJob
 from fedsift.models.unfamiliar import fitting
 from fedsift.models.unfamiliar.detector import Detector
 from fedsift.privacy.small_cells import eligible
-from fedsift.values import JOINT, Pooled, Terms
+from fedsift.values import JOINT, Terms
 from strategies.maths import shapley
 
 
@@ -89,6 +89,13 @@ class Learner:
 
     # ---- The model ----
 
+    def fit(self, weights: Parts, round: int = 0) -> "Fit":
+        return Fit(self, weights, round)
+
+    def left_out(self) -> Model | None:
+        """The model that this site would have got with no samples of its own, if it can tell."""
+        return None
+
     def experts(self) -> dict[str, Experts]:
         """For each modality, the experts beside its encoder."""
         return {}
@@ -118,13 +125,9 @@ class Learner:
             self._detectors[modality] = fitting.from_samples(inputs, modality, sides, self.uniform)
         return self._detectors[modality]
 
-    def pooled(self) -> dict[str, list[Pooled]]:
-        """The sums that a later `fedsift adapt` starts from."""
-        return {}
-
-    def additive(self) -> dict[str, Additive]:
-        """Likewise, the federation's additive models."""
-        return {}
+    def with_sources(self, origin: Origin) -> Origin:
+        """With the federation's sums and models, which a later `fedsift adapt` starts from."""
+        return origin
 
     # ---- Trials: sums over training samples, from which the method tunes its hyperparameters ----
 
@@ -191,7 +194,7 @@ class Fit:
         return model.but(
             detectors={name: learner.detector(name) for name in model.modalities},
             counts=[*learner.targets.sum(axis=0).tolist(), len(learner.targets)],
-            origin=model.origin.but(pooled=learner.pooled(), additive=learner.additive()),
+            origin=learner.with_sources(model.origin),
         )
 
     def losses(self) -> list[float]:

@@ -8,7 +8,8 @@ from fedsift.common.records import Array
 from fedsift.data.splits import last_fifth
 from fedsift.models.discriminant import Discriminant
 from fedsift.models.experts import Chain, Experts, expert_logits, has_any
-from fedsift.models.fusion import Blend, Evidence, Fusion, minimise
+from fedsift.models.fusion import Blend, Evidence, minimise
+from fedsift.models.model import Fusion
 from fedsift.models.training import Encoder
 from strategies.site.learner import Fit, Learner
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedsift import limits
 from fedsift.common.records import Array
-from fedsift.data.checks import false_scores, outliers, within_site
+from fedsift.data.checks import false_scores, outcomes, outliers, within_site
 from fedsift.data.columns import Column
 from fedsift.data.formats.images import read_image
 from fedsift.data.formats.media import read_audio
@@ -63,6 +63,7 @@ def _rows_too_large(column: Column) -> list[int]:
 def inspect(samples: Samples, accept: Sequence[str] = ()) -> list[Problem]:
     """The problems that matter for training. Decodes every file, one at a time."""
     problems = [*readable(samples), *_label_problems(samples)]
+    problems += outcomes.problems(samples, accept)
     if any(_over_limits(samples)):
         return problems
     contents = []
@@ -151,32 +152,6 @@ def _label_problems(samples: Samples) -> Iterator[Problem]:
             yield Problem.doubting(samples.source, cause)
     if joined := [label for label in samples.classes if re.search("[|;]", label)]:
         cause = f"'{joined[0]}' is read as one class. If it means several, set multi-label=true."
-        yield Problem.doubting(samples.source, cause)
-    yield from _measurements_as_labels(samples)
-
-
-def _measurements_as_labels(samples: Samples) -> Iterator[Problem]:
-    """Report numeric labels that rarely repeat or lie close together, as codes would not.
-
-    Whole numbers may always be classes, so they raise only a doubt.
-    """
-    numeric = re.compile(r"-?\d+([.,]\d+)?(e-?\d+)?")
-    texts = [label.replace(",", ".") for label in samples.classes if numeric.fullmatch(label)]
-    if len(texts) < max(10, 0.9 * len(samples.classes)):
-        return
-    values = np.unique(np.array(texts, float))
-    counts = np.bincount(samples.kinds[samples.labelled])
-    singleton_share = np.sum(counts == 1) / len(texts)
-    has_decimals = np.mean(values % 1 > 0) > 0.3
-    dense = len(values) >= 30 and np.ptp(values) < 3 * len(values) * np.diff(values).min()
-    cause = (
-        f"its {len(texts)} labels, from {values[0]:g} to {values[-1]:g}, look like measurements,"
-        " and fedsift predicts classes. Sort them into a few named ranges; or set label-column;"
-        " or, if they are codes, put a letter before each."
-    )
-    if has_decimals and (singleton_share >= 0.5 or dense):
-        yield Problem(samples.source, cause)
-    elif singleton_share >= 0.5 or (dense and singleton_share >= 0.05 and counts.max() > 3):
         yield Problem.doubting(samples.source, cause)
 
 

@@ -35,7 +35,8 @@ def doubts(sites: Mapping[str, Samples]) -> list[Problem]:
         causes += _different_codes(columns)
     causes += _unshared_modalities(sites)
     causes += _different_units(sites)
-    if len(classes) == len(sites) == 1 and not any(site.multi_label for site in sites.values()):
+    is_plain = not any(site.multi_label or site.outcomes is not None for site in sites.values())
+    if len(classes) == len(sites) == 1 and is_plain:
         causes.append(
             f"All labels are '{classes[0]}', so any model scores 100 %. Check the labels, or"
             " 'folders'."

@@ -159,7 +159,7 @@ def _tells_labels(keys: Array, labels: Array) -> bool:
 def between(sites: Mapping[str, Samples], settings: Settings, is_dealt: bool) -> Iterator[Problem]:
     """`is_dealt` if the sites are parts of one data set, whose labels are coded in one way."""
     accept = listed(settings.accept)
-    if not is_dealt:
+    if not is_dealt and settings.task == "classification":
         for cause in _other_codes(sites):
             yield Problem.unless(LABELS in accept, "", cause, LABELS)
     for where, cause in _leaks(sites):

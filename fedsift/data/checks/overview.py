@@ -8,7 +8,7 @@ import numpy as np
 from fedsift.common.records import Array
 from fedsift.common.words import some, table
 from fedsift.data.columns import Column
-from fedsift.data.samples import Samples
+from fedsift.data.samples import VALUE, Samples
 from fedsift.schema import agreement, tables
 from fedsift.values import ReadingPlan, Role, Shape
 
@@ -18,6 +18,7 @@ _TITLES: dict[Role, str] = {
     "sample": "a sample",
     "site": "the site",
     "label": "the label",
+    "follow-up": "the time followed",
     "class": "the classes",
     "group": "the group",
     "split": "the split",
@@ -75,7 +76,11 @@ def overview(sites: Mapping[str, Samples]) -> Iterator[str]:
         for modality, column in samples.columns.items():
             if column.present.any():
                 yield from _modality(modality, column, shapes[modality])
-        yield f"  classes: {_class_counts(samples) or 'none'}"
+        if samples.classes != [VALUE] or samples.outcomes is None:
+            yield f"  classes: {_class_counts(samples) or 'none'}"
+        if samples.outcomes is not None and samples.classes:
+            title = "label" if samples.classes == [VALUE] else "time followed"
+            yield f"  {title}: {_range(samples.outcomes)}"
 
 
 def _sample_counts(samples: Samples) -> str:

@@ -26,11 +26,11 @@ def plan_roles(names: Collection[str], reading: Reading) -> list[Decision]:
     ]
     for role, declared in _declared_names(reading).items():
         is_input = role == "group" and role in map(str.casefold, reading.categories)
-        usual = [] if role == "site" or is_input else [role]
+        usual = [] if role in ("site", "follow-up") or is_input else [role]
         present = [name for name in map(str.casefold, [*declared, *usual]) if name in names]
         if role == "label" and any(decision.role == "class" for decision in decisions):
             present = []
-        setting = f"{role}-column"
+        setting = _setting_of(role)
         if present:
             reason = "its name" if present[0] == role else "a setting names it"
             decisions.append(Decision(role=role, name=present[0], reason=reason, setting=setting))
@@ -49,7 +49,9 @@ def absent_roles(source: str, decisions: Collection[Decision], reading: Reading)
     """A doubt for each role whose column a setting names, but which is not present."""
     present = {"site", *(decision.role for decision in decisions)}
     return [
-        Problem.doubting(source, f"it has no column '{names[0]}', which '{role}-column' names.")
+        Problem.doubting(
+            source, f"it has no column '{names[0]}', which '{_setting_of(role)}' names."
+        )
         for role, names in _declared_names(reading).items()
         if names and role not in present
     ]
@@ -61,7 +63,12 @@ def _declared_names(reading: Reading) -> dict[Role, list[str]]:
         "label": reading.label_column,
         "group": reading.group_column,
         "split": reading.split_column,
+        "follow-up": reading.duration_column,
     }
+
+
+def _setting_of(role: Role) -> str:
+    return "duration-column" if role == "follow-up" else f"{role}-column"
 
 
 def side_of(text: str) -> str:

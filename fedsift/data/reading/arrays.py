@@ -39,9 +39,8 @@ def read_arrays(
 ) -> Samples:
     """Read an array for each modality and role, beside any modalities of images."""
     plan = plan_arrays(source, arrays, reading, expected)
-    meta: dict[str, Array] = {
-        each.role: arrays[each.name] for each in plan.having("label", "class", "group", "split")
-    }
+    not_input = plan.having("label", "follow-up", "class", "group", "split")
+    meta: dict[str, Array] = {decision.role: arrays[decision.name] for decision in not_input}
     arrays = {name: arrays[name] for name in plan.columns("table", "signal", "image")}
     if not arrays and not images:
         raise UserError(f"{source} has no modality. Add an array beside 'label'.")
@@ -84,6 +83,7 @@ def read_arrays(
         test=test,
         groups=_as_words(meta["group"]).tolist() if "group" in meta else None,
         multi_label=multi_label,
+        outcomes=_durations(source, meta["follow-up"]) if "follow-up" in meta else None,
         problems=problems,
         plan=plan,
     )
@@ -125,6 +125,12 @@ def _labels(
         raise UserError(f"{source}: 'label' must be one label per sample, or 0 and 1 per class.")
     labels = [tuple(sorted(names[index] for index in np.flatnonzero(row))) for row in label]
     return labels, reading.multi_label or any(len(row) != 1 for row in labels)
+
+
+def _durations(source: str, array: Array) -> Array:
+    if array.dtype.kind not in "fiu" or array.size != len(array):
+        raise UserError(f"{source}: the array of durations must be one number per sample.")
+    return array.ravel().astype("f8")
 
 
 def _load_arrays(path: Path, ignore: list[str]) -> dict[str, Array]:

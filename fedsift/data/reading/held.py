@@ -14,6 +14,7 @@ from fedsift.data.formats.names import is_ignored
 from fedsift.data.formats.sheet import Sheet
 from fedsift.data.reading.arrays import as_text, image_column, read_arrays
 from fedsift.data.reading.listing import read_listing
+from fedsift.data.reading.outcomes import with_outcomes
 from fedsift.data.samples import Samples
 from fedsift.errors import UserError
 from fedsift.values import Reading
@@ -21,6 +22,10 @@ from fedsift.values import Reading
 
 def read_held(site: str, data: Any, reading: Reading) -> Samples:
     """`data` is a data frame, or a dict with an entry for each modality, the label and the like."""
+    return with_outcomes(_read(site, data, reading), reading)
+
+
+def _read(site: str, data: Any, reading: Reading) -> Samples:
     if isinstance(data, pd.DataFrame):
         return _read_frame(site, data, reading)
     if not isinstance(data, Mapping):

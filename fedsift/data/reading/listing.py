@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from fedsift import limits
+from fedsift.common.records import Array
 from fedsift.data.columns import Column, Media
 from fedsift.data.formats.cells import MISSING, Words
 from fedsift.data.formats.dicom import patients
@@ -89,11 +90,19 @@ def read_listing(sheet: Sheet, expected: Expected | None) -> Samples:
         test=held_out(roles.side, reading) if roles.side else None,
         groups=roles.group.tolist() if roles.group else None,
         multi_label=roles.multi_label,
+        outcomes=_durations(sheet, plan, expected),
         problems=sheet.problems,
         plan=plan,
     )
     needs_groups = not (roles.group or (expected and not expected.needs_labels))
     return _with_groups_of_files(samples, sheet, bool(expected)) if needs_groups else samples
+
+
+def _durations(sheet: Sheet, plan: ReadingPlan, expected: Expected | None) -> Array | None:
+    name = plan.column("follow-up")
+    if not name or (expected and not expected.needs_labels):
+        return None
+    return sheet.numbers(name).astype("f8")
 
 
 def _with_groups_of_files(samples: Samples, sheet: Sheet, is_decided: bool) -> Samples:

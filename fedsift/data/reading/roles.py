@@ -41,7 +41,12 @@ def read_roles(sheet: Sheet, plan: ReadingPlan, expected: Expected | None) -> Ro
     if expected and not expected.needs_labels:
         sheet = sheet.take(np.arange(len(sheet)))
     label, group, split = plan.column("label"), plan.column("group"), plan.column("split")
-    labels = _read_labels(sheet, label) if label else _read_classes(sheet, plan.columns("class"))
+    if not label:
+        labels = _read_classes(sheet, plan.columns("class"))
+    elif sheet.reading.task == "regression":
+        labels = _read_numbers(sheet, label)
+    else:
+        labels = _read_labels(sheet, label)
     has_several = labels and any("\n" in text for text in labels.texts)
     return Roles(
         label=labels,
@@ -64,6 +69,12 @@ def _read_classes(sheet: Sheet, names: list[str]) -> Words | None:
             sheet.complain(row, f"the class column '{name}' holds '{words[row]}'. Write 0 or 1.")
         labels[has_class] += f"{name}\n"
     return Words.of(labels).map(str.rstrip)
+
+
+def _read_numbers(sheet: Sheet, name: str) -> Words:
+    """Read labels as any column of numbers is read, and spell them as Python does."""
+    distinct, codes = np.unique(sheet.numbers(name), return_inverse=True)
+    return Words(["" if np.isnan(number) else str(number) for number in distinct], codes)
 
 
 def _read_labels(sheet: Sheet, name: str) -> Words:

@@ -15,6 +15,7 @@ from fedsift.data.planning.roles import plan_roles
 from fedsift.data.reading.arrays import read_npz
 from fedsift.data.reading.folders import read_files
 from fedsift.data.reading.listing import read_listing, read_listings
+from fedsift.data.reading.outcomes import with_outcomes
 from fedsift.data.reading.recordings import read_recordings
 from fedsift.data.samples import Problem, Samples
 from fedsift.errors import UserError, nearest
@@ -40,6 +41,8 @@ def read_layout(
             samples = read_files(path, layout.files, reading, expected)
         case "recordings":
             samples = read_recordings(path, layout.files, reading, expected)
+    if not expected or expected.needs_labels:
+        samples = with_outcomes(samples, reading)
     return _described(samples, layout)
 
 
@@ -86,7 +89,8 @@ def sites_by_column(
             samples = read_listing(part, None)
         else:
             samples = read_recordings(path, layout.files, reading, None, lambda _: part)
-        return replace(_described(samples, layout), source=f"{sheet.path}, site {name}")
+        samples = replace(samples, source=f"{sheet.path}, site {name}")
+        return _described(with_outcomes(samples, reading), layout)
 
     names = sheet.words(column).map(lambda text: "".join(parse_labels(text, multi_label=False)))
     readers: dict[str, Callable[[], Samples]] = {}

@@ -16,6 +16,7 @@ from fedsift.data.formats.cells import Words
 from fedsift.data.numbering import Numbered
 from fedsift.data.planning.expected import Expected
 from fedsift.data.planning.roles import absent_roles
+from fedsift.data.reading.outcomes import mean_labels
 from fedsift.data.reading.roles import held_out
 from fedsift.data.reading.signals import resampled, rows_per_step, usual_rate
 from fedsift.data.reading.streams import Stream, in_one_unit
@@ -44,7 +45,7 @@ class _Cuts(NamedTuple):
 
 def next_window(stream: Stream, reading: Reading, expected: Expected) -> tuple[int, int, float]:
     """The first row, the length and the rate of the window that the stream is too short for."""
-    stretch = _stretches(stream)[-1]
+    stretch = _stretches(stream, reading)[-1]
     rate = _model_rate(stream.channels, expected) or reading.rate
     length, stride = _window_in_rows(rows_per_step(stretch.rate, rate), reading)
     whole_windows = len(_offsets(stretch, length, stride))
@@ -73,7 +74,7 @@ def cut_up(
     """Bring streams to one rate, and make a sample of each window, or of each whole stream."""
     are_whole = plan.sample == "file"
     channels = _channels(streams)
-    stretches = [_stretches(stream) for stream in streams]
+    stretches = [_stretches(stream, reading) for stream in streams]
     recorded_rate = _usual_rate(list(chain(*stretches)))
     model_rate = _model_rate(channels, expected)
     rate = model_rate or reading.rate or recorded_rate
@@ -102,9 +103,12 @@ def cut_up(
 
     # A window has the label, the group and the side of its first row.
     labels, groups, sides, lines = [], [], [], []
-    for stream, (rows, _) in zip(streams, cuts, strict=True):
+    for stream, (rows, row_counts) in zip(streams, cuts, strict=True):
         roles = stream.roles
-        labels += roles.labels(rows)
+        if reading.task == "regression" and roles.label:
+            labels += mean_labels(roles.label, rows, row_counts)
+        else:
+            labels += roles.labels(rows)
         groups += roles.group.take(rows).tolist() if roles.group else [""] * len(rows)
         lines.append(stream.lines[rows])
         if roles.side and len(rows):
@@ -154,11 +158,12 @@ def _channels(streams: list[Stream]) -> dict[str, list[str]]:
     return channels
 
 
-def _stretches(stream: Stream) -> list[_Stretch]:
+def _stretches(stream: Stream, reading: Reading) -> list[_Stretch]:
     clock = stream.clock
     count = len(stream.lines)
     breaks = [np.array([0, count])]
-    for words in (stream.roles.label, stream.roles.group, stream.roles.side):
+    label = None if reading.task == "regression" else stream.roles.label
+    for words in (label, stream.roles.group, stream.roles.side):
         if words:
             breaks.append(np.flatnonzero(np.diff(words.codes)) + 1)
     if clock:
@@ -220,7 +225,7 @@ def _cut(stream: Stream, stretches: list[_Stretch], rate: float, reading: Readin
 
 
 def _whole(stream: Stream, stretches: list[_Stretch], rate: float, reading: Reading) -> _Cuts:
-    if stream.roles.label and len(stream.roles.label.filled) > 1:
+    if stream.roles.label and len(stream.roles.label.filled) > 1 and reading.task != "regression":
         raise UserError(f"{stream.path} has several labels, so it is no one sample. See 'sample'.")
     return _Cuts(np.zeros(1, int), np.array([len(stream.lines)]))
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from fedsift.models.discriminant import Discriminant
 from fedsift.models.experts import Chain, Experts
-from fedsift.models.fusion import Blend, Forest, Fusion, Linear
+from fedsift.models.fusion import Blend, Forest, Linear
 from fedsift.models.gaussian import Gaussian
 from fedsift.models.inputs import no_inputs
 from fedsift.models.layers import Logits
-from fedsift.models.model import Model, Origin
+from fedsift.models.model import Fusion, Model, Origin
 from fedsift.models.trees import Trees
 from fedsift.storage.formats import Content
 from fedsift.storage.migrations import format_3_values as values

@@ -1,6 +1,10 @@
-"""A table's additive model: its design, what a site works out for it, and the fitted model."""
+"""The additive model: its design, what a site works out for it, and the fitted model.
 
-from collections.abc import Callable
+A table's is made of its cells. For regression and survival, any other modality has one too, with a
+straight term for each dimension of its embedding.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -10,14 +14,17 @@ import numpy as np
 from fedsift.common.records import Array
 from fedsift.data.numbering import numbered
 from fedsift.models.additive import AdditiveTerms
+from fedsift.models.experts import Chain
+from fedsift.models.inputs import Inputs
+from fedsift.models.layers import Affine, Layer, Standardise
 from fedsift.models.model import Additive
 from fedsift.privacy import small_cells
 from fedsift.privacy.small_cells import VALUES_PER_NUMBER
-from fedsift.schema import tables
-from fedsift.values import Schema, Terms
+from fedsift.schema import frame, tables
+from fedsift.values import Moments, Schema, Terms
+from strategies.maths.links import ClassLink, Derivatives, Link
 from strategies.sift import config
 from strategies.sift.estimators.descent import Descent, Evaluation
-from strategies.sift.estimators.links import ClassLink, Derivatives, Link
 
 
 def most_gradients(terms: Terms) -> int:
@@ -30,18 +37,20 @@ class Design:
 
     terms: AdditiveTerms
     channels: list[str]
-    link: ClassLink
+    link: Link
     gradients: int
     """The most that are summed."""
+    scale: Moments | None = None
+    """Of the embeddings, if it is made of those."""
 
     @classmethod
-    def of(cls, schema: Schema, modality: str, terms: Terms, sites: int) -> Self | None:
-        """The richest design that the federation has rows for, if there is any.
+    def of(cls, schema: Schema, modality: str, terms: Terms, sites: int, link: Link) -> Self | None:
+        """The richest design for a table that the federation has rows for, if there is any.
 
         A plain cohort's is also one whose gradients most of its `sites` have rows enough to send.
+        Where there is none such, a regression's larger sites may still send the poorest.
         """
         shape, scale = schema.modalities[modality], schema.moments.get(modality)
-        link = ClassLink(schema.labelling, len(schema.classes))
         if scale is None or not link.outputs:
             return None
         if terms.noised:  # it blurs the counts, so only a clear lack of values shows gaps
@@ -49,15 +58,37 @@ class Design:
             scale = scale.but(counts=np.where(clear, scale.channel_counts, scale.count))
         values = config.SMALL_SITE * scale.count / sites * len(tables.by_column(shape.channels))
         allowed = config.ADDITIVE_SHARE * values / VALUES_PER_NUMBER
-        for plan in config.PLANS[-1:] if terms.noised else config.PLANS:
+        plans = config.PLANS[-1:] if terms.noised else config.PLANS
+        if terms.reading.task:
+            plans = (*plans, *config.LAST_PLANS)
+        for plan in plans:
             curves = AdditiveTerms.of(shape.channels, scale, plan.knots)
             design = cls(curves, shape.channels, link, min(plan.gradients, most_gradients(terms)))
             has_rows = scale.count >= plan.rows * design.size * link.outputs
             if not has_rows or design.size > config.MOST_TERMS:
                 continue
-            if terms.standing or terms.privacy or design.numbers() <= allowed:
+            is_last = plan == config.LAST_PLANS[-1]
+            if terms.standing or terms.privacy or is_last or design.numbers() <= allowed:
                 return design
         return None
+
+    @classmethod
+    def of_embeddings(cls, scale: Moments, gradients: int, link: Link) -> Self:
+        channels = [str(index) for index in range(len(scale.mean))]
+        scale = scale.but(variance=frame.floored(scale.variance))
+        return cls(AdditiveTerms.of(channels, scale, ()), channels, link, gradients, scale)
+
+    def cells(self, inputs: Inputs, modality: str) -> Array:
+        if self.scale is None:
+            return inputs.cells(modality)
+        return frame.standardise(inputs.embeddings(modality), self.scale)
+
+    def chain(self, modality: str, weight: Array, bias: Array) -> Chain:
+        layers: list[Layer] = [self.terms, Affine(weight=weight, bias=bias)]
+        if self.scale is None:
+            return Chain(modality=modality, source="cells", layers=layers)
+        layers.insert(0, Standardise(scale=self.scale))
+        return Chain(modality=modality, source="embeddings", layers=layers)
 
     @property
     def straight(self) -> int:
@@ -76,7 +107,8 @@ class Design:
     def numbers(self, whole: bool = False) -> int:
         """The most that a site sends, with the `whole` of the blocks or only those of columns."""
         moments = len(self.blocks[0]) if whole else int(np.triu(self.within_columns).sum())
-        return (1 + self.gradients) * self.size * self.link.outputs + moments
+        starts = isinstance(self.link, ClassLink)
+        return (starts + self.gradients) * self.size * self.link.outputs + moments
 
     def matrix(self, cells: Array) -> Array:
         return np.c_[np.ones(len(cells)), self.terms.apply(cells)]
@@ -106,8 +138,11 @@ class Design:
         """The entries of the terms' second moments that are sent.
 
         They are those among the straight terms, and those of each column's hinges with each other,
-        with that column and with the intercept.
+        with that column and with the intercept. An embedding's would span a small site's samples,
+        so only its squares are sent.
         """
+        if self.scale is not None:
+            return np.diag_indices(self.size)
         sent = np.zeros((self.size, self.size), bool)
         sent[: self.straight, : self.straight] = True
         for column, hinges in self._curves:
@@ -219,5 +254,12 @@ class Rows(NamedTuple):
 
 class Fitted(NamedTuple):
     model: Additive
-    optimism: Callable[[Array, Array], Array] | None = None
-    """From a site's cells and targets: what each row has added to its own logits."""
+    optimism: Callable[[Inputs, Array], Array] | None = None
+    """For some of a site's rows: what each has added to its own logits."""
+    without_site: Callable[[], Additive | None] | None = None
+    """The model that the other sites' sums alone would give."""
+
+
+def from_other_sites(fits: Mapping[str, Fitted]) -> dict[str, Fitted]:
+    models = {name: fit.without_site() for name, fit in fits.items() if fit.without_site}
+    return {name: Fitted(model) for name, model in models.items() if model}

@@ -44,28 +44,38 @@ class Inverse(NamedTuple):
         leverages = (matrix @ (self.term_axes / self.roots)) ** 2 @ self.shrinking
         return (leverages * (residuals @ self.output_axes)) @ self.output_axes.T
 
+    def errors(self, matrix: Array, outputs: Array) -> Array:
+        """The standard error of x' coefficients c, for each row x of terms and the vector c."""
+        along_terms = (matrix @ (self.term_axes / self.roots)) ** 2
+        return np.sqrt(along_terms @ self.shrinking @ (outputs @ self.output_axes) ** 2)
+
     def fixed(self) -> Array:
         """For each term, how many of its coefficients the data fix."""
         return self.term_axes**2 @ (1 - self.shrinking).sum(axis=1)
 
 
 class Descent:
-    def __init__(self, start: Array, moments: Array, kinds: Array) -> None:
-        """`kinds` has 0 for the intercept, and one number for all terms that share a penalty."""
+    def __init__(self, start: Array, moments: Array, kinds: Array, squared: bool = False) -> None:
+        """`kinds` has 0 for the intercept, and one number for all terms that share a penalty.
+
+        The loss may be half the `squared` error, whose variance is then estimated.
+        """
         self.point = start
         """The best guess, at which the next gradient is wanted."""
         self.converged = False
         self.history: list[Evaluation] = []
         self.noise_share = 0.0
         """How much of the gradient's variance is added noise, and not sampling."""
-        self._moments, self._kinds = moments, kinds
+        self.dispersion = 1.0
+        """The loss over the negative log-likelihood."""
+        self._moments, self._kinds, self._squared = moments, kinds, squared
         self._strengths = np.r_[config.LEAST_PENALTY, np.full(kinds.max(), config.USUAL_PENALTY)]
         self._longest_step = config.LONGEST_STEP
 
     @property
     def penalties(self) -> Array:
         """(terms, 1): the precision of each coefficient's prior. Noise calls for more."""
-        return self._strengths[self._kinds, None] / (1 - self.noise_share)
+        return self._strengths[self._kinds, None] * self.dispersion / (1 - self.noise_share)
 
     def take(self, latest: Evaluation, noise: float = 0.0) -> None:
         """Step on from the best point so far. `noise` is its deviation in the gradient."""
@@ -77,11 +87,16 @@ class Descent:
         self.noise_share = min(noise**2 / (noise**2 + sampling + 1e-12), 0.999)
 
         inverse = self.inverse(best.curvature)
+        if self._squared:
+            rows = best.curvature.item()
+            degrees_of_freedom = max(rows - inverse.fixed().sum(), rows / 2)
+            self.dispersion = max(2 * best.loss / degrees_of_freedom, config.LEAST_DISPERSION)
+            inverse = self.inverse(best.curvature)
         self._by_evidence(best.point + self._step(best, inverse, noise), inverse.fixed())
         step = self._step(best, self.inverse(best.curvature), noise)
         self.point = best.point + step
         gain = -np.vdot(step, best.gradient + self.penalties * best.point) / 2
-        self.converged = best is latest and gain < config.LEAST_GAIN * step.size
+        self.converged = best is latest and gain < config.LEAST_GAIN * step.size * self.dispersion
 
     def inverse(self, curvature: Array) -> Inverse:
         roots = np.sqrt(self.penalties.clip(1e-9))

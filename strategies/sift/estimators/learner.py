@@ -10,10 +10,10 @@ from fedsift.common.records import Array
 from fedsift.data.splits import last_fifth
 from fedsift.maths import metrics
 from fedsift.models.experts import Chain, Experts, has_any
-from fedsift.models.fusion import ENCODER, Blend, Evidence, Fusion
+from fedsift.models.fusion import ENCODER, Blend, Evidence
 from fedsift.models.gaussian import Gaussian
 from fedsift.models.inputs import Inputs
-from fedsift.models.model import Additive, Model, Origin
+from fedsift.models.model import Fusion, Model, Origin
 from fedsift.models.training import Encoder
 from fedsift.models.unfamiliar import fitting
 from fedsift.models.unfamiliar.detector import Detector
@@ -22,7 +22,7 @@ from fedsift.schema.frame import floored, standardise
 from fedsift.values import Pooled, Terms
 from strategies.sift import config
 from strategies.sift.estimators import tuning, weighing, wide
-from strategies.sift.estimators.additive import Fitted
+from strategies.sift.estimators.additive import Fitted, from_other_sites
 from strategies.sift.estimators.site_model import LINEAR, LOCAL, Pull, SiteModel
 from strategies.sift.estimators.tuning import Hyperparameters
 from strategies.sift.estimators.unlabelled import Points, adapted, guessed
@@ -120,19 +120,27 @@ class SiftLearner(Learner):
         held_out = model.cross_validation.distances[present, index]
         return fitting.around(gaussians[modality], spread, labelled, held_out)
 
-    def pooled(self) -> dict[str, list[Pooled]]:
-        return {
+    def with_sources(self, origin: Origin) -> Origin:
+        pooled = {
             name: [posterior.as_prior(self._received.get(name))]
             for name, posterior in self._model.posteriors.items()
         }
+        additive = {name: fit.model for name, fit in self._model.additive.items()}
+        return origin.but(pooled=pooled, additive=additive)
 
-    def additive(self) -> dict[str, Additive]:
-        return {name: fit.model for name, fit in self._model.additive.items()}
+    def left_out(self) -> Model | None:
+        additive = from_other_sites(self._model.additive)
+        if self.terms.standing or self.terms.noised or not (self._received or additive):
+            return None
+        nothing = self.inputs.of(self.inputs.samples.take([], keep_empty=True))
+        learner = SiftLearner(self.site, nothing, nothing, self.terms, self._received, additive)
+        learner.hyperparameters = self.hyperparameters | {"sums_weight": 1.0, "encoder_weight": 0.0}
+        return learner.fit({}).model()
 
     def held_out_hits(self) -> int:
         """How many training samples the model gets right in cross-validation."""
         fit = Fit(self, {})
-        decisions = fit.fusion.decide(fit.fusion.probabilities(fit.evidence))
+        decisions = fit.fusion.decide(fit.fusion.outputs(fit.evidence))
         return int(metrics.hits(self.targets[self.judged], decisions).sum())
 
     def _from_sums(self) -> tuple[dict[str, Gaussian], Blend]:
@@ -221,7 +229,7 @@ class SiftLearner(Learner):
         hits = []
         for mix in config.MIXES:
             blend = self._mixed(*mix)
-            hits.append(metrics.hits(targets, blend.decide(blend.probabilities(evidence))))
+            hits.append(metrics.hits(targets, blend.decide(blend.outputs(evidence))))
         right = np.array(hits)
         changes = (right > right[0]).sum(axis=1), (right < right[0]).sum(axis=1)
         return np.array([*changes, self._encoder_losses(fit.evidence)], "f4")

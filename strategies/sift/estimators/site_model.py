@@ -215,7 +215,7 @@ class SiteModel:
         fit = self.additive.get(modality)
         if not (fit and fit.optimism and len(rows)):
             return np.zeros(self.targets[rows].shape, "f4")
-        return fit.optimism(self.inputs.cells(modality)[rows], self.targets[rows])
+        return fit.optimism(self.inputs, rows)
 
     def local_expert(self, modality: str, chosen: Array, trees: int = TREES) -> list[Chain]:
         """A model that owes nothing to other sites, for the kinds that differ most by site."""

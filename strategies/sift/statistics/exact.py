@@ -21,12 +21,15 @@ from strategies.sift.statistics.exact_scales import FINE, Scales, Sizes, vote_bi
 from strategies.statistic import Phase, SiteData, Statistic, Totals
 
 
-def statistics(layout: Schema) -> list[Statistic]:
+def scales(layout: Schema) -> list[Statistic]:
     has_channels = any(shape.channels for shape in layout.modalities.values())
-    first = [Sizes()] if has_channels else []
+    return [Sizes(), Scales()] if has_channels else [Scales()]
+
+
+def statistics(layout: Schema) -> list[Statistic]:
     has_wide = any(wide.width_of(layout, name) for name in layout.modalities)
     last = [Wide()] if has_wide else []
-    return [*first, Scales(), Means(), Scatter(), Between(), *last, Trials(), Scores()]
+    return [*scales(layout), Means(), Scatter(), Between(), *last, Trials(), Scores()]
 
 
 class _OfSums(Statistic):

@@ -196,7 +196,7 @@ class Scores(_Noisy):
 
     name = "scores"
     phase = Phase.AFTER_CLOSE
-    on_test_samples = True
+    rows = "test"
     KEY = "", "counts"
 
     def fields(self, totals: Totals) -> dict[Key, Field]:
@@ -216,7 +216,7 @@ class Scores(_Noisy):
         nothing = no_inputs(totals.schema, inputs.reading, sorted(pooled), {})
         models = {name: fit.model for name, fit in additive.fitted(totals).items()}
         model = model_from(Origin(terms=totals.terms, pooled=pooled, additive=models), nothing)
-        probabilities = model.probabilities(inputs, np.arange(len(site.samples)))
+        probabilities = model.outputs(inputs, np.arange(len(site.samples)))
         right = metrics.hits(inputs.targets, model.fusion.decide(probabilities))
         return {self.KEY: np.array([right, ~right]) @ site.weights}
 

@@ -15,10 +15,10 @@ from fedsift.maths.labelling import ONE_LABEL
 from fedsift.models.additive import AdditiveTerms
 from fedsift.schema import frame
 from fedsift.storage.models import open_model
+from strategies.maths.links import ClassLink
 from strategies.sift import config
 from strategies.sift.estimators.additive import Design
 from strategies.sift.estimators.descent import Descent
-from strategies.sift.estimators.links import ClassLink
 from tests.support.data import waves
 from tests.support.patients import patients, risk, write_patients
 from tests.support.runs import cli, meddling, run

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.linalg import helmert
 
 from fedsift.common.records import Array
+from fedsift.maths.cox import PartialLikelihood
 from fedsift.maths.labelling import Labelling
 
 
@@ -23,6 +24,8 @@ class Derivatives(NamedTuple):
 
 class Link(Protocol):
     outputs: int
+    to_logits: Array
+    """(outputs, what an expert gives)"""
 
     def derivatives(self, scores: Array, targets: Array, weights: Array) -> Derivatives: ...
 
@@ -51,3 +54,34 @@ class ClassLink:
             variances=variances.sum(axis=1),
             curvature=self.to_logits @ curvature @ self.to_logits.T,
         )
+
+
+class NumberLink:
+    """Squared error, in deviations of the label. Targets are as `Samples.truth` has them."""
+
+    outputs, to_logits = 1, np.eye(1)
+
+    def __init__(self, mean: float, deviation: float) -> None:
+        self.mean, self.deviation = mean, deviation
+
+    def derivatives(self, scores: Array, targets: Array, weights: Array) -> Derivatives:
+        residuals = scores - (targets[:, :1] - self.mean) / self.deviation
+        curvature = np.full((1, 1), weights.sum())
+        return Derivatives(residuals[:, 0] ** 2 / 2, residuals, np.ones(len(scores)), curvature)
+
+
+class CoxLink:
+    """Cox's partial likelihood, with the rows as one stratum. It takes no weights.
+
+    Its Hessian is not a sum over rows. The variances are those of the Poisson model that has the
+    same gradient.
+    """
+
+    outputs, to_logits = 1, np.eye(1)
+
+    def derivatives(self, scores: Array, targets: Array, weights: Array) -> Derivatives:
+        times, events = targets.T
+        likelihood = PartialLikelihood(scores[:, 0], times, events)
+        expected = likelihood.expected
+        residuals = (expected - events)[:, None]
+        return Derivatives(likelihood.losses, residuals, expected, np.full((1, 1), events.sum()))
