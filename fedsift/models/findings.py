@@ -6,13 +6,14 @@ from fedsift.common.records import Record
 class Curve(Record):
     """How one column moves the additive model's score, with all others held still.
 
-    A score is a log odds, a log hazard or a number in the label's units. It is zero at a number's
-    mean, and at the commonest category.
+    The score is zero at a number's mean, and at the commonest category.
     """
 
     column: str
-    of: str = ""
-    """The class whose log odds it is."""
+    measure: str
+    """Such as an odds ratio."""
+    is_log: bool
+    """A score is the measure's logarithm."""
     points: list[float] = []
     levels: list[str] = []
     """Where it is given: at these values, or else for these categories."""

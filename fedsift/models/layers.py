@@ -19,6 +19,9 @@ from fedsift.models.trees import Trees
 from fedsift.schema.frame import standardise
 from fedsift.values import Moments
 
+LARGEST_EXPONENT = 5.0
+"""So that a sample far from all others gets no absurd answer."""
+
 
 class Standardise(Record):
     kind: Literal["standardise"] = "standardise"
@@ -45,12 +48,16 @@ class Pointwise(Record):
     """A function of each number, in the columns from `first` on."""
 
     kind: Literal["pointwise"] = "pointwise"
-    function: Literal["arcsinh", "tanh"]
+    function: Literal["arcsinh", "tanh", "exp"]
     first: int = 0
 
     def apply(self, values: Array) -> Array:
-        function = {"arcsinh": np.arcsinh, "tanh": np.tanh}[self.function]
+        function = {"arcsinh": np.arcsinh, "tanh": np.tanh, "exp": _bounded_exp}[self.function]
         return np.c_[values[:, : self.first], function(values[:, self.first :])]
+
+
+def _bounded_exp(values: Array) -> Array:
+    return np.exp(values.clip(max=LARGEST_EXPONENT))
 
 
 class Softmax(Record):

@@ -42,34 +42,27 @@ def effects_notes(effects: Entry) -> list[str]:
     return [*effects["notes"], *missing]
 
 
-def curve_measure(curve: Entry, task: str) -> str:
-    if curve["of"]:
-        return f"odds ratio of {curve['of']}"
-    return "hazard ratio" if task == "survival" else "change in the label"
-
-
-def curve_plot(curve: Entry, task: str) -> Plot:
+def curve_plot(curve: Entry) -> Plot:
     rows, levels = _banded(curve), curve["levels"]
     ends = (-1, len(levels)) if levels else (rows[0][0], rows[-1][0])
     zero = Line([[end, 0] for end in ends], colour=GREY, kind="dashed")
     lines = [zero, Line(rows, kind="dots" if levels else "line")]
-    of_ratios = task != "regression"
     return Plot(
-        curve["column"], "", curve_measure(curve, task), lines, levels=levels, of_ratios=of_ratios
+        curve["column"], "", curve["measure"], lines, levels=levels, of_ratios=curve["is_log"]
     )
 
 
-def curves_table(curves: Sequence[Entry], task: str) -> list[list[str]]:
+def curves_table(curves: Sequence[Entry]) -> list[list[str]]:
     rows = [["column", "at", "", "95 % band"]]
     for curve in curves:
         places = curve["levels"] or [f"{point:.4g}" for point in curve["points"]]
         pairs = [*zip(places, _banded(curve), strict=True)]
         for place, (_, *scores) in pairs[:: 1 if curve["levels"] else _SHOWN_POINTS]:
-            if task != "regression":
+            if curve["is_log"]:
                 scores = [math.exp(min(score, 700)) for score in scores]
-            like = max(map(abs, scores)) if task == "regression" else scores[0]
+            like = scores[0] if curve["is_log"] else max(map(abs, scores))
             middle, low, high = (number(score, like=like) for score in scores)
-            measure = f"{curve_measure(curve, task)}: {middle}"
+            measure = f"{curve['measure']}: {middle}"
             rows.append(
                 [curve["column"], place, measure, f"{low} to {high}" if low != high else ""]
             )

@@ -52,7 +52,7 @@ def sections(scores: Scores) -> Iterator[Section]:
             " or its commonest category. The 95 % bands are approximate, and a penalty draws the"
             " curves towards no effect. They show association, and not cause."
         )
-        plots = [findings.curve_plot(curve, scores["task"]) for curve in curves[:MOST_CURVES]]
+        plots = [findings.curve_plot(curve) for curve in curves[:MOST_CURVES]]
         yield Section("What the model has learned", about, plots=plots)
 
 

@@ -8,6 +8,7 @@ from scipy.linalg import helmert
 from fedsift.common.records import Array
 from fedsift.maths.cox import PartialLikelihood
 from fedsift.maths.labelling import Labelling
+from fedsift.models.layers import LARGEST_EXPONENT
 
 
 class Derivatives(NamedTuple):
@@ -68,6 +69,26 @@ class NumberLink:
         residuals = scores - (targets[:, :1] - self.mean) / self.deviation
         curvature = np.full((1, 1), weights.sum())
         return Derivatives(residuals[:, 0] ** 2 / 2, residuals, np.ones(len(scores)), curvature)
+
+
+class LogLink(NumberLink):
+    """The same error, for a label whose mean is multiplied by each term:
+
+        label = mean * exp(rate * score),  rate = deviation / mean
+
+    Near a score of zero it is the plain link. The variances are Gauss and Newton's.
+    """
+
+    @property
+    def rate(self) -> float:
+        return self.deviation / self.mean
+
+    def derivatives(self, scores: Array, targets: Array, weights: Array) -> Derivatives:
+        slopes = np.exp((self.rate * scores).clip(max=LARGEST_EXPONENT))
+        errors = (self.mean * slopes - targets[:, :1]) / self.deviation
+        variances = slopes[:, 0] ** 2
+        curvature = np.full((1, 1), weights @ variances)
+        return Derivatives(errors[:, 0] ** 2 / 2, errors * slopes, variances, curvature)
 
 
 class CoxLink:

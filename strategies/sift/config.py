@@ -94,6 +94,8 @@ PLANS = (
 LAST_PLANS = (Plan(2, (), 6), Plan(2, (), 4), Plan(2, (), 3))
 """For regression and survival, which have no other shared model to fall back on."""
 MOST_TERMS = 320
+OUTCOME_SHARE = 0.7
+"""In place of the next, for regression and survival, which send no class sums."""
 ADDITIVE_SHARE = 0.5
 SCATTER_SHARE = 0.25
 """Of the numbers that may leave of a table, the most for this model and for the scatter."""
@@ -111,6 +113,8 @@ LEAST_PENALTY = 0.1
 """The precision of a coefficient's prior until the evidence has revised it, and the intercept's."""
 LEAST_DISPERSION = 1e-3
 """The least share of a label's variance that is taken to be noise, so that a penalty remains."""
+UNSEEN_CURVATURE = 0.5
+"""The least curvature that is assumed of the rows of sites that are too small to send theirs."""
 OWN_STEPS = 30
 """The most that a site takes on its own rows, for the federation to start from."""
 INTERCEPT_PENALTY = 0.01
@@ -125,6 +129,12 @@ gaps, and the noise's deviations by which two gradients must differ."""
 
 # ---- Regression and survival at a site: estimators/outcome_learner.py ----
 
+WIDEST_AMOUNT = 3.0
+"""A label whose deviation is over this many times its mean is taken to be no amount."""
+LOG_LINK_GAIN = 0.005
+ROWS_PER_TERM = 5
+"""A table's terms multiply if that takes this share off the squared error of the sites' own fits.
+A site has a say if it has so many rows for each term."""
 LEAST_SITE_VARIANCE = 0.002
 """Of the errors' variance, the least that is taken to lie between sites."""
 FEWEST_FOR_OWN = 15

@@ -16,19 +16,23 @@ from fedsift.data.numbering import numbered
 from fedsift.models.additive import AdditiveTerms
 from fedsift.models.experts import Chain
 from fedsift.models.inputs import Inputs
-from fedsift.models.layers import Affine, Layer, Standardise
+from fedsift.models.layers import Affine, Layer, Pointwise, Standardise
 from fedsift.models.model import Additive
 from fedsift.privacy import small_cells
 from fedsift.privacy.small_cells import VALUES_PER_NUMBER
 from fedsift.schema import frame, tables
 from fedsift.values import Moments, Schema, Terms
-from strategies.maths.links import ClassLink, Derivatives, Link
+from strategies.maths.links import ClassLink, Derivatives, Link, LogLink, NumberLink
 from strategies.sift import config
 from strategies.sift.estimators.descent import Descent, Evaluation
 
 
 def most_gradients(terms: Terms) -> int:
     return config.FEW_GRADIENTS if terms.noised or terms.standing else config.PLANS[0].gradients
+
+
+def share_of_numbers(link: Link) -> float:
+    return config.ADDITIVE_SHARE if isinstance(link, ClassLink) else config.OUTCOME_SHARE
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Design:
     link: Link
     gradients: int
     """The most that are summed."""
+    rows: int = 1
+    """The federation's."""
     scale: Moments | None = None
     """Of the embeddings, if it is made of those."""
 
@@ -57,13 +63,14 @@ class Design:
             clear = scale.channel_counts < config.NOISY_GAPS * scale.count
             scale = scale.but(counts=np.where(clear, scale.channel_counts, scale.count))
         values = config.SMALL_SITE * scale.count / sites * len(tables.by_column(shape.channels))
-        allowed = config.ADDITIVE_SHARE * values / VALUES_PER_NUMBER
+        allowed = share_of_numbers(link) * values / VALUES_PER_NUMBER
         plans = config.PLANS[-1:] if terms.noised else config.PLANS
         if terms.reading.task:
             plans = (*plans, *config.LAST_PLANS)
         for plan in plans:
             curves = AdditiveTerms.of(shape.channels, scale, plan.knots)
-            design = cls(curves, shape.channels, link, min(plan.gradients, most_gradients(terms)))
+            gradients = min(plan.gradients, most_gradients(terms))
+            design = cls(curves, shape.channels, link, gradients, scale.count)
             has_rows = scale.count >= plan.rows * design.size * link.outputs
             if not has_rows or design.size > config.MOST_TERMS:
                 continue
@@ -76,7 +83,9 @@ class Design:
     def of_embeddings(cls, scale: Moments, gradients: int, link: Link) -> Self:
         channels = [str(index) for index in range(len(scale.mean))]
         scale = scale.but(variance=frame.floored(scale.variance))
-        return cls(AdditiveTerms.of(channels, scale, ()), channels, link, gradients, scale)
+        return cls(
+            AdditiveTerms.of(channels, scale, ()), channels, link, gradients, scale.count, scale
+        )
 
     def cells(self, inputs: Inputs, modality: str) -> Array:
         if self.scale is None:
@@ -85,6 +94,13 @@ class Design:
 
     def chain(self, modality: str, weight: Array, bias: Array) -> Chain:
         layers: list[Layer] = [self.terms, Affine(weight=weight, bias=bias)]
+        if isinstance(self.link, LogLink):
+            rate = np.full(1, self.link.rate, "f4")
+            layers[1:] = [
+                Affine(weight=weight * rate, bias=bias * rate),
+                Pointwise(function="exp"),
+                Affine(weight=1 / rate[None], bias=-1 / rate),
+            ]
         if self.scale is None:
             return Chain(modality=modality, source="cells", layers=layers)
         layers.insert(0, Standardise(scale=self.scale))
@@ -107,8 +123,14 @@ class Design:
     def numbers(self, whole: bool = False) -> int:
         """The most that a site sends, with the `whole` of the blocks or only those of columns."""
         moments = len(self.blocks[0]) if whole else int(np.triu(self.within_columns).sum())
-        starts = isinstance(self.link, ClassLink)
-        return (starts + self.gradients) * self.size * self.link.outputs + moments
+        if isinstance(self.link, ClassLink):
+            return (1 + self.gradients) * self.size * self.link.outputs + moments
+        return self.gradient_numbers + moments + self.size * isinstance(self.link, LogLink)
+
+    @property
+    def gradient_numbers(self) -> int:
+        """Those of regression or survival without the curvature, with counts and losses."""
+        return self.gradients * (self.size + 4)
 
     def matrix(self, cells: Array) -> Array:
         return np.c_[np.ones(len(cells)), self.terms.apply(cells)]
@@ -231,11 +253,13 @@ class Rows(NamedTuple):
         """The coefficients from these rows alone, by the same descent as the federation's."""
         moments = self.matrix.T @ self.matrix / len(self.matrix) + 1e-4 * np.eye(len(kinds))
         descent = Descent(np.zeros((len(kinds), self.link.outputs)), moments, kinds)
+        squared_rows = len(self.matrix) if isinstance(self.link, NumberLink) else 0
         for _ in range(config.OWN_STEPS):
             point = descent.point
             derivatives = self.link.derivatives(self.matrix @ point, self.targets, self.weights)
             loss = float(self.weights @ derivatives.losses)
-            descent.take(Evaluation(point, loss, self.gradient(derivatives), derivatives.curvature))
+            gradient = self.gradient(derivatives)
+            descent.take(Evaluation(point, loss, gradient, derivatives.curvature, squared_rows))
             if descent.converged:
                 break
         return descent.point

@@ -11,13 +11,14 @@ from fedsift.common.records import Array
 from fedsift.models.findings import Curve
 from fedsift.schema import events, frame, tables
 from fedsift.values import Moments, Schema
-from strategies.maths.links import ClassLink, NumberLink
+from strategies.maths.links import ClassLink, LogLink, NumberLink
 from strategies.sift.estimators.progress import Progress
 
 POINTS = 17
 REACH = 2.0
 """A curve is given at so many points, within so many deviations of the mean."""
 MOST_CURVES = 400
+CHANGE = "change in the label"
 
 
 def curves_of(progress: Progress, schema: Schema, event: str) -> list[Curve]:
@@ -37,13 +38,14 @@ def curves_of(progress: Progress, schema: Schema, event: str) -> list[Curve]:
         cells[:, positions] = np.vstack([reference, values]) - scale.mean[positions]
         matrix = design.matrix(cells / frame.deviation(scale))
         matrix = matrix[1:] - matrix[0]
-        for label, contrast in contrasts.items():
+        for measure, contrast in contrasts.items():
             scores = matrix @ descent.point @ contrast
             errors = inverse.errors(matrix, contrast) * descent.dispersion**0.5
             curves.append(
                 Curve(
                     column=column,
-                    of=label,
+                    measure=measure,
+                    is_log=measure != CHANGE,
                     **where,
                     scores=_rounded(scores),
                     errors=_rounded(errors),
@@ -53,17 +55,20 @@ def curves_of(progress: Progress, schema: Schema, event: str) -> list[Curve]:
 
 
 def _contrasts(progress: Progress, schema: Schema, event: str) -> dict[str, Array]:
-    """For each curve of a column, what turns the model's outputs into its score."""
+    """For each measure that a column has a curve of, what turns the model's outputs into its score."""
     link = progress.design.link
+    if isinstance(link, LogLink):
+        return {"ratio of the label": np.array([link.rate])}
     if isinstance(link, NumberLink):
-        return {"": np.array([link.deviation])}
+        return {CHANGE: np.array([link.deviation])}
     if not isinstance(link, ClassLink):
-        return {"": np.ones(1)}
+        return {"hazard ratio": np.ones(1)}
     if schema.has_two_classes:
         position = events.position_of_event(schema.classes, event)
         difference = link.to_logits[:, position] - link.to_logits[:, 1 - position]
-        return {schema.classes[position]: difference}
-    return dict(zip(schema.classes, link.to_logits.T, strict=True))
+        return {f"odds ratio of {schema.classes[position]}": difference}
+    pairs = zip(schema.classes, link.to_logits.T, strict=True)
+    return {f"odds ratio of {label}": contrast for label, contrast in pairs}
 
 
 def _grid(

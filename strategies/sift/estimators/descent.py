@@ -23,6 +23,8 @@ class Evaluation(NamedTuple):
     gradient: Array
     curvature: Array
     """(outputs, outputs)"""
+    squared_rows: float = 0
+    """If the loss is half a squared error, whose variance is unknown: of how many rows."""
 
 
 class Inverse(NamedTuple):
@@ -55,11 +57,8 @@ class Inverse(NamedTuple):
 
 
 class Descent:
-    def __init__(self, start: Array, moments: Array, kinds: Array, squared: bool = False) -> None:
-        """`kinds` has 0 for the intercept, and one number for all terms that share a penalty.
-
-        The loss may be half the `squared` error, whose variance is then estimated.
-        """
+    def __init__(self, start: Array, moments: Array, kinds: Array) -> None:
+        """`kinds` has 0 for the intercept, and one number for all terms that share a penalty."""
         self.point = start
         """The best guess, at which the next gradient is wanted."""
         self.converged = False
@@ -68,7 +67,7 @@ class Descent:
         """How much of the gradient's variance is added noise, and not sampling."""
         self.dispersion = 1.0
         """The loss over the negative log-likelihood."""
-        self._moments, self._kinds, self._squared = moments, kinds, squared
+        self._moments, self._kinds = moments, kinds
         self._strengths = np.r_[config.LEAST_PENALTY, np.full(kinds.max(), config.USUAL_PENALTY)]
         self._longest_step = config.LONGEST_STEP
 
@@ -87,8 +86,7 @@ class Descent:
         self.noise_share = min(noise**2 / (noise**2 + sampling + 1e-12), 0.999)
 
         inverse = self.inverse(best.curvature)
-        if self._squared:
-            rows = best.curvature.item()
+        if rows := best.squared_rows:
             degrees_of_freedom = max(rows - inverse.fixed().sum(), rows / 2)
             self.dispersion = max(2 * best.loss / degrees_of_freedom, config.LEAST_DISPERSION)
             inverse = self.inverse(best.curvature)

@@ -96,37 +96,31 @@ class OutcomeLearner(Learner):
         if isinstance(self._start, Interval):
             if fit and fit.optimism:
                 held_out[rows] -= fit.optimism(inputs, rows)[:, 0]
-            own = self._of_errors(modality, rows, (self._numbers - held_out)[rows])
-            held_out[rows] += own.held_out
-            chains += own.chains
+            for grow in (self._linear, self._trees):
+                errors = (self._numbers - held_out)[rows]
+                errors -= errors.mean()  # which is left to the fusion
+                if own := grow(modality, rows, errors):
+                    usual = np.full(1, 0.0 if chains else 1.0)
+                    (weight,) = site_fusion.stacked(own.held_out[:, None], errors, usual).tolist()
+                    held_out[rows] += weight * own.held_out
+                    chains += [chain.but(weight=weight) for chain in own.chains if weight]
         elif not fit:
-            layers = ridge.cox(inputs.embeddings(modality)[rows], self._truth[rows])
-            chains = [Chain(modality=modality, source="embeddings", layers=layers)]
+            fitted = ridge.cox(inputs.embeddings(modality)[rows], self._truth[rows])
+            chains = [Chain(modality=modality, source="embeddings", layers=fitted)]
             held_out[rows] = chains[0].logits(inputs, rows)[:, 0]
         return _Branch(chains, held_out)
 
-    def _of_errors(self, modality: str, rows: Array, errors: Array) -> _Branch:
-        """The site's own models of these rows' errors. Their mean is left to the fusion."""
-        inputs, shape = self.inputs, self.inputs.schema.modalities[modality]
-        errors = errors - errors.mean()
-        source: Literal["wide", "embeddings"] = "wide" if shape.wide_width else "embeddings"
-        layers, predictions = ridge.ridge(getattr(inputs, source)(modality)[rows], errors)
-        candidates = [
-            _Branch([Chain(modality=modality, source=source, layers=layers)], predictions)
-        ]
-        if shape.kind == "table" and (forest := self._trees(modality, rows, errors)):
-            candidates.append(forest)
+    # ---- The site's own models. Each is fitted to the errors that those before it leave ----
 
-        held_out = np.stack([candidate.held_out for candidate in candidates], axis=1)
-        usual = np.full(
-            len(candidates), 0 if modality in self._shared.fits else 1 / len(candidates)
-        )
-        weights = site_fusion.stacked(held_out, errors, usual)
-        pairs = zip(candidates, weights.tolist(), strict=True)
-        chains = [candidate.chains[0].but(weight=weight) for candidate, weight in pairs if weight]
-        return _Branch(chains, held_out @ weights)
+    def _linear(self, modality: str, rows: Array, errors: Array) -> _Branch:
+        is_wide = self.inputs.schema.modalities[modality].wide_width > 0
+        source: Literal["wide", "embeddings"] = "wide" if is_wide else "embeddings"
+        fitted, held_out = ridge.ridge(getattr(self.inputs, source)(modality)[rows], errors)
+        return _Branch([Chain(modality=modality, source=source, layers=fitted)], held_out)
 
     def _trees(self, modality: str, rows: Array, errors: Array) -> _Branch | None:
+        if self.inputs.schema.modalities[modality].kind != "table":
+            return None
         columns, patients = (
             self.inputs.columns(modality)[rows],
             self.inputs.patients(modality)[rows],

@@ -40,6 +40,8 @@ class Progress:
         if counts[-1] < 1 or weight <= 0:
             return None
         floor = noise * design.size**0.5 / weight + 1e-4
+        if not isinstance(design.link, ClassLink):  # other sites' gradients may join these
+            floor += config.UNSEEN_CURVATURE * max(1 - counts[-1] / design.rows, 0)
         moments = design.moments(np.array(entries) / weight, floor)
         start = np.zeros((design.size, design.link.outputs))
         start[0] = design.link.to_logits @ _log_prior(design, counts)
@@ -47,8 +49,7 @@ class Progress:
             if curvature["fits"][0] < 0.5:  # the sites' own intercepts would explain all
                 return None
             start = curvature["start"] / curvature["fits"][0]
-        descent = Descent(start, moments, design.kinds, isinstance(design.link, NumberLink))
-        return cls(modality, design, descent, counts)
+        return cls(modality, design, Descent(start, moments, design.kinds), counts)
 
     def take(self, name: str, total: Total, noise: float = 0.0, link_noise: float = 0.0) -> None:
         """Step on from a summed gradient. The noises are those in it and in its curvature."""
@@ -67,7 +68,8 @@ class Progress:
             gradient, *hessian = total["intercept"]
             step = np.linalg.lstsq(np.eye(len(gradient)) + hessian, gradient)[0]
             self.offset = -step.clip(-config.LONGEST_STEP, config.LONGEST_STEP)
-        descent.take(Evaluation(point, total["loss"][0], total["gradient"], curvature), noise)
+        rows = counts[-1] if isinstance(self.design.link, NumberLink) else 0
+        descent.take(Evaluation(point, total["loss"][0], total["gradient"], curvature, rows), noise)
 
     def model(self) -> Additive | None:
         """None until a gradient has been summed."""

@@ -1,5 +1,6 @@
 """The statistics that fit each additive model, plain, masked, noised or in visits.
 
+    links        for a number: whether a table's terms add or multiply
     curvature    once: the terms' second moments, and the site's own coefficients to start from
     gradient-N   the loss and its gradient at the latest coefficients, until those have settled
 
@@ -17,10 +18,16 @@ import numpy as np
 from fedsift.common.records import Array
 from fedsift.privacy.vectors import Arrays, Field, Key
 from fedsift.values import Schema, Terms
-from strategies.maths.links import ClassLink
-from strategies.outcomes import embedding_scales, link_of
+from strategies.maths.links import ClassLink, CoxLink, LogLink
+from strategies.outcomes import embedding_scales, link_of, scale_of
 from strategies.sift import config
-from strategies.sift.estimators.additive import Design, Fitted, Rows, most_gradients
+from strategies.sift.estimators.additive import (
+    Design,
+    Fitted,
+    Rows,
+    most_gradients,
+    share_of_numbers,
+)
 from strategies.sift.estimators.curves import curves_of
 from strategies.sift.estimators.progress import Progress
 from strategies.site.summaries import most_directions
@@ -31,7 +38,39 @@ def statistics(layout: Schema, terms: Terms) -> list[Statistic]:
     """There are none in visits under noise, where a site would pay for each new frame twice."""
     if not (_tables(layout) or terms.reading.task) or (terms.noised and terms.standing):
         return []
-    return [Curvature(), *(Gradient(step + 1) for step in range(most_gradients(terms)))]
+    first = [Links()] if terms.reading.task == "regression" else []
+    return [*first, Curvature(), *(Gradient(step + 1) for step in range(most_gradients(terms)))]
+
+
+class Links(Statistic):
+    name = "links"
+    about = "the squared error of its own fit, with terms that add and with terms that multiply"
+    phase = Phase.REFINING
+
+    def fields(self, totals: Totals) -> dict[Key, Field]:
+        scale = scale_of(totals)
+        if not 0 < scale.deviation < config.WIDEST_AMOUNT * scale.mean:
+            return {}
+        return {(name, "losses"): Field((2,)) for name in _table_designs(totals)}
+
+    def compute(self, site: SiteData, totals: Totals) -> Arrays:
+        scale, arrays = scale_of(totals), {}
+        for name, key in self.fields(totals):
+            design = _table_designs(totals)[name]
+            if name not in site.samples.columns or not site.samples.columns[name].present.any():
+                continue
+            adding = _rows(site, totals, name, design)._replace(own_intercept=False)
+            multiplying = adding._replace(link=LogLink(scale.mean, scale.deviation))
+            if len(adding.matrix) >= config.ROWS_PER_TERM * design.size:
+                fits = [rows.at(rows.own_fit(design.kinds))[0] for rows in (adding, multiplying)]
+                arrays[name, key] = np.array([fit.losses.sum() for fit in fits])
+        return arrays
+
+    def learn(self, totals: Totals) -> None:
+        scale = scale_of(totals)
+        for (name, _), (adding, multiplying) in totals[self.name].items():
+            if multiplying < (1 - config.LOG_LINK_GAIN) * adding:
+                totals.derived[LogLink, name] = LogLink(scale.mean, scale.deviation)
 
 
 class _OfRows(Statistic):
@@ -87,24 +126,21 @@ class Curvature(_OfRows):
     budget_weight = config.BUDGET_WEIGHTS["curvature"]
 
     def designs(self, totals: Totals) -> dict[str, Design]:
-        schema, terms, link = totals.schema, totals.terms, link_of(totals)
-        designs = {
-            name: Design.of(schema, name, terms, totals.sites, link) for name in _tables(schema)
-        }
+        terms, designs = totals.terms, _table_designs(totals)
         for name, scale in embedding_scales(totals).items():
             samples = (
                 scale.count if terms.masked else config.SMALL_SITE * scale.count / totals.sites
             )
             directions = most_directions(int(samples), terms.reading.min_class_size)
             gradients = min(max(directions, config.FEW_GRADIENTS), most_gradients(terms))
-            designs[name] = Design.of_embeddings(scale, gradients, link)
-        return {name: design for name, design in designs.items() if design}
+            designs[name] = Design.of_embeddings(scale, gradients, link_of(totals))
+        return designs
 
     def fields_of(self, design: Design, terms: Terms) -> dict[str, tuple[Field, float]]:
         entries = (len(design.blocks[0]) + 1,)
         about = "how the additive model's terms vary together"
         fields = {"moments": (Field(entries, 32, 2.0**-6, design.size + 1, about), 0.96)}
-        if not (terms.noised or terms.reading.task):
+        if _uses_own_fits(design, terms):
             fields["fits"] = Field((1,), 16, 1.0, about="1 if it has rows enough to add to it"), 0
             about = "the coefficients of its own additive model"
             fields["start"] = (
@@ -119,9 +155,9 @@ class Curvature(_OfRows):
             return {}
         arrays: dict[str, Array] = {}
         variances = np.ones(len(rows.matrix))
-        if totals.terms.reading.task:
+        if isinstance(design.link, CoxLink):
             variances = rows.at(np.zeros((design.size, 1)))[0].variances
-        elif not totals.terms.noised:
+        elif _uses_own_fits(design, totals.terms):
             own = _own_fit(rows, totals, modality, design)
             has_contrast = bool((rows.targets != rows.targets[0]).any())
             arrays = {"start": own * has_contrast, "fits": np.full(1, float(has_contrast))}
@@ -170,7 +206,7 @@ class Gradient(_OfRows):
             "loss": (Field((1,), bound=config.MOST_LOSS * outputs, about="that loss"), 0.04),
             "link": (Field((outputs, outputs), 40, 2.0**-12, residual / 2, "its curvature"), 0.04),
         }
-        if not (terms.noised or terms.reading.task):
+        if _uses_own_fits(design, terms):
             about = "the gradient and the curvature of the shared intercept"
             fields["intercept"] = Field((outputs + 1, outputs), 40, 2.0**-12, about=about), 0
         if terms.standing:
@@ -180,7 +216,12 @@ class Gradient(_OfRows):
 
     def arrays_of(self, rows: Rows, room: Room, totals: Totals, modality: str) -> dict[str, Array]:
         progress, terms = _progress(totals).get(modality), totals.terms
-        if not (progress and _may_send(progress.design, room)):
+        if not progress:
+            return {}
+        # Some sites' curvature serves all. A site with classes must have sent its own fit.
+        design = progress.design
+        numbers = design.gradient_numbers if terms.reading.task else design.numbers()
+        if numbers > share_of_numbers(design.link) * room.total:
             return {}
         point = progress.descent.point
         if not terms.is_summed and _is_at_odds(rows, totals, modality):
@@ -192,7 +233,7 @@ class Gradient(_OfRows):
             "loss": np.array([rows.weights @ derivatives.losses.clip(max=most_loss) + penalty]),
             "link": derivatives.curvature,
         }
-        if not (terms.noised or terms.reading.task):
+        if _uses_own_fits(design, terms):
             shared, _ = rows._replace(own_intercept=False).at(point)
             arrays["intercept"] = np.vstack([rows.weights @ shared.residuals, shared.curvature])
         if terms.standing:
@@ -226,6 +267,16 @@ def _of(modality: str, arrays: Arrays) -> dict[str, Array]:
     return {key: array for (name, key), array in arrays.items() if name == modality}
 
 
+def _table_designs(totals: Totals) -> dict[str, Design]:
+    designs = {}
+    for name in _tables(totals.schema):
+        link = totals.derived.get((LogLink, name)) or link_of(totals)
+        design = Design.of(totals.schema, name, totals.terms, totals.sites, link)
+        if design and name not in embedding_scales(totals):
+            designs[name] = design
+    return designs
+
+
 def _tables(schema: Schema) -> list[str]:
     shapes = schema.modalities
     return [name for name in shapes if shapes[name].kind == "table" and shapes[name].revision]
@@ -253,8 +304,13 @@ def _rows(site: SiteData, totals: Totals, modality: str, design: Design) -> Rows
     return Rows(design.link, matrix, targets, weights, own_intercept=True)
 
 
+def _uses_own_fits(design: Design, terms: Terms) -> bool:
+    """Whether sites send a start and the shared intercept's gradient. Other links do without."""
+    return isinstance(design.link, ClassLink | LogLink) and not terms.noised
+
+
 def _may_send(design: Design, room: Room, whole: bool = False) -> bool:
-    return design.numbers(whole) <= config.ADDITIVE_SHARE * room.total
+    return design.numbers(whole) <= share_of_numbers(design.link) * room.total
 
 
 def _own_fit(rows: Rows, totals: Totals, modality: str, design: Design) -> Array:
