@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# lifelines asks for an older pandas than users get, and works with the newer.
+COX_ORACLE := lifelines autograd autograd-gamma
+
 # The tests start many processes. Only the modules that they import are compiled, and only once.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -31,4 +34,5 @@ $(BIN)/python:
 
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps $(COX_ORACLE)
 	touch $@ .venv/installed

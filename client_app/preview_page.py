@@ -51,6 +51,8 @@ class Page:
             f"It runs {terms.strategy!r} with {rounds} rounds of training{standing}. The"
             f" coordinator would learn {seen}, {noise}. The other sites would learn sums."
         )
+        if terms.validated:
+            text += " Nothing is trained: the site scores a model that comes with the study."
         layout = {name: getattr(self._data.reading, name) for name in Layout.model_fields}
         if given := [_setting(name, value) for name, value in layout.items() if value]:
             text += f" It reads the data with {'; '.join(given)}."
@@ -86,7 +88,7 @@ class Page:
         for label in profile.classes:
             has_it = np.array([label in labels for labels in samples.labels], bool)
             leaves = "its name, count and mean" if label in signed else "its name"
-            if self._terms.privacy:
+            if self._terms.is_summed:
                 leaves = "a part of the totals"
             rows.append([label, str(headcounts(has_it, samples.units)), leaves])
         if profile.classes:
@@ -163,11 +165,17 @@ class Page:
             yield "None."
         elif terms.noised:
             yield "How many test samples the shared model gets right and wrong, under noise."
+        elif terms.reading.task:
+            yield f"Sums of the model's errors, over {counted(tested, 'test patient')}."
         else:
             yield _paragraph(
                 "Counts and losses that say how well the others' sums fit, each summed over the"
                 " training samples. Then counts of right and wrong answers, by class and by how"
                 f" sure the model was, over {counted(tested, 'test patient')}."
+            )
+        if terms.subgroups:
+            yield _paragraph(
+                f"Sums of errors by {some(terms.subgroups)}, for each subgroup of ten or more."
             )
         if terms.rounds and terms.plan.upload != "never":
             yield _paragraph(

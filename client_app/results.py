@@ -97,7 +97,7 @@ def _entries(samples: Samples, model: Model, scores: FinalScores) -> dict[str, A
         "gain_interval": gain_interval([(scores, comparable)]),
         "design_effect": scores.design_effect,
         "modalities": sorted(samples.columns),
-        "classes": model.schema_.classes if has_classes else [],
+        "classes": model.classes,
         "own_classes": samples.take(samples.train_rows).classes if has_classes else [],
         "confusion": scores.confusion.tolist(),
     }

@@ -97,7 +97,7 @@ class Scorer:
     ) -> tuple[Array, _Answers | None, Array | None]:
         """The majority class's hits; and if there are labels, the answers of training alone.
 
-        Those come with their probabilities if the sheet needs them, which for many classes is large.
+        Their probabilities come too, if the sheet needs them. With many classes they are large.
         """
         schema = self._schema
         if not (len(training) and len(self._test)):

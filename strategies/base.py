@@ -260,8 +260,8 @@ class Strategy(flower.Strategy):
                 )
         if terms.is_summed and not terms.privacy and (terms.recipe or self.needs_rounds(terms)):
             raise UserError(
-                f"'{self.name}', as it is set, trains classifiers in rounds. Regression, survival and"
-                " 'validate' take sift with its own fusion, encoder=auto and no rounds."
+                f"'{self.name}', as it is set, trains classifiers in rounds. Regression, survival"
+                " and 'validate' take sift with its own fusion, encoder=auto and no rounds."
             )
         reading = terms.reading
         if (reading.task == "survival") != bool(reading.duration_column):

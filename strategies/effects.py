@@ -159,15 +159,17 @@ class Step(Statistic):
 
 def _targets(inputs: Inputs, totals: Totals) -> tuple[Link, Array, float | None]:
     """The link, the site's targets for it, and its events. Those are None if it can add nothing."""
-    task = totals.terms.reading.task
-    if task:
-        truth = inputs.samples.truth
-        has_contrast = task == "regression" or truth[:, 1].any()
-        return link_of(totals), truth, truth[:, 1].sum() if has_contrast else None
-    event = events.position_of_event(totals.schema.classes, totals.terms.reading.event)
-    targets = inputs.targets[:, [event]]
-    has_contrast = targets.any() and not targets.all()
-    return ClassLink(SEVERAL_LABELS, 1), targets, targets.sum() if has_contrast else None
+    reading = totals.terms.reading
+    if reading.task:
+        link, targets = link_of(totals), inputs.truth
+        happened = targets[:, 1]
+    else:
+        event = events.position_of_event(totals.schema.classes, reading.event)
+        link, targets = ClassLink(SEVERAL_LABELS, 1), inputs.targets[:, [event]]
+        happened = targets[:, 0]
+    lacks_events = reading.task != "regression" and not happened.any()
+    has_only_events = not reading.task and happened.all()
+    return link, targets, None if lacks_events or has_only_events else float(happened.sum())
 
 
 def _profiled(
@@ -220,21 +222,20 @@ def _terms(fit: _Fit, totals: Totals) -> Iterator[Effect]:
     units = frame.deviation(totals.schema.moments[fit.table]).astype("f8")[fit.positions]
     estimates, errors = newton.point / units, np.sqrt(newton.covariance.diagonal()) / units
     reach, tail = ndtri(0.975), ndtr
-    shown = np.exp
+    are_ratios = not isinstance(link, NumberLink)
     if isinstance(link, NumberLink):
         degrees_of_freedom = max(fit.counts.rows - fit.counts.sites - newton.rank, 1)
         estimates = estimates * link.deviation
         errors = errors * link.deviation * np.sqrt(2 * max(newton.loss, 0) / degrees_of_freedom)
         reach, tail = stdtrit(degrees_of_freedom, 0.975), partial(stdtr, degrees_of_freedom)
-        shown = np.asarray
 
     for index, position in enumerate(fit.positions):
         estimate, error = estimates[index], errors[index]
         ends = estimate + reach * error * np.array([0, -1, 1])
-        if note := _why_none(newton, index, is_huge=shown is np.exp and abs(ends).max() > 700):
+        if note := _why_none(newton, index, is_huge=are_ratios and abs(ends).max() > 700):
             yield Effect(term=channels[position], note=note)
             continue
-        middle, low, high = shown(ends).tolist()
+        middle, low, high = (np.exp(ends) if are_ratios else ends).tolist()
         p = 2 * tail(-abs(estimate) / max(error, 1e-300))
         yield Effect(term=channels[position], estimate=middle, low=low, high=high, p=float(p))
 
@@ -254,7 +255,8 @@ def _why_none(newton: Newton, index: int, is_huge: bool) -> str:
 def _notes(fit: _Fit, totals: Totals) -> Iterator[str]:
     counts, task = fit.counts, totals.terms.reading.task
     with_events = "" if task == "regression" else f", with {counts.events:.0f} events"
-    yield f"It rests on {counts.rows:.0f} complete rows at {counted(int(counts.sites), 'site')}{with_events}."
+    sites = counted(int(counts.sites), "site")
+    yield f"It rests on {counts.rows:.0f} complete rows at {sites}{with_events}."
     if fit.references:
         yield f"The references are {some(fit.references, MOST_TERMS)}."
     if counts.sites < totals.sites:
@@ -263,7 +265,7 @@ def _notes(fit: _Fit, totals: Totals) -> Iterator[str]:
         names = some(absent) if absent else counted(totals.sites - int(counts.sites), "site")
         yield f"It leaves out {names}. {_NEEDS}"
     if counts.patients < counts.rows:
-        yield "Some patients have several rows. These count as independent, so the intervals are too narrow."
+        yield "A patient's several rows count as independent, so the intervals are too narrow."
     rarer = counts.events if task else min(counts.events, counts.rows - counts.events)
     if task != "regression" and rarer < EVENTS_PER_TERM * fit.newton.rank:
         yield f"With under {EVENTS_PER_TERM} events a term, the ratios may be too far from one."

@@ -18,7 +18,7 @@ _FINE = 2.0**-28
 
 
 class Scale(NamedTuple):
-    count: int
+    samples: int
     mean: float
     deviation: float
     events: int

@@ -14,7 +14,9 @@ from fedsift.maths import metrics
 from fedsift.models.inputs import Inputs
 from fedsift.models.model import Model
 from fedsift.privacy.small_cells import without_lone_patients
+from fedsift.report import figures
 from fedsift.schema import frame
+from fedsift.scores.measures import Answers, measures_of
 from fedsift.storage.models import open_model, save_model
 from fedsift.values import Schema
 from strategies.method import method_of
@@ -48,7 +50,7 @@ def adapt(source: Path, data: Path, out: Path, prior: str | None) -> list[str]:
 
     learner, method_notes = method_of(terms).adapter(model, inputs, unlabelled)
     fitted = Fit(learner, model.origin.weights, model.origin.round).finished()
-    fitted.origin.pooled = model.origin.pooled
+    fitted.origin.pooled, fitted.origin.effects = model.origin.pooled, model.origin.effects
 
     fitted_to = (
         f"Fitted to {len(training)} labelled and {len(unlabelled.samples)} unlabelled samples"
@@ -56,8 +58,8 @@ def adapt(source: Path, data: Path, out: Path, prior: str | None) -> list[str]:
     scores = []
     test = samples.take(np.flatnonzero(is_test & samples.labelled), keep_empty=True)
     if len(test):
-        before, after = percent(_accuracy(model, test)), percent(_accuracy(fitted, test))
-        scores.append(f"Accuracy on {len(test)} test samples: {before} before, {after} after.")
+        (title, before), (_, after) = _score(model, test), _score(fitted, test)
+        scores.append(f"{title} on {len(test)} test samples: {before} before, {after} after.")
     save_model(fitted, out, [f"{fitted_to} by fedsift adapt.", *scores])
 
     data_notes = checks.condensed([*samples.problems, *outliers.wild_cells(samples)])
@@ -77,7 +79,14 @@ def _schema_at_site(schema: Schema, samples: Samples) -> tuple[Schema, list[str]
     return schema.but(moments=frame.at_site(schema.moments, local, ())), notes
 
 
-def _accuracy(model: Model, samples: Samples) -> float:
+def _score(model: Model, samples: Samples) -> tuple[str, str]:
+    """The title of the model's main score, and its value."""
     inputs = model.inputs(samples)
-    decisions = model.fusion.decide(model.answers(inputs, np.arange(len(samples))))
-    return float(metrics.hits(samples.targets(model.schema_.classes), decisions).mean())
+    outputs = model.measured(inputs)
+    if model.classes:
+        hits = metrics.hits(inputs.targets, model.fusion.decide(outputs))
+        return "Accuracy", percent(float(hits.mean()))
+    measures = measures_of(model.schema_, model.reading)
+    sums = measures.sums(Answers(inputs.truth, outputs, None, samples.units))
+    value = figures.value_of(measures.figures(sums)[measures.main])
+    return f"The {figures.TITLES[measures.main]}", value

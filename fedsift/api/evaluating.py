@@ -14,20 +14,74 @@ from fedsift.data import checks
 from fedsift.data.samples import Samples
 from fedsift.errors import UserError
 from fedsift.inference.deciding import Decider, Shares
-from fedsift.inference.predictor import answer, read_labelled
+from fedsift.inference.predictor import Predictions, answer, read_labelled
 from fedsift.maths import intervals, metrics
+from fedsift.models.model import Model
+from fedsift.scores import risk
+from fedsift.scores.measures import Answers, OfRisk, measures_of
 from fedsift.storage.models import open_model
 
 Scores = dict[str, Any]
 BINS = 10
 
 
-def evaluate(folder: Path, data: Path, sensitivity: float, threshold: Shares) -> Scores:
-    """Score the model in `folder` on `data`, and find thresholds that reach `sensitivity`."""
+def evaluate(
+    folder: Path, data: Path, sensitivity: float, threshold: Shares, against: Path | None = None
+) -> Scores:
+    """Score the model in `folder` on `data`, and find thresholds that reach `sensitivity`.
+
+    Another model that it is set `against` is scored on the same samples.
+    """
     model = open_model(folder)
-    decider, classes = Decider(model, threshold), model.schema_.classes
+    decider = Decider(model, threshold)
     samples = _samples_to_score(read_labelled(data, model))
     predictions = answer(model, samples, decider)
+    scores: Scores = {"format": files.FORMAT, "samples": len(samples)}
+    if model.classes:
+        scores |= _class_scores(model, samples, predictions, decider, sensitivity)
+    if against or model.reading.task or model.schema_.has_two_classes:
+        rival = _rival_outputs(open_model(against), model, data, samples) if against else None
+        scores["measures"] = _measures(model, samples, predictions, rival)
+    return scores | {
+        "unfamiliar": None if predictions.unfamiliar is None else int(predictions.unfamiliar.sum()),
+        "notes": checks.condensed(samples.problems),
+    }
+
+
+def _rival_outputs(rival: Model, model: Model, data: Path, samples: Samples) -> Array:
+    if (rival.reading.task, rival.classes) != (model.reading.task, model.classes):
+        raise UserError("The two models have other tasks or classes, and cannot be compared.")
+    same = _samples_to_score(read_labelled(data, rival))
+    if (
+        [*same.ids] != [*samples.ids]
+        or not np.array_equal(same.truth, samples.truth)
+        or same.labels != samples.labels
+    ):
+        raise UserError(
+            f"The two models read other samples or labels from {data}, so cannot be paired."
+        )
+    return rival.measured(rival.inputs(same))
+
+
+def _measures(
+    model: Model, samples: Samples, predictions: Predictions, rival: Array | None
+) -> Scores:
+    """Those that fit the outcome. With a rival, also its main one and the gain over that."""
+    inputs, measures = model.inputs(samples), measures_of(model.schema_, model.reading)
+    outputs = predictions.probabilities if model.classes else model.measured(inputs)
+    figures = measures.figures(measures.sums(Answers(inputs.truth, outputs, rival, samples.units)))
+    figures["other_model"] = figures.pop("alone")
+    if isinstance(measures, OfRisk):
+        counts = metrics.histograms(inputs.targets, outputs)[measures.event]
+        effect = intervals.design_effect(inputs.targets[:, 0].astype("f8"), samples.units)
+        figures["calibration_slope"] = risk.calibration_slope(counts, effect)
+    return {name: figure for name, figure in figures.items() if figure}
+
+
+def _class_scores(
+    model: Model, samples: Samples, predictions: Predictions, decider: Decider, sensitivity: float
+) -> Scores:
+    classes = model.classes
     targets = samples.targets(classes)
     units = samples.units
     probabilities = predictions.probabilities.astype("f8")
@@ -39,13 +93,10 @@ def evaluate(folder: Path, data: Path, sensitivity: float, threshold: Shares) ->
         )
     grouped = units.max() + 1 < len(units)
     return {
-        "format": files.FORMAT,
         **scores,
         "wanted_sensitivity": sensitivity,
         "calibration": _calibration(targets, probabilities, model.schema_.multi_label),
         "groups": _by_group(targets, probabilities, units, decider, classes) if grouped else None,
-        "unfamiliar": None if predictions.unfamiliar is None else int(predictions.unfamiliar.sum()),
-        "notes": checks.condensed(samples.problems),
     }
 
 
@@ -146,6 +197,8 @@ def _calibration(targets: Array, probabilities: Array, multi_label: bool) -> Sco
         )
     total_gap = sum(bin["answers"] * abs(bin["confidence"] - bin["accuracy"]) for bin in bins)
     brier = float(((probabilities - targets) ** 2).sum(axis=1).mean())
+    if targets.shape[1] == 2 and not multi_label:  # as usual, of one class
+        brier /= 2
     return {"error": total_gap / len(correct), "brier": brier, "bins": bins}
 
 

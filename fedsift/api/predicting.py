@@ -3,7 +3,7 @@
 import re
 import sys
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from io import BufferedIOBase
 from pathlib import Path
 from typing import cast
@@ -30,13 +30,15 @@ _DRIFT_ADVICE = (
 )
 
 
-def predict(folder: Path, data: str, flag: bool, threshold: Shares, prevalence: Shares) -> None:
+def predict(
+    folder: Path, data: str, flag: bool, threshold: Shares, prevalence: Shares, at: Sequence[float]
+) -> None:
     """Print a CSV row for each sample in `data`, which is a path, or '-' for stdin.
 
     Samples that cannot be read raise a UserError, but only once the rest are answered.
     """
     model = open_model(folder)
-    decider, reading = Decider(model, threshold, prevalence), reading_of(model)
+    decider, reading = Decider(model, threshold, prevalence, at), reading_of(model)
     if flag and not model.detectors:
         raise UserError(f"--flag cannot be used: {_TOO_OLD}")
     live = data == "-"
@@ -46,20 +48,14 @@ def predict(folder: Path, data: str, flag: bool, threshold: Shares, prevalence: 
     else:
         batches = [read_site(Path(data), reading, model.expected())]
     monitor = _Monitor(live)
-    header = ["sample", "prediction", *model.schema_.classes]
-    if flag:
-        header.append("unfamiliar")
-    pending_header = [header]
+    has_header = False
     try:
         for samples in batches:
             predictions = answer(model, samples, decider, skip=True)
             if predictions.samples:
-                text = files.csv_text([*pending_header, *_rows(predictions, flag)])
-                if sys.stdout.isatty():
-                    text = printable_lines(text.replace("\r\n", "\n"))
-                sys.stdout.buffer.write(text.encode())
-                sys.stdout.buffer.flush()
-                pending_header = []
+                header = [] if has_header else [_header(model.classes, predictions, flag)]
+                print_csv([*header, *_rows(predictions, flag)])
+                has_header = True
             monitor.add(predictions)
     except KeyboardInterrupt:
         if not live:
@@ -67,10 +63,24 @@ def predict(folder: Path, data: str, flag: bool, threshold: Shares, prevalence: 
     monitor.close(bool(model.detectors))
 
 
+def print_csv(rows: Iterable[Sequence[object]]) -> None:
+    text = files.csv_text(rows)
+    if sys.stdout.isatty():
+        text = printable_lines(text.replace("\r\n", "\n"))
+    sys.stdout.buffer.write(text.encode())
+    sys.stdout.buffer.flush()
+
+
+def _header(classes: list[str], predictions: Predictions, flag: bool) -> list[str]:
+    answers = ["prediction", *classes] if classes else [*predictions.estimates]
+    return ["sample", *answers, "unfamiliar"] if flag else ["sample", *answers]
+
+
 def _rows(predictions: Predictions, flag: bool) -> Iterable[list[object]]:
     for index, probabilities in enumerate(predictions.probabilities.tolist()):
-        row: list[object] = [predictions.samples[index], predictions.labels[index]]
+        row: list[object] = [predictions.samples[index], *predictions.labels[index : index + 1]]
         row += [round(probability, 6) for probability in probabilities]
+        row += [float(f"{column[index]:.7g}") for column in predictions.estimates.values()]
         if flag and predictions.unfamiliar is not None:
             row.append(int(predictions.unfamiliar[index]))
         yield row

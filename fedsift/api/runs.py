@@ -41,6 +41,8 @@ def compare(
     names = [str(config["strategy"]) for config in entries.values()]
     studies = {entry: checked(base, given | config, names) for entry, config in entries.items()}
     first = next(iter(studies.values())).config
+    if first["task"] != "classification" or first["validate"]:
+        raise UserError("A comparison is of strategies that train classifiers. Use `fedsift run`.")
     out = out_folder(first, "compare")
     if first["out"] != "auto" and "out" not in given:  # the study's own folder is for its run
         out = out.with_name(f"{out.name}-comparison")

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from fedsift.common.references import is_reference, reference_to
-from fedsift.config.settings import DEMO, Config, Settings
+from fedsift.config.settings import DEMO, Config, Layout, Settings
 from fedsift.config.study import Study, read_study
 from fedsift.data.federation import HELD, holding, open_federation
 from fedsift.errors import UserError
+from fedsift.inference.predictor import reading_of
 from fedsift.models.designs import architecture
+from fedsift.storage.models import open_model
 from fedsift.values import Kind, Terms
 from server_app.catalogue import configure
 from strategies.recipe import own_code
@@ -28,14 +30,38 @@ def open_study(folder: Path | None, given: Config) -> Study:
 def checked(study: Study, given: Config, also: Sequence[str] = ()) -> Study:
     """The study with every setting of its strategy filled in and of the right type."""
     others = [*also, *([str(study.config["strategy"])] if "strategy" in study.config else [])]
-    strategy = configure(study.config | given, others)
+    strategy = configure(_with_model_settings(study.config | given), others)
     config = strategy.config() | {"strategy": strategy.settings.strategy}
     return replace(study, config=config, site_classes=own_code(strategy.run_terms()))
 
 
+def _with_model_settings(config: Config) -> Config:
+    """For `validate`: the data is read as the model's was, wherever the study does not say."""
+    if not config.get("validate"):
+        return config
+    reading = reading_of(open_model(Path(str(config["validate"])).expanduser()))
+    values: dict[str, Any] = {
+        name.replace("_", "-"): getattr(reading, name)
+        for name in [*Layout.model_fields, "task", "window", "stride", "rate"]
+        if name != "site_column"
+    }
+    values["embedder"] = reading.embedders["image"]
+    values |= {
+        f"{kind}-embedder": reading.embedders[kind]
+        for kind in ("text", "audio")
+        if kind in reading.embedders
+    }
+    defaults = {key: field.default for key, field in Settings.keys().items()}
+    return config | {
+        key: ",".join(value) if isinstance(value, list) else value
+        for key, value in values.items()
+        if value and config.get(key, defaults[key]) == defaults[key]
+    }
+
+
 def proposal(folder: Path, standing: bool) -> Terms:
     """The terms that `serve` would ask a site to agree to."""
-    return configure(open_study(folder, {}).config).run_terms(standing)
+    return configure(_with_model_settings(open_study(folder, {}).config)).run_terms(standing)
 
 
 def is_light(study: Study) -> bool:

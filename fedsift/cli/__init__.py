@@ -39,6 +39,7 @@ for command in (
     data.init,
     models.predict,
     models.evaluate,
+    models.explain,
     models.adapt,
     models.export,
     run.report,

@@ -1,4 +1,4 @@
-"""`fedsift predict`, `evaluate`, `adapt` and `export`: what is done with a model."""
+"""`fedsift predict`, `evaluate`, `explain`, `adapt` and `export`: what is done with a model."""
 
 import json
 import math
@@ -29,12 +29,15 @@ def predict(
     flag: Annotated[bool, typer.Option("--flag", help="Add a last column, `unfamiliar`.")] = False,
     threshold: Thresholds = None,
     prevalence: Prevalences = None,
+    at: Annotated[
+        list[float] | None, typer.Option(metavar="TIME", help="Add survival at this time.")
+    ] = None,
 ) -> None:
-    """Write CSV: sample, prediction, then one probability per class."""
+    """Write CSV: a class with its probabilities, a number with its interval, or a risk."""
     from fedsift.api import predicting
 
     _allow_local_imports()
-    predicting.predict(model, data, flag, _by_class(threshold), _by_class(prevalence))
+    predicting.predict(model, data, flag, _by_class(threshold), _by_class(prevalence), at or [])
 
 
 def evaluate(
@@ -45,14 +48,32 @@ def evaluate(
         str, typer.Option(metavar="SHARE", help="Find each class's threshold for this.")
     ] = "0.95",
     threshold: Thresholds = None,
+    against: Annotated[
+        Path | None, typer.Option(metavar="MODEL", help="Compare with this, on the same samples.")
+    ] = None,
 ) -> None:
     """Score a model by class and by patient, with 95 % intervals."""
     from fedsift.api import evaluating
     from fedsift.report.evaluation import evaluation_text
 
     _allow_local_imports()
-    scores = evaluating.evaluate(model, data, _parse_share(sensitivity), _by_class(threshold))
+    wanted, thresholds = _parse_share(sensitivity), _by_class(threshold)
+    scores = evaluating.evaluate(model, data, wanted, thresholds, against)
     print(json.dumps(scores, indent=1) if as_json else evaluation_text(scores))
+
+
+def explain(
+    model: Folder,
+    data: Annotated[Path | None, typer.Argument(help="Samples whose answers to explain.")] = None,
+) -> None:
+    """Show what a model has learned; or, as CSV, each input's part in its answers."""
+    from fedsift.api import explaining
+
+    _allow_local_imports()
+    if data:
+        explaining.print_parts(model, data)
+    else:
+        print(explaining.learned(model))
 
 
 def adapt(

@@ -43,11 +43,11 @@ def print_summary(summary: dict[str, Any], out: Path) -> None:
     """Print a finished run's main figures, its headline, and the privacy that it gave."""
     sites = summary["sites"].values()
     privacy_summary = summary.get("privacy", {})
-    rows = []
+    rows: list[tuple[str, str]] = []
     for name, figure in figures.overall(summary).items():
         if figure:
             title = figures.TITLES[name]
-            cell = figures.cell(figure, signed=name in ("gain", "bias"))
+            cell = figures.cell(figure, signed=name in figures.DIFFERENCES)
             rows.append((f"  {title}" if rows else title[0].upper() + title[1:], cell))
     if summary["classes"]:
         rows += _accuracy_rows(summary)

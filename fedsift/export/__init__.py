@@ -23,6 +23,8 @@ _TOLERANCE = 0.02
 def export(folder: Path, path: Path) -> int:
     """Write the model in `folder` to `path`, and return the file's size."""
     model = open_model(folder)
+    if model.reading.task:
+        raise UserError(f"Only classifiers can be exported, and this is {model.reading.task}.")
     if path.suffix.lower() != ".onnx" or path.is_dir():
         raise UserError(f"{path} is no name for an ONNX file. Give one that ends in .onnx.")
     for name, shape in model.shapes.items():

@@ -27,6 +27,7 @@ def probabilities(fusion: Fusion, branches: list[Evidence]) -> Value:
     terms = [[logits * (present / count) for logits in experts] for experts, present in branches]
     if isinstance(fusion, Forest):
         return _forest(fusion, branches, total(experts[ENCODER] for experts in terms))
+    assert isinstance(fusion, Linear | Blend), "only classifiers are exported"
     fused = _linear(fusion, terms) if isinstance(fusion, Linear) else _blend(fusion, terms)
     known = fused.op("Sigmoid" if fusion.multi_label else "Softmax")
     if isinstance(fusion, Blend) and fusion.unknown is not None:

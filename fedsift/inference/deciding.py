@@ -1,6 +1,6 @@
-"""From a model's probabilities to answers, under the user's prevalence and thresholds."""
+"""From a model's outputs to answers, under the user's prevalence, thresholds and times."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Real
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from fedsift.common.records import Array
 from fedsift.errors import UserError, nearest
 from fedsift.models.model import Model
+from fedsift.models.stack import Hazard, Interval
 
 Shares = Mapping[str, float] | None
 _LEAST = 1e-6
@@ -15,10 +16,34 @@ _LEAST = 1e-6
 
 
 class Decider:
-    def __init__(self, model: Model, threshold: Shares = None, prevalence: Shares = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        threshold: Shares = None,
+        prevalence: Shares = None,
+        at: Sequence[float] = (),
+    ) -> None:
+        if model.reading.task and (threshold or prevalence):
+            raise UserError(
+                f"A threshold or a prevalence needs classes, and this is {model.reading.task}."
+            )
+        self._times = _checked_times(model, at)
         self._fusion, self._labels = model.fusion, model.schema_.labelling
         self._thresholds = _by_class(threshold, model.schema_.classes, "threshold")
         self._shift = _shift(model, prevalence) if prevalence else None
+
+    def estimates(self, outputs: Array) -> dict[str, Array]:
+        """The answers of regression and survival, by their column. Classes have none."""
+        if isinstance(self._fusion, Interval):
+            return dict(zip(("prediction", "low", "high"), outputs.T, strict=True))
+        if not isinstance(self._fusion, Hazard):
+            return {}
+        estimates = {"risk": outputs[:, 0]}
+        for time in self._times:
+            estimates[f"survival_{time:.12g}"] = np.exp(
+                -self._fusion.cumulative(outputs[:, 0], time)
+            )
+        return estimates
 
     def probabilities(self, of_model: Array) -> Array:
         """By Bayes' rule, each class's odds grow by its prevalence over the model's own."""
@@ -39,6 +64,20 @@ class Decider:
             return np.where(bound, reached, self._fusion.decide(probabilities))
         above = np.log1p(probabilities / np.fmax(self._thresholds, 1e-300))
         return self._labels.decide(np.where(bound, above + np.where(reached, 2, -2), probabilities))
+
+
+def _checked_times(model: Model, times: Sequence[float]) -> Sequence[float]:
+    for time in times:
+        if not isinstance(model.fusion, Hazard):
+            raise UserError(
+                "Survival at a time takes a model from task=survival, and this is none."
+            )
+        if not (isinstance(time, Real) and 0 <= time <= model.fusion.horizon):
+            raise UserError(
+                f"Survival at {time} is unknown: the model's follow-up is from 0 to"
+                f" {model.fusion.horizon:g}, in the units of '{model.reading.duration_column[0]}'."
+            )
+    return times
 
 
 def _shift(model: Model, prevalence: Shares) -> Array:

@@ -1,7 +1,7 @@
 """Using a model on new data."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -39,12 +39,14 @@ class Predictions:
     """The same for each modality."""
     skipped: list[str] = field(default_factory=list)
     """Each file or sample that could not be read, and why."""
+    estimates: dict[str, Array] = field(default_factory=dict)
+    """For regression and survival, in place of labels: the columns that `predict` writes."""
 
 
 class Predictor:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._model = open_model(Path(path))
-        self.classes = self._model.schema_.classes
+        self.classes = self._model.classes
         self.modalities = self._model.modalities
 
     def predict(
@@ -54,6 +56,7 @@ class Predictor:
         threshold: Mapping[str, float] | None = None,
         prevalence: Mapping[str, float] | None = None,
         skip_unreadable: bool = False,
+        at: float | Sequence[float] = (),
     ) -> Predictions:
         """Answer for every sample, in order. Any modality may be missing, but not all.
 
@@ -61,7 +64,7 @@ class Predictor:
         to arrays, texts, images, paths or files' bytes. With one modality it needs no dict.
         """
         model, reading = self._model, reading_of(self._model)
-        decider = Decider(model, threshold, prevalence)
+        decider = Decider(model, threshold, prevalence, np.ravel(at).tolist())
         if isinstance(data, str | os.PathLike):
             samples = read_site(Path(data), reading, model.expected())
         else:
@@ -85,11 +88,11 @@ def answer(model: Model, samples: Samples, decider: Decider, skip: bool = False)
         samples = _without(samples, [*samples.problems, *checks.empty(samples)], skipped)
         if not len(samples) and skipped:
             checks.refuse(samples.problems)
-            return _nothing(model, skipped)
+            return _nothing(model, decider, skipped)
     samples = conformed(samples, model)
     inputs = model.inputs(samples)
     try:
-        probabilities = decider.probabilities(model.answers(inputs, np.arange(len(samples))))
+        outputs = model.answers(inputs, np.arange(len(samples)))
         flags = {name: model.detectors[name].flags(inputs, name) for name in model.detectors}
     except (UserError, OSError):
         if not (broken := checks.undecodable(samples)):  # to say which file it was
@@ -97,14 +100,17 @@ def answer(model: Model, samples: Samples, decider: Decider, skip: bool = False)
         if not skip:
             checks.refuse(broken)
         rest = _without(samples, broken, skipped)
-        predictions = answer(model, rest, decider) if len(rest) else _nothing(model, [])
+        predictions = answer(model, rest, decider) if len(rest) else _nothing(model, decider, [])
         return replace(predictions, skipped=[*map(str, skipped)])
-    classes = model.schema_.classes
+    classes, labels = model.classes, []
+    probabilities = decider.probabilities(outputs[:, : len(classes)])
+    if classes:
+        decisions = decider.decide(probabilities)
+        labels = ["|".join(classes[index] for index in row.nonzero()[0]) for row in decisions]
     return Predictions(
         samples=[*samples.ids],
-        labels=[
-            "|".join(classes[i] for i in row.nonzero()[0]) for row in decider.decide(probabilities)
-        ],
+        labels=labels,
+        estimates=decider.estimates(outputs),
         probabilities=probabilities,
         notes=[*map(str, samples.problems)],
         unfamiliar=np.any([*flags.values()], axis=0) if flags else None,
@@ -127,13 +133,14 @@ def _without(samples: Samples, problems: list[Problem], skipped: list[Problem]) 
     return replace(samples, problems=remaining)
 
 
-def _nothing(model: Model, skipped: list[Problem]) -> Predictions:
-    none = np.zeros((0, len(model.schema_.classes)), "f4")
+def _nothing(model: Model, decider: Decider, skipped: list[Problem]) -> Predictions:
+    none = np.zeros((0, len(model.classes)), "f4")
     flags = {name: np.zeros(0, bool) for name in model.detectors}
     return Predictions(
         samples=[],
         labels=[],
         probabilities=none,
+        estimates=decider.estimates(np.zeros((0, 3))),
         notes=[],
         unfamiliar=np.zeros(0, bool) if flags else None,
         unfamiliar_in=flags,

@@ -1,4 +1,4 @@
-"""`validate=MODEL`: a model as it travels in a run's terms, and the samples that it is scored on."""
+"""`validate=MODEL`: a model as it travels in a run's terms, and the samples to score it on."""
 
 from base64 import b64decode, b64encode
 from dataclasses import replace

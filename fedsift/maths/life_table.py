@@ -46,7 +46,7 @@ def table(truth: Array, weights: Array, times: Array, patients: Array, fewest: i
 
 
 def _coarsened(intervals: Array, weights: Array, patients: Array, count: int, fewest: int) -> Array:
-    """Small cells in a row are spread evenly once they have enough patients, or join a large one."""
+    """Small cells in a row are spread evenly once they are large together, or join a large one."""
     exact, sums = np.bincount(intervals, weights, count), np.zeros(count)
     first = 0
     for last in range(count):

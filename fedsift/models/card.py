@@ -13,19 +13,19 @@ _MOST_NAMED = 30
 _CLASS_LIMIT = "It always names one of its classes, even for a sample of none. "
 _LIMITS = """\
 Do not act on an answer that is flagged as unfamiliar. A sample that is not flagged can still be
-answered wrongly. Run `fedsift evaluate` on your own labelled samples before relying on it. It is not
-a medical device. The model is derived from training samples and can give some away. Protect it as
-you do them."""
+answered wrongly. Run `fedsift evaluate` on your own labelled samples before relying on it. It is
+not a medical device. The model is derived from training samples and can give some away. Protect it
+as you do them."""
 _PURPOSES = {
     "": "A classifier",
     "regression": "A regression with 90 % prediction intervals,",
     "survival": "A Cox model of the time to an event,",
 }
 _FOR_AUTHORS = """\
-**For a report by TRIPOD+AI**, the authors must add what fedsift cannot know: the aim and the intended
-use; the setting, dates and eligibility; how and when the outcome and the inputs were assessed, and
-whether blindly; the reason for the sample size; ethics, funding, registration, and patients'
-involvement."""
+**For a report by TRIPOD+AI**, the authors must add what fedsift cannot know: the aim and the
+intended use; the setting, dates and eligibility; how and when the outcome and the inputs were
+assessed, and whether blindly; the reason for the sample size; ethics, funding, registration, and
+patients' involvement."""
 
 
 def card_text(model: Model, remarks: Iterable[str]) -> str:
@@ -60,7 +60,8 @@ def _outcome(model: Model) -> str:
     if isinstance(model.fusion, Hazard):
         time = _code(reading.duration_column[0])
         events = f" The site's samples had {model.counts[1]} events." if model.counts else ""
-        return f"**Outcome:** {label}, after the time in {time}, up to {model.fusion.horizon:g}.{events}"
+        horizon = model.fusion.horizon
+        return f"**Outcome:** {label}, after the time in {time}, up to {horizon:g}.{events}"
     classes = [_code(name) for name in model.schema_.classes]
     if not model.counts:
         return f"**Classes:** {_some(classes)}."
@@ -70,7 +71,8 @@ def _outcome(model: Model) -> str:
 
 def _study(model: Model) -> Iterator[str]:
     terms, reading = model.origin.terms, model.reading
-    yield f"Written by fedsift {metadata.version('fedsift')}. The model's digest is `{model.digest}`"
+    version = metadata.version("fedsift")
+    yield f"Written by fedsift {version}. The model's digest is `{model.digest}`"
     yield f"Strategy {_code(terms.strategy)}, seed {reading.seed}, {model.origin.round} rounds"
     layout = {name.replace("_", "-"): getattr(reading, name) for name in Layout.model_fields}
     given = [

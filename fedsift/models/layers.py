@@ -4,7 +4,7 @@ A layer holds all its own numbers, so a saved model does not change when the cod
 `fedsift.export.layers` has the same layers for ONNX.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Literal
 
 import numpy as np
@@ -21,6 +21,11 @@ from fedsift.values import Moments
 
 LARGEST_EXPONENT = 5.0
 """So that a sample far from all others gets no absurd answer."""
+_FUNCTIONS: dict[str, Callable[[Array], Array]] = {
+    "arcsinh": np.arcsinh,
+    "tanh": np.tanh,
+    "exp": lambda values: np.exp(values.clip(max=LARGEST_EXPONENT)),
+}
 
 
 class Standardise(Record):
@@ -52,12 +57,8 @@ class Pointwise(Record):
     first: int = 0
 
     def apply(self, values: Array) -> Array:
-        function = {"arcsinh": np.arcsinh, "tanh": np.tanh, "exp": _bounded_exp}[self.function]
+        function = _FUNCTIONS[self.function]
         return np.c_[values[:, : self.first], function(values[:, self.first :])]
-
-
-def _bounded_exp(values: Array) -> Array:
-    return np.exp(values.clip(max=LARGEST_EXPONENT))
 
 
 class Softmax(Record):

@@ -106,6 +106,11 @@ class Model(Record):
         return list(self.embeddings)
 
     @property
+    def classes(self) -> list[str]:
+        """Regression and survival have none."""
+        return [] if self.reading.task else self.schema_.classes
+
+    @property
     def shapes(self) -> dict[str, Shape]:
         return {name: self.schema_.modalities[name] for name in self.modalities}
 
@@ -163,7 +168,7 @@ class Model(Record):
         return probabilities
 
     def measured(self, inputs: Inputs) -> Array:
-        """The answers for labelled samples; for survival, with the events expected in their time."""
+        """The answers for labelled samples; for survival, with the events to expect of each."""
         answers = self.answers(inputs, np.arange(len(inputs.samples)))
         if not isinstance(self.fusion, Hazard):
             return answers

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fedsift.common.words import percent, printable, table
+from fedsift.report import figures
 
 Scores = dict[str, Any]
 _RATES = ("sensitivity", "specificity", "precision")
@@ -14,6 +15,18 @@ def evaluation_text(evaluation: Scores) -> str:
 
 
 def _paragraphs(evaluation: Scores) -> Iterator[str]:
+    if "classes" in evaluation:
+        yield from _of_classes(evaluation)
+    if measures := evaluation.get("measures"):
+        yield f"On {evaluation['samples']} samples, with 95 % intervals:"
+        names = [name for name in figures.TITLES if name in measures]
+        yield table([[figures.TITLES[name], figures.named_cell(measures, name)] for name in names])
+    if evaluation["unfamiliar"] is not None:
+        yield f"{evaluation['unfamiliar']} of {evaluation['samples']} samples are unfamiliar."
+    yield "\n".join(f"Note: {printable(note)}" for note in evaluation["notes"])
+
+
+def _of_classes(evaluation: Scores) -> Iterator[str]:
     groups = evaluation["groups"]
     by_group = ", by group" if groups else ""
     yield f"Percentages, with 95 % intervals{by_group}."
@@ -24,9 +37,6 @@ def _paragraphs(evaluation: Scores) -> Iterator[str]:
         yield f"{groups['mixed']} groups have samples of several classes, and no answer as a whole."
     yield from _thresholds(evaluation)
     yield from _calibration(evaluation["calibration"])
-    if evaluation["unfamiliar"] is not None:
-        yield f"{evaluation['unfamiliar']} of {evaluation['samples']} samples are unfamiliar."
-    yield "\n".join(f"Note: {printable(note)}" for note in evaluation["notes"])
 
 
 def _scores(scores: Scores, unit: str) -> Iterator[str]:

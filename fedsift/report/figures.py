@@ -11,6 +11,7 @@ TITLES = {
     "rmse": "RMSE",
     "concordance": "concordance",
     "alone": "training alone",
+    "other_model": "the other model",
     "gain": "gain",
     "event_rate": "share with the event",
     "observed_over_expected": "observed / expected",
@@ -21,6 +22,7 @@ TITLES = {
     "bias": "mean error",
     "coverage": "within the 90 % interval",
 }
+DIFFERENCES = ("gain", "bias")
 _MAIN = ("auc", "rmse", "concordance", "accuracy")
 
 
@@ -46,6 +48,10 @@ def ends_of(figure: Figure, signed: bool = False) -> str:
 def cell(figure: Figure, signed: bool = False) -> str:
     ends = ends_of(figure, signed)
     return f"{value_of(figure, signed)} ({ends})" if ends else value_of(figure, signed)
+
+
+def named_cell(figures: Mapping[str, Any], name: str) -> str:
+    return cell(figures.get(name), signed=name in DIFFERENCES)
 
 
 def _size(figure: Mapping[str, Any], signed: bool) -> float:

@@ -50,8 +50,8 @@ class Run:
             return f"{strategy} trained {len(sites)} sites, but none has scored test samples."
         compared = [site for site in sites if site["gain"] is not None]
         if "validated" in summary:
-            accuracy = percent(summary["accuracy"])
-            return f"The given model's accuracy is {accuracy}.{missed_words(summary)}"
+            share = percent(summary["accuracy"])
+            return f"The given model's accuracy is {share}.{missed_words(summary)}"
         if not compared:
             return (
                 f"With {strategy}, accuracy is {percent(summary['accuracy'])} at sites without"

@@ -28,6 +28,6 @@ def site_answer(site: dict[str, Any]) -> str:
 
 def data_words(site: dict[str, Any]) -> str:
     return (
-        f"The site had {site['n_train']} labelled samples to train on, {site['n_unlabelled']} without"
-        f" a label, and {site['n_test']} to test on."
+        f"The site had {site['n_train']} labelled samples to train on, {site['n_unlabelled']}"
+        f" without a label, and {site['n_test']} to test on."
     )

@@ -42,7 +42,7 @@ def sections(scores: Scores) -> Iterator[Section]:
     if effects := scores.get("effects"):
         about = (
             "The plain regression on complete rows, with each term adjusted for the others and for"
-            " the site. A number's estimate is for one of its own units. effects.csv has every digit."
+            " the site. A number's estimate is for one of its own units."
         )
         table = findings.effects_table(effects) if effects["terms"] else []
         yield Section("Effects", about, table, notes=findings.effects_notes(effects))
@@ -92,7 +92,7 @@ def _risk(risk: Scores, sites: Mapping[str, Scores]) -> Section:
 
 def _survival(curves: Scores) -> Section:
     def line(rows: list[list[float]], band: bool = True, **style: str) -> Line:
-        points = [[0, 1, 1, 1], *([time, *rest] for time, _, *rest in rows)]
+        points: list[list[float]] = [[0, 1, 1, 1], *([time, *rest] for time, _, *rest in rows)]
         return Line([point if band else point[:2] for point in points], **style)
 
     def plot(title: str, lines: list[Line]) -> Plot:
@@ -115,8 +115,8 @@ def _survival(curves: Scores) -> Section:
             [f"{time:g}", f"{at_risk:.0f}", cell({"value": value, "low": low, "high": high})]
         )
     about = (
-        "Of the training samples, on a coarse grid, with 95 % bands. A site spreads small counts over"
-        f" neighbouring times.{' Each grey line is a site.' if faint else ''}"
+        "Of the training samples, on a coarse grid, with 95 % bands. A site spreads small counts"
+        f" over neighbouring times.{' Each grey line is a site.' if faint else ''}"
     )
     return Section("Kaplan-Meier curves", about, table, plots)
 
@@ -127,7 +127,7 @@ def _table(first: str, rows: Sequence[tuple[str, Scores]], names: Sequence[str])
     shown.insert(0, figures.main_of(rows[0][1]))
     table = [[first, "n", *(TITLES[name] for name in shown)]]
     for title, row in rows:
-        cells = [cell(row.get(name), signed=name in ("gain", "bias")) for name in shown]
+        cells = [figures.named_cell(row, name) for name in shown]
         table.append([title, str(row["samples"]), *cells])
     return table
 
@@ -145,8 +145,8 @@ def _elsewhere(scores: Scores, sites: Mapping[str, Scores]) -> Section:
     rows = [(name, site["elsewhere"]) for name, site in sites.items() if "elsewhere" in site]
     title = "all sites" if "sites" in scores else "this site"
     about = (
-        "What a new site could expect. Each is scored with the model of the other sites' sums, which"
-        " is one step from the shared one, and is not fitted to it. Pairs are within a site."
+        "What a new site could expect. Each is scored with the model of the other sites' sums,"
+        " which is one step from the shared one, and is not fitted to it. Pairs are within a site."
     )
     table = _table("left out", [(title, scores["elsewhere"]), *rows[:500]], _UNCOMPARED[1:])
     return Section("Each site left out in turn", about, table)

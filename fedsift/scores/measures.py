@@ -11,6 +11,7 @@ import numpy as np
 
 from fedsift.common.records import Array
 from fedsift.maths import concordance, metrics
+from fedsift.maths.intervals import Z
 from fedsift.maths.labelling import Labelling
 from fedsift.schema import events
 from fedsift.scores import ratios
@@ -26,7 +27,7 @@ class Answers(NamedTuple):
     truth: Array
     """The targets, or `Samples.truth`."""
     outputs: Array
-    """A model's. For survival, with the events that it expects of each sample as a second column."""
+    """A model's. For survival, a second column has the events that it expects of each."""
     rival: Array | None
     patients: Array
 
@@ -71,7 +72,7 @@ class Measures(ABC):
     def figures(self, sums: Array) -> Figures:
         scales = {"alone": self.scales[self.main], "gain": "plain", **self.scales}
         return {
-            name: ratios.figure(row, scales[name])  # type: ignore[arg-type]
+            name: ratios.figure(row, scales[name])
             for name, row in zip(self.names[1:], sums[1:], strict=True)
         }
 
@@ -137,7 +138,7 @@ class OfNumber(Measures):
         if alone and gain:
             roots = alone["value"] ** 0.5 + max(alone["value"] + gain["value"], 0) ** 0.5 or 1.0
             reach = (gain["high"] or gain["value"]) - gain["value"]
-            error = reach / ratios.Z / roots
+            error = reach / Z / roots
             figures["gain"] = ratios.with_interval(-gain["value"] / roots, error, "plain")
         return figures | {"rmse": _root(rmse), "alone": _root(alone)}
 

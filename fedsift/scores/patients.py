@@ -1,4 +1,4 @@
-"""The table of the patients, by site. It is made of the counts and scales that sites send anyway."""
+"""The table of the patients by site, from the counts and scales that sites send anyway."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
@@ -53,16 +53,16 @@ class PatientTable:
             self._labels.append(["label", label, "n (%)", *cells])
 
     def add_outcome(self, task: str, overall: Mapping[str, Any]) -> None:
-        scales = [overall, *(overall["sites"].get(site, {"count": 0}) for site in self._sites)]
+        scales = [overall, *(overall["sites"].get(site, {"samples": 0}) for site in self._sites)]
 
         def cells(cell: Callable[[Mapping[str, Any]], str]) -> list[str]:
-            return [cell(scale) if scale["count"] else "" for scale in scales]
+            return [cell(scale) if scale["samples"] else "" for scale in scales]
 
         title = "label" if task == "regression" else "time followed"
         means = cells(lambda scale: _mean(scale["mean"], scale["deviation"]))
         self._labels.append([title, "", "mean (SD)", *means])
         if task == "survival":
-            shares = cells(lambda scale: self._share(scale["events"], scale["count"]))
+            shares = cells(lambda scale: self._share(scale["events"], scale["samples"]))
             self._labels.append(["events", "", "n (%)", *shares])
 
     def entry(self) -> dict[str, Any]:

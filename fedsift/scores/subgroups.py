@@ -51,7 +51,7 @@ def memberships(
     for column in dict.fromkeys(group.column for group in groups):
         indices = [index for index, group in enumerate(groups) if group.column == column]
         for index in sorted(indices, key=lambda index: members[:, index].sum()):
-            if is_few(members[:, index]) or is_few(~members[:, indices].any(axis=1)):
+            if is_few(members[:, index]) or is_few(members[:, indices].sum(axis=1) == 0):
                 members[:, index] = False
     return members
 

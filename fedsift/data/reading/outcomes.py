@@ -65,7 +65,9 @@ def _with_events(samples: Samples, reading: Reading) -> Samples:
         seen = events.seen_events(samples.classes, reading.event)
     except UserError as error:
         raise UserError(f"{samples.source}: {error}") from None
-    names = {(label,): (EVENT if label in seen else CENSORED,) for label in samples.classes}
+    names: dict[Labels, Labels] = {
+        (label,): (EVENT if label in seen else CENSORED,) for label in samples.classes
+    }
 
     labelled, column = samples.labelled, samples.plan.column("follow-up")
     missing = f"it has a label, and no time in '{column}'. Fill that in, or empty the label too."

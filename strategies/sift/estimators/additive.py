@@ -64,9 +64,9 @@ class Design:
             scale = scale.but(counts=np.where(clear, scale.channel_counts, scale.count))
         values = config.SMALL_SITE * scale.count / sites * len(tables.by_column(shape.channels))
         allowed = share_of_numbers(link) * values / VALUES_PER_NUMBER
-        plans = config.PLANS[-1:] if terms.noised else config.PLANS
+        plans = list(config.PLANS[-1:] if terms.noised else config.PLANS)
         if terms.reading.task:
-            plans = (*plans, *config.LAST_PLANS)
+            plans += config.LAST_PLANS
         for plan in plans:
             curves = AdditiveTerms.of(shape.channels, scale, plan.knots)
             gradients = min(plan.gradients, most_gradients(terms))

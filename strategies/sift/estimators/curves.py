@@ -55,7 +55,7 @@ def curves_of(progress: Progress, schema: Schema, event: str) -> list[Curve]:
 
 
 def _contrasts(progress: Progress, schema: Schema, event: str) -> dict[str, Array]:
-    """For each measure that a column has a curve of, what turns the model's outputs into its score."""
+    """For each measure of which there are curves, what turns the model's outputs into it."""
     link = progress.design.link
     if isinstance(link, LogLink):
         return {"ratio of the label": np.array([link.rate])}

@@ -36,7 +36,7 @@ class Shared(NamedTuple):
 class _Branch(NamedTuple):
     chains: list[Chain]
     held_out: Array
-    """Each sample's score from chains that were fitted without it. Zero if it lacks the modality."""
+    """Each sample's score from chains fitted without it. Zero if it lacks the modality."""
 
 
 class OutcomeLearner(Learner):

@@ -98,7 +98,7 @@ class Progress:
         return replay.model()
 
     def _optimism(self, inputs: Inputs, rows: Array) -> Array:
-        """To leave a row out moves its scores by its leverage times its residual, to first order."""
+        """To leave a row out moves its scores by about its leverage times its residual."""
         link, descent = self.design.link, self.descent
         matrix = self.design.matrix(self.design.cells(inputs, self.modality)[rows])
         targets = inputs.truth[rows]
