@@ -1,6 +1,7 @@
 """Formatting numbers, names and tables for people."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -93,3 +94,8 @@ def is_named(name: str, patterns: Sequence[str]) -> bool:
     name = name.casefold()
     folded = [pattern.casefold() for pattern in patterns]
     return name in folded or any(fnmatchcase(name, pattern) for pattern in folded)
+
+
+def in_counting_order(names: Iterable[str]) -> list[str]:
+    """Sorted so that site-2 comes before site-10."""
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda run: run[0].zfill(12), name))

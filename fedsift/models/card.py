@@ -10,7 +10,7 @@ from fedsift.schema import tables
 from fedsift.values import Reading, Shape
 
 _MOST_NAMED = 30
-_CLASS_LIMIT = "It always names one of its classes, even for a sample of none. "
+_CLASS_LIMIT = "It always names one of its classes, even for a sample of none."
 _LIMITS = """\
 Do not act on an answer that is flagged as unfamiliar. A sample that is not flagged can still be
 answered wrongly. Run `fedsift evaluate` on your own labelled samples before relying on it. It is
@@ -46,7 +46,7 @@ def card_text(model: Model, remarks: Iterable[str]) -> str:
         "\n".join(f"- {line}." for line in _study(model)),
         "**The method.**",
         "\n".join(f"- {line}." for line in _method(model)),
-        f"**Limits.** {'' if task else _CLASS_LIMIT}{_LIMITS}",
+        f"**Limits.** {'' if task else _CLASS_LIMIT}\n{_LIMITS}",
         _FOR_AUTHORS,
     ]
     return "\n\n".join(paragraphs) + "\n"

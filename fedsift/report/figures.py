@@ -58,7 +58,7 @@ def _size(figure: Mapping[str, Any], signed: bool) -> float:
     """A difference is given to the second digit of its largest end."""
     if signed:
         return 10 * max(abs(figure[key] or 0) for key in ("value", "low", "high"))
-    return float(figure["value"])
+    return float(max(figure["value"], min(figure["high"] or 0, 3 * figure["value"])))
 
 
 def main_of(figures: Mapping[str, Any]) -> str:
@@ -69,7 +69,9 @@ def overall(scores: Mapping[str, Any]) -> dict[str, Figure]:
     """The figures that lead a summary or a site's results. There are none for several classes."""
     measures, risk = scores.get("measures", {}), scores.get("risk")
     if risk:
-        measures = measures | {name: risk[name] for name in TITLES if name in risk}
+        # A site's own AUC is exact. Across sites, only the binned risks can be compared.
+        names = TITLES if "sites" in scores or not measures["auc"] else ["calibration_slope"]
+        measures = measures | {name: risk[name] for name in names if name in risk}
     elif scores.get("task", "classification") == "classification" or not measures:
         return {}
     return {name: measures[name] for name in TITLES if name in measures}

@@ -74,8 +74,8 @@ class Run:
         sent = size(self.summary["bytes_up"] / len(sites))
         received = size(self.summary["bytes_down"] / len(sites))
         traffic = f"Each site sent {sent} and received {received}, on average."
-        if figures.headline(self.summary):
-            traffic = f"{missed_words(self.summary)} {traffic}".strip()
+        if figures.headline(self.summary) and (missed := missed_words(self.summary)):
+            traffic = f"At a threshold of one half,{missed} {traffic}"
         if self.has_only_totals():
             return f"{traffic} Only each site knows its own score."
         intervals = [site["gain_interval"] for site in sites if site["gain"] is not None]

@@ -10,7 +10,9 @@ from fedsift.report.verdict import gain_interval, gain_words, missed_words
 def site_answer(site: dict[str, Any]) -> str:
     """The headline for a site's results.json: its accuracy, against training alone."""
     if measured := figures.headline(site):
-        return f"On {site['n_test']} test samples, {measured}{missed_words(site)}"
+        missed = missed_words(site)
+        missed = f" At a threshold of one half,{missed}" if missed else ""
+        return f"On {site['n_test']} test samples, {measured}{missed}"
     if site["accuracy"] is None and site["n_test"]:
         return "The model is ready. This site's test samples have no event to score it on."
     if site["accuracy"] is None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from fedsift.common.words import in_counting_order
 from fedsift.report import figures, findings
 from fedsift.report.charts import MAX_NAMES, colour
 from fedsift.report.figures import TITLES, cell
@@ -28,7 +29,8 @@ class Section:
 
 
 def sections(scores: Scores) -> Iterator[Section]:
-    sites = {name: site for name, site in scores.get("sites", {}).items() if "measures" in site}
+    every = scores.get("sites", {})
+    sites = {name: every[name] for name in in_counting_order(every) if "measures" in every[name]}
     if risk := scores.get("risk"):
         yield _risk(risk, sites)
     if curves := scores.get("kaplan_meier"):

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from fedsift.common.words import in_counting_order
 from fedsift.schema import agreement, frame, tables
 from fedsift.values import Moments, Profile, Schema
 
@@ -29,7 +30,8 @@ class PatientTable:
         if not (shape and shape.flexible and overall) or len(shape.channels) > MOST_ROWS:
             return None
         scales = {}
-        for name, profile in sorted(profiles.items()):
+        for name in in_counting_order(profiles):
+            profile = profiles[name]
             moments = agreement.moments_of(profile, schema.modalities, len(schema.classes))
             if profile.n_train and "table" in moments:
                 scales[name] = moments["table"]
