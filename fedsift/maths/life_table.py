@@ -48,19 +48,17 @@ def table(truth: Array, weights: Array, times: Array, patients: Array, fewest: i
 def _coarsened(intervals: Array, weights: Array, patients: Array, count: int, fewest: int) -> Array:
     """Small cells in a row are spread evenly once they are large together, or join a large one."""
     exact, sums = np.bincount(intervals, weights, count), np.zeros(count)
-    first = 0
+    first, block = 0, slice(0, count)
     for last in range(count):
         if len(np.unique(patients[intervals == last])) >= fewest:
-            sums[last] = exact[first : last + 1].sum()
+            block = slice(last, last + 1)
         elif len(np.unique(patients[(intervals >= first) & (intervals <= last)])) >= fewest:
-            sums[first : last + 1] = exact[first : last + 1].mean()
+            block = slice(first, last + 1)
         else:
             continue
+        sums[block] = exact[first : last + 1].sum() / len(sums[block])
         first = last + 1
-    if first:
-        sums[first - 1] += exact[first:].sum()
-    else:  # too few in all: only their number is told
-        sums[:] = exact.mean()
+    sums[block] += exact[first:].sum() / len(sums[block])
     return sums
 
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from fedsift.common.records import Array
 from fedsift.maths import concordance, metrics
-from fedsift.maths.intervals import Z
 from fedsift.maths.labelling import Labelling
 from fedsift.schema import events
 from fedsift.scores import ratios
@@ -132,15 +131,22 @@ class OfNumber(Measures):
         }
 
     def figures(self, sums: Array) -> Figures:
-        """Squared errors were summed. The gain is by how much the root is less than the rival's."""
+        """Squared errors were summed. The gain is the rival's root less the own."""
         figures = super().figures(sums)
-        rmse, alone, gain = figures["rmse"], figures["alone"], figures["gain"]
-        if alone and gain:
-            roots = alone["value"] ** 0.5 + max(alone["value"] + gain["value"], 0) ** 0.5 or 1.0
-            reach = (gain["high"] or gain["value"]) - gain["value"]
-            error = reach / Z / roots
-            figures["gain"] = ratios.with_interval(-gain["value"] / roots, error, "plain")
-        return figures | {"rmse": _root(rmse), "alone": _root(alone)}
+        figures |= {"rmse": _root(figures["rmse"]), "alone": _root(figures["alone"])}
+        alone, difference, own = (
+            sums[self.names.index(name)] for name in ("alone", "gain", "rmse")
+        )
+        if count := alone[1]:
+            # Where some sites have no rival, the own error is that at the others.
+            roots = np.sqrt(np.array([alone[0], alone[0] + difference[0]]).clip(1e-300) / count)
+            own_variance = own[2] * count / own[1]
+            covariance = (alone[2] + own_variance - difference[2]) / 2
+            slopes = np.array([1, -1]) / (2 * count * roots.clip(1e-100))
+            variance = slopes @ [[alone[2], covariance], [covariance, own_variance]] @ slopes
+            gain = float(roots[0] - roots[1])
+            figures["gain"] = ratios.with_interval(gain, float(max(variance, 0) ** 0.5), "plain")
+        return figures
 
 
 class OfSurvival(Measures):

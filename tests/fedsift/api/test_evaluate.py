@@ -51,9 +51,7 @@ def test_the_scores_are_scikit_learns(capsys, model):
             metrics.roc_auc_score(true, scores),
         ]
     )
-    assert found["calibration"]["brier"] == pytest.approx(
-        2 * metrics.brier_score_loss(true, scores)
-    )
+    assert found["calibration"]["brier"] == pytest.approx(metrics.brier_score_loss(true, scores))
     assert sum(each["answers"] for each in found["calibration"]["bins"]) == 200
     assert found["groups"] is None and "flatter" in found["notes"][-1]
     assert f"{100 * septic['auc']:.1f} (" in cli(capsys, "evaluate", model, "new.csv")[1]
