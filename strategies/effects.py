@@ -71,6 +71,8 @@ class _Fit:
     newton: Newton
     counts: Counts = field(default_factory=lambda: Counts(0, 0, 0, 0))
     last_step: str = ""
+    """The latest to which some site added. `counts` are its."""
+    is_abandoned: bool = False
 
     @classmethod
     def of(cls, totals: Totals) -> "_Fit | None":
@@ -101,8 +103,7 @@ class Step(Statistic):
 
     def fields(self, totals: Totals) -> dict[Key, Field]:
         fit = _Fit.of(totals)
-        is_hopeless = fit and self._number > 1 and not fit.counts.rows
-        if not fit or not fit.positions or fit.newton.is_done or is_hopeless:
+        if not fit or not fit.positions or fit.newton.is_done or fit.is_abandoned:
             return {}
         size = len(fit.positions)
         fields = {
@@ -146,15 +147,18 @@ class Step(Statistic):
         fit, total = _Fit.of(totals), totals[self.name]
         if not (fit and total):
             return
-        fit.counts, fit.last_step = Counts(*total[fit.table, "counts"].tolist()), self.name
+        counts = Counts(*total[fit.table, "counts"].tolist())
+        if not counts.rows:
+            fit.is_abandoned = True
+            return
+        fit.counts, fit.last_step = counts, self.name
         hessian = None
         if (fit.table, "hessian") in total:
             upper = np.triu_indices(len(fit.positions))
             hessian = np.zeros((len(fit.positions),) * 2)
             hessian[upper] = hessian[upper[::-1]] = total[fit.table, "hessian"]
-        if fit.counts.rows:
-            loss, *gradient = total[fit.table, "gradient"]
-            fit.newton.take(Sums(fit.counts.rows, loss, np.array(gradient), hessian))
+        loss, *gradient = total[fit.table, "gradient"]
+        fit.newton.take(Sums(counts.rows, loss, np.array(gradient), hessian))
 
 
 def _targets(inputs: Inputs, totals: Totals) -> tuple[Link, Array, float | None]:
@@ -246,7 +250,10 @@ def _why_none(newton: Newton, index: int, is_huge: bool) -> str:
     if newton.collinear[index]:
         return "it is collinear with other terms. Leave one of them out with 'ignore'"
     if not newton.is_done:
-        return "the fit did not converge, as when columns together separate the outcome"
+        return (
+            "the fit did not converge within the numbers that sites may send, as when there are"
+            " too many terms, or some separate the outcome. Leave columns out with 'ignore'"
+        )
     if newton.runaway[index]:
         return "separation: it predicts the outcome perfectly, so its estimate is infinite"
     return "its ratio for one unit is too large to write. Use a smaller unit" if is_huge else ""

@@ -56,7 +56,8 @@ class Interval(Stack):
     widening: float = 1.0
     """For a sample that lacks a branch."""
     site_variance: float = 0.0
-    """How sites' mean errors vary about the federation's. A site's own model has none left."""
+    slope_variance: float = 0.0
+    """How sites' mean errors vary, and their errors' slopes on the score. Only a shared model's."""
 
     def spread(self, scores: Array) -> Array:
         return np.maximum(1 + self.growth * scores, self.least_spread)

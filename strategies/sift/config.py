@@ -139,7 +139,7 @@ LEAST_SITE_VARIANCE = 0.002
 """Of the errors' variance, the least that is taken to lie between sites."""
 FEWEST_FOR_OWN = 15
 """The patients that a site needs for a model of its own."""
-STACKING_PULL = 3.0
+STACKING_PULL = 30.0
 """What the usual weights of experts and branches are worth, in squared errors."""
 INTERVAL_SAMPLES = 40.0
 GROWTH_SAMPLES = 100.0

@@ -96,6 +96,9 @@ class OutcomeLearner(Learner):
         if isinstance(self._start, Interval):
             if fit and fit.optimism:
                 held_out[rows] -= fit.optimism(inputs, rows)[:, 0]
+            if fit:
+                slope = site_fusion.slope(self._start, held_out[rows], self._numbers[rows])
+                chains, held_out = [fit.model.chain.but(weight=slope)], slope * held_out
             for grow in (self._linear, self._trees):
                 errors = (self._numbers - held_out)[rows]
                 errors -= errors.mean()  # which is left to the fusion

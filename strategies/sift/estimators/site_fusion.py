@@ -30,6 +30,18 @@ def stacked(scores: Array, numbers: Array, usual: Array) -> Array:
     return np.asarray(nnls(matrix, np.r_[numbers - numbers.mean(), pull * usual])[0])
 
 
+def slope(shared: Interval, scores: Array, numbers: Array) -> float:
+    """What the site multiplies the shared scores by. It is a random effect about one."""
+    centred = scores - scores.mean()
+    precision = shared.slope_variance * (centred @ centred) + _within(shared)
+    return float(1 + shared.slope_variance * (centred @ (numbers - scores)) / precision)
+
+
+def _within(shared: Interval) -> float:
+    """The variance of the errors within a site."""
+    return (shared.above / NORMAL_REACH) ** 2 - shared.site_variance
+
+
 def interval(start: Interval, blocks: Array, numbers: Array, is_shared: bool) -> Interval:
     """`blocks` have held-out scores, and `numbers` are in the start's deviations."""
     scores, present = blocks[..., 0], blocks[..., 1] > 0
@@ -39,9 +51,9 @@ def interval(start: Interval, blocks: Array, numbers: Array, is_shared: bool) ->
 
     # The site's mean error is a random effect.
     errors = numbers - start.scores(blocks)
-    within = (start.above / NORMAL_REACH) ** 2 - start.site_variance
+    within = _within(start)
     trust = count / (count + within / start.site_variance) if is_shared else 1.0
-    fusion = start.but(bias=start.bias + trust * errors.mean(), site_variance=0)
+    fusion = start.but(bias=start.bias + trust * errors.mean(), site_variance=0, slope_variance=0)
     errors = errors - trust * errors.mean()
     usual = NORMAL_REACH * (within + start.site_variance * (1 - trust)) ** 0.5
 

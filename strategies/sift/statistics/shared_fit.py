@@ -23,20 +23,23 @@ from strategies.statistic import Phase, SiteData, Statistic, Totals
 
 class Errors(Statistic):
     name = "errors"
-    about = "the mean and the variance of the shared model's errors"
+    about = "the shared model's errors: their mean, their variance, and their slope on its score"
     phase = Phase.REFINING
 
     def fields(self, totals: Totals) -> dict[Key, Field]:
-        return {("", "errors"): Field((5,), 56, 2.0**-20)}
+        return {("", "errors"): Field((7,), 56, 2.0**-20)}
 
     def compute(self, site: SiteData, totals: Totals) -> Arrays:
         inputs, scale = site.inputs(totals.schema), scale_of(totals)
         if not len(site.samples):
             return {}
         numbers = (inputs.samples.truth[:, 0] - scale.mean) / (scale.deviation or 1)
-        errors = numbers - _shared_scores(inputs, additive.fitted(totals))
-        count, total = len(errors), errors.sum()
-        return {("", "errors"): np.array([1, count, total, total**2 / count, errors @ errors])}
+        scores = _shared_scores(inputs, additive.fitted(totals))
+        errors, centred = numbers - scores, scores - scores.mean()
+        count, total, spread = len(errors), errors.sum(), centred @ centred
+        of_slope = (centred @ errors) ** 2 / max(spread, 1e-9)
+        sums = [1, count, total, total**2 / count, errors @ errors, spread, of_slope]
+        return {("", "errors"): np.array(sums)}
 
 
 class FollowUp(Statistic):
@@ -98,7 +101,8 @@ def shared_fusion(totals: Totals, arrays: Mapping[str, Arrays]) -> Interval | Ha
     """
     if totals.terms.reading.task == "survival":
         return _hazard(arrays[FollowUp.name], _grid(totals))
-    sites, rows, total, of_means, squares = arrays[Errors.name]["", "errors"].tolist()
+    sums = arrays[Errors.name]["", "errors"].tolist()
+    sites, rows, total, of_means, squares, spread, of_slopes = sums
     if rows < 1.5:
         return None
     # The analysis of variance, with sites as a random effect.
@@ -114,6 +118,7 @@ def shared_fusion(totals: Totals, arrays: Mapping[str, Arrays]) -> Interval | Ha
         below=reach,
         above=reach,
         site_variance=between,
+        slope_variance=max(of_slopes - sites * within, 0) / max(spread, 1e-3),
     )
 
 
