@@ -4,6 +4,10 @@ Screening blanks a rare value, which would bend a coefficient. Here its row is l
 rows that are left out must not be few either, or two sums would differ by just those.
 """
 
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
+
 import numpy as np
 
 from fedsift.common.records import Array
@@ -11,6 +15,32 @@ from fedsift.data.checks.outliers import tamed
 from fedsift.data.samples import Samples
 from fedsift.privacy import small_cells
 from fedsift.privacy.small_cells import headcounts
+
+
+class CompleteCases(NamedTuple):
+    samples: Samples
+    withheld: int
+    """The complete rows that are left out."""
+
+
+def complete_cases(samples: Samples, fewest: int) -> CompleteCases:
+    """Of the site's one table: the rows that are trained on, and those that chance has held out.
+
+    Each side is screened by itself, since other sums are of the training rows alone. A side that
+    would lose a whole class is left out, since its other rows would bend the estimates.
+    """
+    tables = {name: column for name, column in samples.columns.items() if column.kind == "table"}
+    samples = replace(samples, columns=tables)
+    sides = [samples.train_rows, samples.test_rows] if samples.is_drawn else [samples.train_rows]
+    kept, count = [np.arange(0)], 0
+    for name, rows in product(tables, filter(len, sides)):
+        side = samples.take(rows, keep_empty=True)
+        count += int(side.columns[name].known.all(axis=1).sum())
+        chosen = complete_rows(side, name, fewest)
+        if side.take(chosen).classes == side.classes:
+            kept.append(rows[chosen])
+    rows = samples.in_content_order(np.concatenate(kept))
+    return CompleteCases(samples.take(rows, keep_empty=True), count - len(rows))
 
 
 def complete_rows(samples: Samples, modality: str, fewest: int) -> Array:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from client_app.complete_cases import complete_rows
+from client_app.complete_cases import CompleteCases, complete_cases
 from client_app.home import Home
 from client_app.screening import Screened
 from fedsift.common.records import Array
@@ -75,22 +75,8 @@ class LocalData:
         return self._screened(self.samples.test_rows)
 
     @cached_property
-    def complete(self) -> Samples:
-        """The complete rows of the table: those trained on, and those that chance has held out.
-
-        Each side is screened by itself, since other sums are of the training rows alone.
-        """
-        samples, fewest = self.samples, self.reading.fewest("table")
-        tables = [name for name, column in samples.columns.items() if column.kind == "table"]
-        samples = with_modalities(samples, tables)
-        sides = (
-            [samples.train_rows, samples.test_rows] if samples.is_drawn else [samples.train_rows]
-        )
-        kept = [np.arange(0)]
-        for rows in filter(len, sides):
-            side = samples.take(rows, keep_empty=True)
-            kept += [rows[complete_rows(side, name, fewest)] for name in tables[:1]]
-        return samples.take(samples.in_content_order(np.concatenate(kept)), keep_empty=True)
+    def complete(self) -> CompleteCases:
+        return complete_cases(self.samples, self.reading.fewest("table"))
 
     @property
     def described(self) -> Screened:

@@ -22,7 +22,7 @@ from fedsift.storage.store import Store
 from fedsift.values import FinalScores, Schema, Total
 from strategies.aggregation import Participant, Query, aggregator_for
 from strategies.method import Method
-from strategies.statistic import Phase, SiteData, Statistic, Totals
+from strategies.statistic import Phase, Room, SiteData, Statistic, Totals
 
 _RELEASED = 2 / 3
 _LEAST_LEFT = 0.005
@@ -204,7 +204,7 @@ class Summands:
             screened = data.test if on_test else data.training
             samples = screened.summarisable(modalities)
             if statistic.rows == "complete":
-                samples = with_modalities(data.complete, modalities)
+                samples = with_modalities(data.complete.samples, modalities)
             weights, trials, scores = np.ones(len(samples)), self._trials, self._scores
         else:
             rows = data.samples.test_rows if on_test else data.samples.train_rows
@@ -224,8 +224,22 @@ class Summands:
             return self._inputs[1]
 
         classes = len(data.training.samples.classes)
-        rooms = self._release.allowance.room(f"sum of {statistic.name}", schema)
-        return SiteData(samples, classes, weights, rooms, inputs, trials, scores)
+        withheld = data.complete.withheld if statistic.rows == "complete" else 0
+
+        def rooms(name: str) -> dict[str, Room]:
+            return self._release.allowance.room(f"sum of {name}", schema)
+
+        return SiteData(
+            samples,
+            classes,
+            weights,
+            rooms(statistic.name),
+            rooms,
+            withheld,
+            inputs,
+            trials,
+            scores,
+        )
 
 
 def _unbounded(*_: object) -> NoReturn:

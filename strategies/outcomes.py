@@ -10,6 +10,7 @@ import numpy as np
 
 from fedsift.common.records import Array
 from fedsift.privacy.vectors import Arrays, Field, Key
+from fedsift.schema import frame
 from fedsift.values import Moments
 from strategies.maths.links import ClassLink, CoxLink, Link, NumberLink
 from strategies.statistic import SiteData, Statistic, Totals
@@ -82,6 +83,19 @@ class Outcomes(Statistic):
 def scale_of(totals: Totals) -> Scale:
     """Of the number to predict, or of the times followed."""
     return Scale.of(totals[Outcomes.name]["", "moments"])
+
+
+def odd_sites(totals: Totals) -> list[str]:
+    """Those whose outcome seems to be in other units, where each site's part is known."""
+    scales = {
+        site: Scale.of(part["", "moments"]) for site, part in totals.by_site(Outcomes.name).items()
+    }
+    moments = {
+        site: Moments(count=count, mean=np.array([mean]), variance=np.array([deviation**2]))
+        for site, (count, mean, deviation, _) in scales.items()
+        if 0 < count < 2**48 and abs(mean) + deviation < 1e14
+    }
+    return frame.odd_ones(moments)
 
 
 def embedding_scales(totals: Totals) -> dict[str, Moments]:

@@ -54,6 +54,10 @@ class SiteData:
     weights: Array
     """One for each sample. Under noise, a unit's samples share a weight of one."""
     rooms: Mapping[str, Room]
+    rooms_before: Callable[[str], Mapping[str, Room]]
+    """As they were for an earlier statistic, by its name."""
+    withheld: int
+    """Of complete rows: how many more the site has, which may not be used."""
     inputs: Callable[[Schema], Inputs]
     """The same samples, as a model reads them."""
     trials: Callable[[], Array | None]

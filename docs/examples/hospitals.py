@@ -8,7 +8,7 @@ import pandas as pd
 rng = np.random.default_rng(0)
 
 
-def patients(hospital, count):
+def patients(hospital: str, count: int) -> pd.DataFrame:
     age, smoker = rng.normal(64, 11, count), rng.random(count) < 0.3
     stage = rng.choice(["I", "II", "III"], count, p=[0.5, 0.3, 0.2])
     creatinine = rng.lognormal(0, 0.3, count)

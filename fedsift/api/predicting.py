@@ -80,7 +80,7 @@ def _rows(predictions: Predictions, flag: bool) -> Iterable[list[object]]:
     for index, probabilities in enumerate(predictions.probabilities.tolist()):
         row: list[object] = [predictions.samples[index], *predictions.labels[index : index + 1]]
         row += [round(probability, 6) for probability in probabilities]
-        row += [float(f"{column[index]:.7g}") for column in predictions.estimates.values()]
+        row += [float(f"{column[index]:.9g}") for column in predictions.estimates.values()]
         if flag and predictions.unfamiliar is not None:
             row.append(int(predictions.unfamiliar[index]))
         yield row

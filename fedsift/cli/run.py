@@ -64,6 +64,9 @@ def print_summary(summary: dict[str, Any], out: Path) -> None:
     rows.append(("Report", str(short(out) / "report.html")))
     print("\n" + table(rows))
     print("\n" + textwrap.fill(printable(read_run(out).headline()), 100))
+    for entry in summary["notes"]:
+        if entry["site"] == "(all)" and not summary["classes"]:
+            print(textwrap.fill(printable(f"Note: {entry['note']}."), 100))
     if "effects" in summary:
         for note in findings.effects_notes(summary["effects"]):
             print(textwrap.fill(printable(f"Effects: {note}"), 100))

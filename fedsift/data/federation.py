@@ -14,7 +14,7 @@ from fedsift.common.seeds import generator
 from fedsift.common.words import is_named
 from fedsift.config.settings import Layout, Settings, listed
 from fedsift.data import checks, publishers
-from fedsift.data.checks import between_sites, false_scores
+from fedsift.data.checks import between_sites, false_scores, outcomes
 from fedsift.data.formats.names import entries, normal
 from fedsift.data.planning.layouts import site_entries
 from fedsift.data.publishers.watch import read_watch
@@ -132,6 +132,7 @@ class Federation:
             problems.append(Problem(self.settings.data, checks.NO_LABELS))
         if not any(problem.fatal for problem in problems):
             problems += between_sites.doubts(sites)
+            problems += outcomes.between(sites, listed(self.settings.accept))
             problems += false_scores.between(sites, self.settings, is_dealt=not self.about)
         return sites, list(dict.fromkeys(problems))
 

@@ -201,6 +201,11 @@ def _in_order(table: Column, shape: Shape) -> tuple[Column, str]:
     wanted = tables.by_column(names).keys()
     if not given & wanted:
         raise UserError(f"The table has none of the model's columns: {', '.join(wanted)}.")
-    unused = ", ".join(sorted(given ^ wanted))
-    note = f"empty or unknown columns are not used: {unused}." if unused else ""
-    return table.aligned(shape), note
+    notes = []
+    if lacking := ", ".join(sorted(wanted - given)):
+        notes.append(
+            f"the answers are made without these columns, which are empty or absent: {lacking}."
+        )
+    if unknown := ", ".join(sorted(given - wanted)):
+        notes.append(f"the model does not use these columns: {unknown}.")
+    return table.aligned(shape), " Also, ".join(notes)

@@ -6,7 +6,7 @@ from importlib import metadata
 from fedsift.config.settings import Layout
 from fedsift.models.model import Model
 from fedsift.models.stack import Hazard
-from fedsift.schema import tables
+from fedsift.schema import events, tables
 from fedsift.values import Reading, Shape
 
 _MOST_NAMED = 30
@@ -59,9 +59,9 @@ def _outcome(model: Model) -> str:
         return f"**Outcome:** the number in {label}."
     if isinstance(model.fusion, Hazard):
         time = _code(reading.duration_column[0])
-        events = f" The site's samples had {model.counts[1]} events." if model.counts else ""
-        horizon = model.fusion.horizon
-        return f"**Outcome:** {label}, after the time in {time}, up to {horizon:g}.{events}"
+        seen = f" The site's samples had {model.counts[1]} events." if model.counts else ""
+        reach = f"It answers for times up to {model.fusion.horizon:g}."
+        return f"**Outcome:** {label}, after the time in {time}.{seen} {reach}"
     classes = [_code(name) for name in model.schema_.classes]
     if not model.counts:
         return f"**Classes:** {_some(classes)}."
@@ -104,6 +104,9 @@ def _method(model: Model) -> Iterator[str]:
             " `fedsift explain` shows its curves. A site may blend its own models in, by their"
             " held-out training loss"
         )
+    if model.schema_.has_two_classes and not model.reading.task:
+        event = model.classes[events.position_of_event(model.classes, model.reading.event)]
+        yield f"Risks, curves and odds ratios are of {_code(event)}"
     if not model.reading.task:
         shares = "equal" if terms.training.prior == "uniform" else "as in the training samples"
         yield f"No class was resampled. Probabilities take the classes' shares to be {shares}"

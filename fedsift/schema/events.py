@@ -8,6 +8,7 @@ from fedsift.errors import UserError
 _EVENTS = {
     *("1", "yes", "y", "true", "event", "positive", "pos", "case"),
     *("dead", "died", "death", "deceased", "malignant", "abnormal", "failed", "failure"),
+    *("relapse", "relapsed", "recurrence", "progression", "readmitted", "disease", "sick"),
 }
 _NO_EVENTS = {
     *("0", "no", "n", "false", "none", "no event", "negative", "neg", "control", "censored"),

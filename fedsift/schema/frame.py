@@ -155,6 +155,12 @@ def odd(site: Moments, usual: Moments) -> Array:
     return channels
 
 
+def odd_ones(sites: Mapping[str, Moments]) -> list[str]:
+    """The sites that seem to have some channel in other units than the median site."""
+    usual = _median([*sites.values()]) if sites else None
+    return [name for name, site in sites.items() if usual and odd(site, usual).any()]
+
+
 def is_share(scale: Moments) -> Array:
     """Which channels hold only 0 and 1. Only then is the variance mean (1 - mean)."""
     return np.isclose(scale.variance, scale.mean * (1 - scale.mean), rtol=1e-3, atol=0)

@@ -42,7 +42,9 @@ class PatientTable:
         table._rows = [*table._columns(shape.channels, [overall, *shown.values()])]
         return table
 
-    def add_classes(self, classes: list[str], counts: Mapping[str, Mapping[int, int]]) -> None:
+    def add_classes(
+        self, title: str, classes: list[str], counts: Mapping[str, Mapping[int, int]]
+    ) -> None:
         """`counts` are by site, and then by the class's position."""
         by_site = {
             site: [known.get(at, 0) for at in range(len(classes))] for site, known in counts.items()
@@ -52,20 +54,21 @@ class PatientTable:
         columns = [np.sum([*by_site.values()], axis=0), *(by_site[site] for site in self._sites)]
         for index, label in enumerate(classes[:MOST_ROWS]):
             cells = [self._share(column[index], sum(column)) for column in columns]
-            self._labels.append(["label", label, "n (%)", *cells])
+            self._labels.append([title, label, "n (%)", *cells])
 
-    def add_outcome(self, task: str, overall: Mapping[str, Any]) -> None:
+    def add_outcome(self, title: str, task: str, overall: Mapping[str, Any]) -> None:
         scales = [overall, *(overall["sites"].get(site, {"samples": 0}) for site in self._sites)]
 
         def cells(cell: Callable[[Mapping[str, Any]], str]) -> list[str]:
             return [cell(scale) if scale["samples"] else "" for scale in scales]
 
-        title = "label" if task == "regression" else "time followed"
         means = cells(lambda scale: _mean(scale["mean"], scale["deviation"]))
-        self._labels.append([title, "", "mean (SD)", *means])
+        self._labels.append(
+            [title if task == "regression" else "time followed", "", "mean (SD)", *means]
+        )
         if task == "survival":
             shares = cells(lambda scale: self._share(scale["events"], scale["samples"]))
-            self._labels.append(["events", "", "n (%)", *shares])
+            self._labels.append([title, "event", "n (%)", *shares])
 
     def entry(self) -> dict[str, Any]:
         counts, *rows = self._rows
@@ -98,6 +101,14 @@ class PatientTable:
                         for mean, variance, count in figures
                     ]
                     yield [column, "", "mean (SD)", *cells]
+            if all(tables.category_of(channels[position]) for position in positions):
+                known = [int(scale.channel_counts[positions[0]]) for scale in scales]
+                others = [
+                    round(count * (1 - float(scale.mean[positions].sum())))
+                    for scale, count in zip(scales, known, strict=True)
+                ]
+                if others[0] > 0:
+                    yield [column, "rare ones", "n (%)", *map(self._share, others, known)]
             missing = [scale.count - int(scale.channel_counts[positions[0]]) for scale in scales]
             if any(missing):
                 pairs = zip(missing, scales, strict=True)
@@ -119,4 +130,4 @@ class PatientTable:
 def _mean(mean: float, deviation: float) -> str:
     """To the second or third digit of the deviation."""
     decimals = int(np.clip(2 - np.floor(np.log10(deviation or abs(mean) or 1) + 0.3), 0, 12))
-    return f"{mean:.{decimals}f} ({deviation:.{decimals}f})"
+    return f"{mean:.{decimals}f} ({deviation:.{decimals}f})".replace("-", "−")

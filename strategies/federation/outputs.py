@@ -217,10 +217,11 @@ def _patients(outcome: Outcome) -> dict[str, Any] | None:
     table = PatientTable.of(schema, sites, reading.fewest("table"))
     if table is None:
         return None
+    title = next(iter(reading.label_column), "label").casefold()
     if scales := outcome.reported.get("outcome"):
-        table.add_outcome(reading.task, scales)
+        table.add_outcome(title, reading.task, scales)
     elif sites:
-        table.add_classes(schema.classes, outcome.class_counts)
+        table.add_classes(title, schema.classes, outcome.class_counts)
     return table.entry()
 
 

@@ -94,11 +94,12 @@ PLANS = (
 LAST_PLANS = (Plan(2, (), 6), Plan(2, (), 4), Plan(2, (), 3))
 """For regression and survival, which have no other shared model to fall back on."""
 MOST_TERMS = 320
-OUTCOME_SHARE = 0.7
-"""In place of the next, for regression and survival, which send no class sums."""
 ADDITIVE_SHARE = 0.5
 SCATTER_SHARE = 0.25
 """Of the numbers that may leave of a table, the most for this model and for the scatter."""
+KEPT_FOR_ERRORS = 7
+KEPT_FOR_HAZARD = 40
+"""Regression and survival send no class sums, so the model may take all but these."""
 SMALL_SITE = 0.75
 """The plan must suit a site with this share of the mean site's rows."""
 FEW_GRADIENTS = 3

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from fedsift.common.words import some
 from fedsift.data.samples import CENSORED, EVENT, VALUE
 from fedsift.errors import UserError
 from fedsift.inference import validation
@@ -12,7 +13,7 @@ from fedsift.models.training import Parts
 from fedsift.schema import agreement
 from fedsift.values import Profile, Schema
 from strategies.method import Adapter, Enrolled, Method
-from strategies.outcomes import Magnitude, Outcomes
+from strategies.outcomes import Magnitude, Outcomes, odd_sites
 from strategies.pool import Pool
 from strategies.sift.estimators.additive import Fitted
 from strategies.sift.estimators.outcome_learner import OutcomeLearner, Shared
@@ -69,11 +70,17 @@ class OutcomeTotals(Method):
         )
 
     def notes(self, totals: Totals) -> list[str]:
-        unshared = totals.schema.modalities.keys() - additive.fitted(totals).keys()
-        return [
-            f"no site has samples or events enough to share {name!r}; each learns it alone"
-            for name in sorted(unshared)
+        fits = additive.fitted(totals) if shared_fusion(totals, totals.arrays) else {}
+        remedy = "" if self.terms.masked else ". Under secure-sum=true their rows count together"
+        notes = [
+            f"there is no shared model of {name!r}, and each site learns it alone: the sites have"
+            f" too few patients or events to send its sums{remedy}"
+            for name in sorted(totals.schema.modalities.keys() - fits.keys())
         ]
+        if odd := odd_sites(totals):
+            what = "label" if self.terms.reading.task == "regression" else "time followed"
+            notes.append(f"the {what} seems to be in other units at {some(odd)}. Check them")
+        return notes
 
 
 class Validation(Method):

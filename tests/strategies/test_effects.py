@@ -63,7 +63,28 @@ def test_marked_test_rows_incomplete_rows_and_a_site_without_events_are_left_out
     rows = trial.pooled(tables).query("split == 'train' and site != 's2'").dropna()
     assert_equal(ours, rows, "classification")
     assert f"{len(rows)} complete rows at 2 sites" in entry["notes"][0]
-    assert "It leaves out s2." in entry["notes"][2]
+    assert "It leaves out s2." in " ".join(entry["notes"])
+
+
+def test_a_site_with_far_higher_values_counts_as_recorded_and_withheld_rows_are_counted():
+    tables = {name: table.assign(split="train") for name, table in trial.sites().items()}
+    tables["s2"]["pulse"] *= 9
+    tables["s0"].loc[:2, "stage"] = "rare"
+    ours, entry = effects(tables, "regression")
+    assert ours.estimate["pulse"] == pytest.approx(
+        oracle(trial.pooled(tables), "regression")[1, 0], abs=2e-5
+    )
+    assert "withheld 5 more complete rows" in entry["notes"][1]
+    assert "At 1 site a column seems to be in other units" in entry["notes"][2]
+
+
+@pytest.mark.parametrize("task", ["regression", "survival"])
+def test_small_sites_still_share_a_model_or_are_told_that_they_cannot(task):
+    done = trial.study(trial.sites(3, 200), task, effects=True)
+    assert all(term["estimate"] for term in done.summary["effects"]["terms"])
+    assert (done.out / "model").exists()
+    done = trial.study(trial.sites(3, 30), task, effects=True)
+    assert "no shared model" in done.summary["notes"][0]["note"]
 
 
 @pytest.mark.parametrize(("task", "label"), [("classification", "died"), ("survival", "event")])

@@ -1,7 +1,7 @@
 """Labels that do not suit the task: numbers or survival run as classes, and faulty outcomes."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from fedsift.common.words import is_named
 from fedsift.data.checks import outliers
 from fedsift.data.checks.within_site import CELLS_PER_ROW
 from fedsift.data.samples import EVENT, VALUE, Problem, Samples
+from fedsift.schema import frame
 from fedsift.schema.codings import LABELS
 
 _NUMBER = re.compile(r"-?\d+([.,]\d+)?(e-?\d+)?")
@@ -31,6 +32,25 @@ def problems(samples: Samples, accept: Sequence[str]) -> Iterator[Problem]:
     elif not samples.multi_label:
         yield from _measurements_as_labels(samples, accept)
         yield from _survival_as_classes(samples, accept)
+
+
+def between(sites: Mapping[str, Samples], accept: Sequence[str]) -> Iterator[Problem]:
+    """Stop at outcomes that are in other units at some site, or are the same everywhere."""
+    moments = {
+        name: frame.moments(site.outcomes[site.labelled, None])
+        for name, site in sites.items()
+        if site.outcomes is not None and site.labelled.any()
+    }
+    if moments and not frame.pool([*moments.values()]).variance.any():
+        cause = "The label, or the time followed, is the same in every row. Check its column."
+        yield Problem("", cause)
+    for name in frame.odd_ones(moments):
+        mean, usual = moments[name].mean[0], np.median([site.mean for site in moments.values()])
+        cause = (
+            f"At '{name}' the label, or the time followed, is about {mean:.3g}, and at the median"
+            f" site {usual:.3g}. Write it in one unit everywhere."
+        )
+        yield Problem.unless(LABELS in accept, "", cause, LABELS)
 
 
 def are_wild(outcomes: Array) -> Array:

@@ -61,6 +61,11 @@ def _with_events(samples: Samples, reading: Reading) -> Samples:
             wanted = some(reading.duration_column)
             raise UserError(f"{samples.source} has no column '{wanted}'. See 'duration-column'.")
         return samples
+    if "cens" in (label_column := samples.plan.column("label")) and not reading.event:
+        raise UserError(
+            f"{samples.source}: in '{label_column}', 1 may mean the event or censoring. Set event=1"
+            " or event=0, for the value that means the event."
+        )
     try:
         seen = events.seen_events(samples.classes, reading.event)
     except UserError as error:

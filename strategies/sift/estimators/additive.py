@@ -22,7 +22,7 @@ from fedsift.privacy import small_cells
 from fedsift.privacy.small_cells import VALUES_PER_NUMBER
 from fedsift.schema import frame, tables
 from fedsift.values import Moments, Schema, Terms
-from strategies.maths.links import ClassLink, Derivatives, Link, LogLink, NumberLink
+from strategies.maths.links import ClassLink, CoxLink, Derivatives, Link, LogLink, NumberLink
 from strategies.sift import config
 from strategies.sift.estimators.descent import Descent, Evaluation
 
@@ -31,8 +31,11 @@ def most_gradients(terms: Terms) -> int:
     return config.FEW_GRADIENTS if terms.noised or terms.standing else config.PLANS[0].gradients
 
 
-def share_of_numbers(link: Link) -> float:
-    return config.ADDITIVE_SHARE if isinstance(link, ClassLink) else config.OUTCOME_SHARE
+def numbers_for_model(link: Link, total: float, left: float) -> float:
+    """Of those that may leave of a table in all, and that are still left."""
+    if isinstance(link, ClassLink):
+        return min(config.ADDITIVE_SHARE * total, left)
+    return left - (config.KEPT_FOR_HAZARD if isinstance(link, CoxLink) else config.KEPT_FOR_ERRORS)
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,14 @@ class Design:
     """Of the embeddings, if it is made of those."""
 
     @classmethod
-    def of(cls, schema: Schema, modality: str, terms: Terms, sites: int, link: Link) -> Self | None:
+    def of(
+        cls, schema: Schema, modality: str, terms: Terms, sites: int, link: Link, spent: int
+    ) -> Self | None:
         """The richest design for a table that the federation has rows for, if there is any.
 
         A plain cohort's is also one whose gradients most of its `sites` have rows enough to send.
-        Where there is none such, a regression's larger sites may still send the poorest.
+        Where there is none such, a regression's larger sites may still send the poorest. `spent`
+        are the numbers that each has sent beside its scales.
         """
         shape, scale = schema.modalities[modality], schema.moments.get(modality)
         if scale is None or not link.outputs:
@@ -63,7 +69,8 @@ class Design:
             clear = scale.channel_counts < config.NOISY_GAPS * scale.count
             scale = scale.but(counts=np.where(clear, scale.channel_counts, scale.count))
         values = config.SMALL_SITE * scale.count / sites * len(tables.by_column(shape.channels))
-        allowed = share_of_numbers(link) * values / VALUES_PER_NUMBER
+        total = values / VALUES_PER_NUMBER
+        allowed = numbers_for_model(link, total, total - spent - scale.numbers)
         plans = list(config.PLANS[-1:] if terms.noised else config.PLANS)
         if terms.reading.task:
             plans += config.LAST_PLANS

@@ -18,6 +18,7 @@ import numpy as np
 from fedsift.common.records import Array
 from fedsift.privacy.vectors import Arrays, Field, Key
 from fedsift.values import Schema, Terms
+from strategies import effects
 from strategies.maths.links import ClassLink, CoxLink, LogLink
 from strategies.outcomes import embedding_scales, link_of, scale_of
 from strategies.sift import config
@@ -26,12 +27,12 @@ from strategies.sift.estimators.additive import (
     Fitted,
     Rows,
     most_gradients,
-    share_of_numbers,
+    numbers_for_model,
 )
 from strategies.sift.estimators.curves import curves_of
 from strategies.sift.estimators.progress import Progress
 from strategies.site.summaries import most_directions
-from strategies.statistic import Phase, Room, SiteData, Statistic, Totals, bounded_field
+from strategies.statistic import Phase, SiteData, Statistic, Totals, bounded_field
 
 
 def statistics(layout: Schema, terms: Terms) -> list[Statistic]:
@@ -86,8 +87,8 @@ class _OfRows(Statistic):
         """Each field with its bound, and its share of the statistic's privacy budget."""
 
     @abstractmethod
-    def arrays_of(self, rows: Rows, room: Room, totals: Totals, modality: str) -> dict[str, Array]:
-        """Nothing, if the site has too few rows for the design."""
+    def arrays_of(self, rows: Rows, room: float, totals: Totals, modality: str) -> dict[str, Array]:
+        """Nothing, if the design takes more numbers than there is `room` for."""
 
     def fields(self, totals: Totals) -> dict[Key, Field]:
         designs, schema = self.designs(totals), totals.schema
@@ -114,7 +115,8 @@ class _OfRows(Statistic):
             if design.scale and directions < design.gradients and not totals.terms.masked:
                 continue  # its gradients would span its samples
             rows = _rows(site, totals, name, design)
-            if parts := self.arrays_of(rows, site.rooms[name], totals, name):
+            room = numbers_for_model(design.link, *site.rooms_before(Curvature.name)[name])
+            if parts := self.arrays_of(rows, room, totals, name):
                 targets = inputs.targets[inputs.present(name)]
                 parts["counts"] = np.r_[rows.weights @ targets, rows.weights.sum()]
                 arrays |= {(name, key): part for key, part in parts.items()}
@@ -149,9 +151,9 @@ class Curvature(_OfRows):
             )
         return fields
 
-    def arrays_of(self, rows: Rows, room: Room, totals: Totals, modality: str) -> dict[str, Array]:
+    def arrays_of(self, rows: Rows, room: float, totals: Totals, modality: str) -> dict[str, Array]:
         design = self.designs(totals)[modality]
-        if not _may_send(design, room):
+        if design.numbers() > room:
             return {}
         arrays: dict[str, Array] = {}
         variances = np.ones(len(rows.matrix))
@@ -163,7 +165,7 @@ class Curvature(_OfRows):
             arrays = {"start": own * has_contrast, "fits": np.full(1, float(has_contrast))}
             variances = rows.at(own)[0].variances
         moments = rows.second_moments(variances)
-        if not _may_send(design, room, whole=True):
+        if design.numbers(whole=True) > room:
             moments *= design.within_columns
         return arrays | {"moments": np.r_[moments[design.blocks], rows.weights @ variances]}
 
@@ -214,14 +216,14 @@ class Gradient(_OfRows):
             fields["point"] = Field(shape, 48, 2.0**-12, about=about), 0
         return fields
 
-    def arrays_of(self, rows: Rows, room: Room, totals: Totals, modality: str) -> dict[str, Array]:
+    def arrays_of(self, rows: Rows, room: float, totals: Totals, modality: str) -> dict[str, Array]:
         progress, terms = _progress(totals).get(modality), totals.terms
         if not progress:
             return {}
         # Some sites' curvature serves all. A site with classes must have sent its own fit.
         design = progress.design
         numbers = design.gradient_numbers if terms.reading.task else design.numbers()
-        if numbers > share_of_numbers(design.link) * room.total:
+        if numbers > room:
             return {}
         point = progress.descent.point
         if not terms.is_summed and _is_at_odds(rows, totals, modality):
@@ -271,7 +273,9 @@ def _table_designs(totals: Totals) -> dict[str, Design]:
     designs = {}
     for name in _tables(totals.schema):
         link = totals.derived.get((LogLink, name)) or link_of(totals)
-        design = Design.of(totals.schema, name, totals.terms, totals.sites, link)
+        design = Design.of(
+            totals.schema, name, totals.terms, totals.sites, link, effects.numbers_sent(totals)
+        )
         if design and name not in embedding_scales(totals):
             designs[name] = design
     return designs
@@ -307,10 +311,6 @@ def _rows(site: SiteData, totals: Totals, modality: str, design: Design) -> Rows
 def _uses_own_fits(design: Design, terms: Terms) -> bool:
     """Whether sites send a start and the shared intercept's gradient. Other links do without."""
     return isinstance(design.link, ClassLink | LogLink) and not terms.noised
-
-
-def _may_send(design: Design, room: Room, whole: bool = False) -> bool:
-    return design.numbers(whole) <= share_of_numbers(design.link) * room.total
 
 
 def _own_fit(rows: Rows, totals: Totals, modality: str, design: Design) -> Array:

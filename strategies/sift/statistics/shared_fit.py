@@ -70,7 +70,11 @@ class FollowUp(Statistic):
         ]
         risks = np.exp(_shared_scores(inputs, additive.fitted(totals)).clip(max=10))
         weighted = life_table.table(truth, risks, times, patients, fewest)
-        return {("", "counts"): np.array(counts), ("", "risks"): weighted}
+        tables = np.array(counts)
+        room = min(site.rooms[name].left for name in site.samples.columns)
+        if np.count_nonzero(tables) + np.count_nonzero(weighted) > room:
+            tables[1:] = 0  # the baseline hazard comes before the subgroups' curves
+        return {("", "counts"): tables, ("", "risks"): weighted}
 
     def report(self, totals: Totals) -> dict[str, Any]:
         times = _grid(totals)

@@ -7,7 +7,7 @@ import pytest
 from fedsift.errors import UserError
 from fedsift.schema import events
 from tests.support import trial
-from tests.support.sheets import faults, read, review, save
+from tests.support.sheets import faults, read, review, save, wards
 
 SURVIVAL = {"task": "survival", "duration_column": "days"}
 TABLE = trial.site(0, 200)
@@ -106,3 +106,17 @@ def test_survival_that_is_run_as_classes_is_stopped(label, time):
 def test_the_number_among_the_inputs_is_stopped():
     save("t.csv", with_label(TABLE.stay, hours=24 * TABLE.stay))
     assert "column 'hours' is the label" in review("t.csv", task="regression")[0]
+
+
+def test_an_outcome_in_other_units_at_one_site_or_the_same_in_all_is_stopped():
+    table = with_label(TABLE.event, days=TABLE.days)
+    data = wards(a=table[:70], b=table[70:140], c=table[140:].assign(days=table.days / 30))
+    assert "At 'c' the label, or the time followed, is about" in review(data, **SURVIVAL)[0]
+    assert "the same in every row" in review(save("t.csv", with_label(7)), task="regression")[0]
+
+
+def test_a_column_named_censored_must_be_explained():
+    save("t.csv", TABLE[["age", "days"]].assign(censored=1 - TABLE.event))
+    assert "Set event=1 or event=0" in review("t.csv", label_column="censored", **SURVIVAL)[0]
+    samples = read("t.csv", label_column="censored", event="0", **SURVIVAL)
+    assert samples.truth[:, 1].tolist() == TABLE.event.tolist()

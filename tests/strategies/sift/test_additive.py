@@ -45,8 +45,10 @@ def excess_loss(model):
 def test_without_penalties_it_is_statsmodels_fit_of_the_pooled_rows(monkeypatch, masked, classes):
     tuned = {"USUAL_PENALTY": 1e-3, "LEAST_PENALTY": 1e-6, "LEAST_GAIN": 1e-9}
     tuned |= {"INTERCEPT_PENALTY": 1e9, "PLANS": (config.Plan(10, (-0.67, 0.0, 0.67), 30),)}
-    for name, value in (tuned | {"ADDITIVE_SHARE": 3}).items():
+    for name, value in tuned.items():
         monkeypatch.setattr(config, name, value)
+    for folder in ("estimators", "statistics"):  # it settles long before its thirty gradients
+        monkeypatch.setattr(f"strategies.sift.{folder}.additive.numbers_for_model", lambda *_: 1e9)
     monkeypatch.setattr(Descent, "_by_evidence", lambda *_: None)
     tables = [table.drop(columns="ward") for table in hospitals(3)]
     for table in tables:

@@ -208,7 +208,7 @@ def test_the_table_of_patients_has_the_training_rows_and_hides_small_counts():
     )
     rows = tables["s0"].query("split == 'train'")
     assert table.s0["age", ""] == f"{rows.age.mean():.1f} ({rows.age.std():.1f})"
-    assert table.s0["label", "1"] == f"{rows.died.sum()} ({rows.died.sum():.1f})"
+    assert table.s0["died", "1"] == f"{rows.died.sum()} ({rows.died.sum():.1f})"
     assert table.s0["stage", "b"].split()[0] == str((rows.stage == "b").sum())
     assert table.loc["pulse", "missing"].tolist() == ["n (%)", "22 (11.0)", "20 (20.0)", "<5"]
     assert table.s1["smoker", "1"] == "<5"
@@ -236,7 +236,7 @@ def test_too_few_test_patients_and_lone_outcomes_stay_at_their_site():
     assert [sheet is None for sheet in sheets] == [True, False, False]
     assert json.loads((done.out / "sites/s0/results.json").read_text())["rmse"] > 0
     rows = {tuple(row[:2]): row[3:] for row in done.summary["patients"]["rows"]}
-    assert (rows["rows", ""][2], rows["label", ""][2]) == ("58", "0.00 (0.00)")
+    assert (rows["rows", ""][2], rows["stay", ""][2]) == ("58", "0.00 (0.00)")
 
 
 @pytest.mark.parametrize("task", trial.TASKS)

@@ -1,28 +1,20 @@
-"""`effects=true`: a table's plain regression, as it would be fitted to the pooled complete rows.
+"""The statistics that fit the plain regression: its derivatives, step by step."""
 
-It is logistic, linear or Cox's, with no curves or penalty. Each site has an intercept or a baseline
-hazard of its own, which it profiles out, so that only the slopes' derivatives leave.
-"""
-
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
 from fedsift.common.records import Array
-from fedsift.common.words import counted, some
+from fedsift.common.words import some
 from fedsift.errors import UserError
 from fedsift.maths.cox import PartialLikelihood
 from fedsift.maths.labelling import SEVERAL_LABELS
-from fedsift.models.findings import Effect, Effects
 from fedsift.models.inputs import Inputs
 from fedsift.privacy.vectors import Arrays, Field, Key
 from fedsift.schema import events, frame, tables
 from fedsift.values import Schema, Terms
-from strategies.maths.links import ClassLink, CoxLink, Link, NumberLink
+from strategies.maths.links import ClassLink, CoxLink, Link
 from strategies.maths.newton import Newton, Sums
 from strategies.outcomes import link_of
 from strategies.statistic import Phase, SiteData, Statistic, Totals
@@ -31,8 +23,6 @@ STEPS = 24
 MOST_TERMS = 200
 USUAL_GRADIENTS = 5
 """A site begins only if it may send this many, and the Hessian twice."""
-EVENTS_PER_TERM = 10
-_MEASURES = {"": "odds ratio", "regression": "slope", "survival": "hazard ratio"}
 _FINE = 2.0**-26
 
 
@@ -60,22 +50,26 @@ class Counts(NamedTuple):
     rows: float
     patients: float
     events: float
+    withheld: float
+    """Complete rows that their site may not use."""
+    odd_sites: float
+    """Those where a column seems to be in other units."""
 
 
 @dataclass
-class _Fit:
+class Regression:
     table: str
     positions: list[int]
     """The channels that are terms: all but each column's commonest category."""
     references: list[str]
     newton: Newton
-    counts: Counts = field(default_factory=lambda: Counts(0, 0, 0, 0))
+    counts: Counts = field(default_factory=lambda: Counts(0, 0, 0, 0, 0, 0))
     last_step: str = ""
-    """The latest to which some site added. `counts` are its."""
+    """The latest with a Hessian. `counts` are its."""
     is_abandoned: bool = False
 
     @classmethod
-    def of(cls, totals: Totals) -> "_Fit | None":
+    def of(cls, totals: Totals) -> "Regression | None":
         """None if no site may tell the table's scales."""
         table = table_in(totals.schema, totals.terms)
         if cls not in totals.derived and (scale := totals.schema.moments.get(table)):
@@ -102,25 +96,26 @@ class Step(Statistic):
         self.name, self._number = f"effects-{number}", number
 
     def fields(self, totals: Totals) -> dict[Key, Field]:
-        fit = _Fit.of(totals)
+        fit = Regression.of(totals)
         if not fit or not fit.positions or fit.newton.is_done or fit.is_abandoned:
             return {}
         size = len(fit.positions)
         fields = {
-            (fit.table, "counts"): Field((len(Counts._fields),), 32, 1.0),
+            (fit.table, "rows"): Field((1,), 32, 1.0),
             (fit.table, "gradient"): Field((size + 1,), 64, _FINE),
         }
         if fit.newton.wants_hessian:
+            fields[fit.table, "counts"] = Field((len(Counts._fields),), 32, 1.0)
             fields[fit.table, "hessian"] = Field((size * (size + 1) // 2,), 64, _FINE)
         return fields
 
     def compute(self, site: SiteData, totals: Totals) -> Arrays:
-        fit, fields = _Fit.of(totals), self.fields(totals)
+        fit, fields = Regression.of(totals), self.fields(totals)
         if not (fit and fields and fit.table in site.samples.columns and len(site.samples)):
             return {}
         size, room = len(fit.positions), site.rooms[fit.table]
-        short = size + 1 + len(Counts._fields)
-        long = short + size * (size + 1) // 2
+        short = size + 2
+        long = short + len(Counts._fields) + size * (size + 1) // 2
         usual = (
             long
             if totals.terms.reading.task == "regression"
@@ -130,13 +125,19 @@ class Step(Statistic):
             return {}
 
         inputs = site.inputs(totals.schema)
-        matrix = inputs.cells(fit.table)[:, fit.positions].astype("f8")
+        # The values count as they were recorded, even where the model has the site's own scales.
+        scale = totals.schema.moments[fit.table]
+        values = inputs.values(fit.table).astype("f8")
+        matrix = ((values - scale.mean) / frame.deviation(scale))[:, fit.positions]
         link, targets, event_count = _targets(inputs, totals)
         if np.isnan(matrix).any() or event_count is None:  # it lacks a column, or all contrast
             return {}
         loss, gradient, hessian = _profiled(link, matrix, targets, fit.newton.point)
-        counts = Counts(1, len(matrix), inputs.headcount(fit.table), event_count)
+        is_odd = not np.array_equal(inputs.schema.moments[fit.table].mean, scale.mean)
+        patients = inputs.headcount(fit.table)
+        counts = Counts(1, len(matrix), patients, event_count, site.withheld, is_odd)
         arrays = {
+            (fit.table, "rows"): np.array([len(matrix)]),
             (fit.table, "counts"): np.array(counts),
             (fit.table, "gradient"): np.r_[loss, gradient],
             (fit.table, "hessian"): hessian[np.triu_indices(size)],
@@ -144,21 +145,21 @@ class Step(Statistic):
         return {key: arrays[key] for key in fields}
 
     def learn(self, totals: Totals) -> None:
-        fit, total = _Fit.of(totals), totals[self.name]
+        fit, total = Regression.of(totals), totals[self.name]
         if not (fit and total):
             return
-        counts = Counts(*total[fit.table, "counts"].tolist())
-        if not counts.rows:
+        (rows,) = total[fit.table, "rows"]
+        if not rows:
             fit.is_abandoned = True
             return
-        fit.counts, fit.last_step = counts, self.name
         hessian = None
         if (fit.table, "hessian") in total:
+            fit.counts, fit.last_step = Counts(*total[fit.table, "counts"].tolist()), self.name
             upper = np.triu_indices(len(fit.positions))
             hessian = np.zeros((len(fit.positions),) * 2)
             hessian[upper] = hessian[upper[::-1]] = total[fit.table, "hessian"]
         loss, *gradient = total[fit.table, "gradient"]
-        fit.newton.take(Sums(counts.rows, loss, np.array(gradient), hessian))
+        fit.newton.take(Sums(rows, loss, np.array(gradient), hessian))
 
 
 def _targets(inputs: Inputs, totals: Totals) -> tuple[Link, Array, float | None]:
@@ -197,82 +198,7 @@ def _profiled(
     return float(derivatives.losses.sum()), centred.T @ derivatives.residuals[:, 0], hessian
 
 
-# ---- The results ----
-
-
-def fitted(totals: Totals) -> Effects | None:
-    """None unless the study asks for effects."""
-    if not totals.terms.effects:
-        return None
-    reading, fit = totals.terms.reading, _Fit.of(totals)
-    measure = _MEASURES[reading.task]
-    if not reading.task:
-        classes = totals.schema.classes
-        measure += f" of '{classes[events.position_of_event(classes, reading.event)]}'"
-    if not (fit and fit.counts.rows):
-        return Effects(measure=measure, terms=[], notes=[f"No site could add to it. {_NEEDS}"])
-    return Effects(measure=measure, terms=[*_terms(fit, totals)], notes=[*_notes(fit, totals)])
-
-
-_NEEDS = (
-    "A site needs every column, enough complete rows for the number of terms, and at least five"
-    " patients with an event and five without."
-)
-
-
-def _terms(fit: _Fit, totals: Totals) -> Iterator[Effect]:
-    newton, link = fit.newton, link_of(totals)
-    channels = totals.schema.modalities[fit.table].channels
-    units = frame.deviation(totals.schema.moments[fit.table]).astype("f8")[fit.positions]
-    estimates, errors = newton.point / units, np.sqrt(newton.covariance.diagonal()) / units
-    reach, tail = ndtri(0.975), ndtr
-    are_ratios = not isinstance(link, NumberLink)
-    if isinstance(link, NumberLink):
-        degrees_of_freedom = max(fit.counts.rows - fit.counts.sites - newton.rank, 1)
-        estimates = estimates * link.deviation
-        errors = errors * link.deviation * np.sqrt(2 * max(newton.loss, 0) / degrees_of_freedom)
-        reach, tail = stdtrit(degrees_of_freedom, 0.975), partial(stdtr, degrees_of_freedom)
-
-    for index, position in enumerate(fit.positions):
-        estimate, error = estimates[index], errors[index]
-        ends = estimate + reach * error * np.array([0, -1, 1])
-        if note := _why_none(newton, index, is_huge=are_ratios and abs(ends).max() > 700):
-            yield Effect(term=channels[position], note=note)
-            continue
-        middle, low, high = (np.exp(ends) if are_ratios else ends).tolist()
-        p = 2 * tail(-abs(estimate) / max(error, 1e-300))
-        yield Effect(term=channels[position], estimate=middle, low=low, high=high, p=float(p))
-
-
-def _why_none(newton: Newton, index: int, is_huge: bool) -> str:
-    if newton.constant[index]:
-        return "it does not vary within any site, or too few patients at each have it"
-    if newton.collinear[index]:
-        return "it is collinear with other terms. Leave one of them out with 'ignore'"
-    if not newton.is_done:
-        return (
-            "the fit did not converge within the numbers that sites may send, as when there are"
-            " too many terms, or some separate the outcome. Leave columns out with 'ignore'"
-        )
-    if newton.runaway[index]:
-        return "separation: it predicts the outcome perfectly, so its estimate is infinite"
-    return "its ratio for one unit is too large to write. Use a smaller unit" if is_huge else ""
-
-
-def _notes(fit: _Fit, totals: Totals) -> Iterator[str]:
-    counts, task = fit.counts, totals.terms.reading.task
-    with_events = "" if task == "regression" else f", with {counts.events:.0f} events"
-    sites = counted(int(counts.sites), "site")
-    yield f"It rests on {counts.rows:.0f} complete rows at {sites}{with_events}."
-    if fit.references:
-        yield f"The references are {some(fit.references, MOST_TERMS)}."
-    if counts.sites < totals.sites:
-        parts = totals.by_site(fit.last_step)
-        absent = [site for site, part in parts.items() if not part[fit.table, "counts"].any()]
-        names = some(absent) if absent else counted(totals.sites - int(counts.sites), "site")
-        yield f"It leaves out {names}. {_NEEDS}"
-    if counts.patients < counts.rows:
-        yield "A patient's several rows count as independent, so the intervals are too narrow."
-    rarer = counts.events if task else min(counts.events, counts.rows - counts.events)
-    if task != "regression" and rarer < EVENTS_PER_TERM * fit.newton.rank:
-        yield f"With under {EVENTS_PER_TERM} events a term, the ratios may be too far from one."
+def numbers_sent(totals: Totals) -> int:
+    """By a site that has had a part in every step so far."""
+    steps = (totals[step.name] for step in statistics(totals.terms) if step.name in totals.taken)
+    return sum(array.size for total in steps for array in total.values())
