@@ -83,7 +83,7 @@ def repeat_sites(out, times):
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
-@pytest.mark.parametrize(("sites", "times"), [(2, 1), (50, 20)])
+@pytest.mark.parametrize(("sites", "times"), [(2, 1), (20, 50)])
 def test_the_report_renders_and_stays_short(capsys, tmp_path, sites, times):
     data = write_signals(tmp_path / "data", sites, n=15, gyro=None, odd={"turned": True})
     out = run(data, rounds=1).out

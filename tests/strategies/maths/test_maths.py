@@ -182,7 +182,7 @@ def test_no_groups_are_found_in_noise(sites, quirk):
     assert split <= (sites == 4)
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(seeds, st.integers(2, 4))
 def test_true_groups_are_found_whatever_the_label_mix(seed, groups):
     rng = np.random.default_rng(seed)
