@@ -39,9 +39,9 @@ class LocalData:
         self.notes: list[str] = []
         """What the owner should know of samples that are left out."""
         self.samples = self._of_listed_classes(self._as_read)
+        """All of them, unscreened. Only scoring, and statistics under noise, read their values."""
         if terms.validated:
             self.samples = validation.to_score(self.samples, validation.model_in(terms))
-        """All of them, unscreened. Only scoring, and statistics under noise, read their values."""
 
     def of(self, samples: Samples) -> "LocalData":
         return self if samples is self.samples else LocalData(self._home, self._terms, samples)

@@ -247,7 +247,8 @@ class Strategy(flower.Strategy):
 
     def _check_study(self, terms: Terms) -> None:
         """The settings of a clinical study need exact sums, and some need sift's."""
-        for setting in terms.exact_settings[:1]:
+        if terms.exact_settings:
+            setting = terms.exact_settings[0]
             if terms.noised:
                 raise UserError(
                     f"'{setting}' cannot go with epsilon: one patient can move its sums too far for"

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-from scipy.special import ndtr, ndtri, stdtr, stdtrit
+from scipy.special import ndtr, stdtr, stdtrit
 
 from fedsift.common.words import counted, some
+from fedsift.maths.intervals import Z
 from fedsift.models.findings import Effect, Effects
 from fedsift.schema import events, frame
 from strategies.effects.steps import MOST_TERMS, Regression
@@ -51,7 +52,7 @@ def _terms(fit: Regression, totals: Totals) -> Iterator[Effect]:
     channels = totals.schema.modalities[fit.table].channels
     units = frame.deviation(totals.schema.moments[fit.table]).astype("f8")[fit.positions]
     estimates, errors = newton.point / units, np.sqrt(newton.covariance.diagonal()) / units
-    reach, tail = ndtri(0.975), ndtr
+    reach, tail = Z, ndtr
     are_ratios = not isinstance(link, NumberLink)
     if isinstance(link, NumberLink):
         degrees_of_freedom = max(fit.counts.rows - fit.counts.sites - newton.rank, 1)
