@@ -32,7 +32,7 @@ from fedsift.storage.models import open_model
 
 Rows = Iterator[list[object]]
 RUNS: dict[str, Config] = {"sift": {"rounds": 0}, "fedavg": {"strategy": "fedavg", "rounds": 3}}
-FAULTS = ("noise", "other units", "turned", "age 670", "photographs", "black")
+FAULTS = ("noise", "other units", "turned", "stuck", "spikes", "age 670", "photographs", "black")
 
 
 def trained(task: str, strategy: str, data: Path) -> tuple[Path, dict[str, Samples]]:
@@ -64,7 +64,13 @@ def faults(column: Column, values: Any, data: Path) -> Iterator[tuple[str, Any]]
     yield "other units", 9.81 * values
     if "age" in column.channels:
         yield "age 670", np.where(np.array(column.channels) == "age", 670, values)
-    if column.kind != "signal" or values.shape[2] % 3:
+    if column.kind != "signal":
+        return
+    stuck, spiked = values.copy(), values.copy()
+    stuck[..., 0] = values[:, :1, 0]
+    spiked[:, ::25, 0] += 6 * np.nanstd(values[..., 0])
+    yield from (("stuck", stuck), ("spikes", spiked))
+    if values.shape[2] % 3:
         return
     for one, other in ((0, 1), (1, 2), (2, 0)):
         for sign in (1, -1):
@@ -112,7 +118,8 @@ def exported(data: Path) -> Rows:
         folder = out / "sites" / files.folder_name(next(iter(sites))) / "model"
         model, opened = fedsift.load(folder), open_model(folder)
         with tempfile.TemporaryDirectory() as scratch:
-            length = export(folder, path := Path(scratch, "model.onnx"))
+            export(folder, path := Path(scratch, "model.onnx"))
+            length = path.stat().st_size
             session = onnxruntime.InferenceSession(path, options)
         ours, theirs, single = [], [], []
         for site in sites.values():

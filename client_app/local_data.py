@@ -116,9 +116,10 @@ class LocalData:
 
         framed = {name for name in columns if schema.modalities[name].frame_width}
         shapes = {name: schema.modalities[name].but(unit=columns[name].unit) for name in columns}
+        magnifies = self.reading.task != "anomaly"
         return schema.but(
             modalities=schema.modalities | shapes,
-            moments=frame.at_site(schema.moments, local, framed | self.private),
+            moments=frame.at_site(schema.moments, local, framed | self.private, magnifies),
         )
 
     def inputs_to_summarise(

@@ -11,11 +11,11 @@ from client_app.home import Home
 from client_app.site import Site
 from fedsift import limits, protocol
 from fedsift.common.records import Array
+from fedsift.models.quantising import restored
 from fedsift.values import Contribution, Profile, Terms, Total
 from strategies.aggregation import aggregator_for
 from strategies.federation.founding import check_classes_listed
 from strategies.maths import factors
-from strategies.maths.quantising import restored
 from strategies.method import method_of
 from strategies.statistic import Phase, Totals
 

@@ -165,6 +165,11 @@ class Page:
             yield "None."
         elif terms.noised:
             yield "How many test samples the shared model gets right and wrong, under noise."
+        elif terms.reading.task == "anomaly":
+            yield _paragraph(
+                "How many training samples lie at each distance from a model of the first few."
+                f" Then counts of alarms, over {counted(tested, 'test patient')}."
+            )
         elif terms.reading.task:
             yield f"Sums of the model's errors, over {counted(tested, 'test patient')}."
         else:

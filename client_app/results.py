@@ -108,7 +108,8 @@ def _notes(data: LocalData, common: Schema, model: Model) -> Iterator[str]:
         yield f"{name!r} has values far from all others in {some(channels)}; they count as missing"
     if not model.origin.terms.privacy:
         for name, scale in model.schema_.moments.items():
-            if name in common.moments and not np.array_equal(scale.mean, common.moments[name].mean):
+            usual = common.moments.get(name, scale)
+            if not np.array_equal(scale.variance, usual.variance):
                 yield f"{name!r} is scaled by this site's own mean and spread; check its units"
     yield from data.notes
 

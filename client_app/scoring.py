@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -37,9 +37,14 @@ class Scorer:
         self._test = samples.take(samples.test_rows, keep_empty=True)
         columns = {name: self._test.columns[name] for name in like.samples.columns}
         self._inputs = like.of(replace(self._test, columns=columns))
-        self._targets = self._test.targets(like.schema.classes)
+
+    @cached_property
+    def _targets(self) -> Array:
+        return self._test.targets(self._schema.classes)
 
     def correct(self, model: Model) -> int:
+        if not model.classes:
+            return 0
         answers = self._answers(partial(model.outputs, self._inputs), model.fusion.decide)
         return int(self._hits(answers.decisions).sum())
 
@@ -48,7 +53,10 @@ class Scorer:
         if not model.reading.task:
             return self._class_scores(model, training)
         rival = None
-        if len(training) and len(self._test):
+        if model.reading.task == "anomaly":
+            alone = self._learner.alone()
+            rival = alone.measured(self._inputs) if alone and len(self._test) else None
+        elif len(training) and len(self._test):
             usual = training.take(with_usual_outcomes(training, fewest=1))
             rival = AloneOutcome(usual, model.reading).outputs(self._test)
         return FinalScores(sums=self._sums(model, rival))

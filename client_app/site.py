@@ -13,6 +13,7 @@ from client_app.briefing import agreed_schema, received_totals
 from client_app.encoders import SiteEncoders
 from client_app.fitting import Fitting
 from client_app.home import Home
+from client_app.installing import Installing
 from client_app.local_data import LocalData
 from client_app.profile import profile_of
 from client_app.release import CONTRIBUTIONS, TRIALS, Release
@@ -27,7 +28,6 @@ from fedsift.models.encoders import build
 from fedsift.models.model import Model
 from fedsift.protocol import Reply, Request
 from fedsift.storage import records
-from fedsift.storage.models import save_model
 from fedsift.storage.site import Agreement, Enrolment, Generation, Released
 from fedsift.storage.store import Store
 from fedsift.values import JOINT, FinalScores, Schema, Terms
@@ -206,7 +206,7 @@ class Site:
         model = encoders.personal().finished()
         # A visitor that holds rows back has its close at once.
         if self.data is self._everything and not self._terms.validated:
-            save_model(model, self._store.model_folder(final=False))
+            self._store.save_unfinished(model)
         self._store.save_generation(request.base + 1, encoders.generation(), request.committed)
         self._note_visit(enrolled=request.stamp)
         if self._terms.is_summed:
@@ -250,14 +250,26 @@ class Site:
             self._own.learner.hyperparameters = request.hyperparameters
             model = self._own.learner.fit({}).finished()
             own_scores = self._own.scorer.final_scores(model)
-        if not self._terms.validated:
-            model.origin.effects = self._told.effects
-            save_model(model, self._store.model_folder(final=True))
+        model.origin.effects = self._told.effects
+        installing = Installing(self._home, self._store, self._terms, self._everything.samples)
+        if installing.is_erasing and installing.objection(model):
+            model, own_scores = self._alone() or (model, own_scores)
+        if self._terms.validated or installing.offer(model):
+            self._closed = model, own_scores
         self._store.prune()
-        self._closed = model, own_scores
         if self._terms.standing:
             self._note_visit(closed=request.stamp, model=visits.model_hash(self._store))
         return protocol.Closed(scores=scores, rho=self.summands.spent())
+
+    def _alone(self) -> tuple[Model, FinalScores] | None:
+        """The model of the site's own samples, with nothing of the others' but their scales."""
+        enrolment = Enrolment(schema_=self._store.load(Enrolment).schema_)
+        try:
+            alone = Fitting(self._home.name, self._own.data, self._method, enrolment, self.summands)
+            model = alone.learner.fit({}).finished()
+        except UserError:
+            return None
+        return model, alone.scorer.final_scores(model)
 
     def _encoders(self, step: protocol.Step, generation: Generation) -> SiteEncoders:
         self._told.learner.hyperparameters = step.hyperparameters

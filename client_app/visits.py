@@ -60,14 +60,15 @@ def begin(store: Store, state: str, local: str, affords_edition: bool, log_end: 
 
 def keep_erasures(store: Store, told: list[bytes]) -> list[bytes]:
     """Remember these sealed erasures. Returns those that the coordinator seems to have lost."""
-    kept = set((store.find(Erasures) or Erasures()).seals)
+    erasures = store.find(Erasures) or Erasures()
+    kept = set(erasures.seals)
     if not kept.issuperset(told):
-        store.save(Erasures(seals=sorted(kept.union(told))))
+        store.save(erasures.but(seals=sorted(kept.union(told))))
     return sorted(kept.difference(told))[: limits.SITES]
 
 
 def model_hash(store: Store) -> str:
-    folder = store.model_folder(final=True)
+    folder = store.root / "model"
     try:
         open_model(folder)
     except UserError:

@@ -12,9 +12,10 @@ from fedsift.errors import RunError, UserError
 
 if TYPE_CHECKING:
     from fedsift.api.results import ComparisonResult, RunResult
+    from fedsift.api.site import Site
     from fedsift.inference.predictor import Predictor
 
-__all__ = ["RunError", "UserError", "compare", "load", "run"]
+__all__ = ["RunError", "Site", "UserError", "compare", "load", "run"]
 
 # Libraries read these when they are imported, and every process that we start inherits them.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
@@ -26,6 +27,14 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 _PathLike = str | os.PathLike[str]
 _Data = _PathLike | Mapping[str, Any]
 USUAL_COMPARISON = ("sift", "fmcl", "mfedmc", "fedavg", "local")
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Site":
+        raise AttributeError(f"module 'fedsift' has no attribute '{name}'")
+    from fedsift.api.site import Site
+
+    return Site
 
 
 def load(path: _PathLike) -> "Predictor":

@@ -259,10 +259,16 @@ class Strategy(flower.Strategy):
                     f"'{setting}' needs every site's sums of one model, and visitors each see"
                     " another. Leave --standing out."
                 )
-        if terms.is_summed and not terms.privacy and (terms.recipe or self.needs_rounds(terms)):
+        if terms.reading.task == "anomaly" and (terms.noised or terms.effects):
             raise UserError(
-                f"'{self.name}', as it is set, trains classifiers in rounds. Regression, survival"
-                " and 'validate' take sift with its own fusion, encoder=auto and no rounds."
+                "'task=anomaly' cannot go with epsilon or effects. Its limits rest on the rarest"
+                " samples, which noise must hide. Use secure-sum alone."
+            )
+        has_no_rounds = terms.reading.task or terms.validated
+        if has_no_rounds and not terms.privacy and (terms.recipe or self.needs_rounds(terms)):
+            raise UserError(
+                f"'{self.name}', as it is set, trains classifiers in rounds. Other tasks and"
+                " 'validate' take sift with its own fusion, encoder=auto and no rounds."
             )
         reading = terms.reading
         if (reading.task == "survival") != bool(reading.duration_column):

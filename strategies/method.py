@@ -16,6 +16,7 @@ import numpy as np
 from fedsift import limits
 from fedsift.common.records import Array
 from fedsift.common.references import resolve_class
+from fedsift.common.words import some
 from fedsift.errors import UserError
 from fedsift.models.designs import encoder_names, uses_embeddings
 from fedsift.models.fusion import Linear
@@ -188,6 +189,13 @@ class Method:
         note = "this model has no sums, so only its fusion is fitted, on labelled samples."
         return Adapter(self._learner("", inputs, unlabelled), [note])
 
+    def with_classes(self, model: Model, added: list[str]) -> Model:
+        """A model from which `adapter` can learn these classes too."""
+        raise UserError(
+            f"The model lacks the class '{added[0]}', and only one from sift's sums can learn a new"
+            f" class. Spell it as one of {some(model.classes)}, or remove its samples."
+        )
+
     def _learner(self, site: str, inputs: Inputs, unlabelled: Inputs) -> Learner:
         weighted = self.plan.fusion == "weighted" and len(inputs.samples)
         kind = WeightedLearner if weighted else Learner
@@ -261,7 +269,7 @@ class Method:
         fusion = Linear.plain(branches, len(schema.classes), schema.multi_label)
         no_sides = np.zeros((0, 1), bool)
         detectors = {
-            name: fitting.from_samples(nothing, name, no_sides, uniform=True)
+            name: fitting.from_samples(nothing, name, no_sides, uniform=True).detector
             for name in schema.modalities
         }
         return Model.of(nothing, origin, {}, fusion).but(detectors=detectors)

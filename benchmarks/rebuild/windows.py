@@ -11,10 +11,10 @@ from torch import Tensor
 from benchmarks.rebuild.solving import Equation, Nearness, nearness, solved
 from fedsift.common.records import Array
 from fedsift.models.bank import ConvolutionBank, bank_for
+from fedsift.models.quantising import restored
 from fedsift.models.wide_bank import WideBank, mirrored, wide_bank_for
 from fedsift.privacy.small_cells import rotated
 from fedsift.values import Contribution
-from strategies.maths.quantising import restored
 
 _RAMP = 0.2
 """The wide bank's shares are nearly steps, so they are smoothed over this many deviations."""

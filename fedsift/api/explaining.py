@@ -13,8 +13,9 @@ from fedsift.common.records import Array
 from fedsift.common.words import printable, some, table
 from fedsift.data import checks
 from fedsift.data.reading.sites import read_site
+from fedsift.inference.deciding import Decider
 from fedsift.inference.parts import parts_of
-from fedsift.inference.predictor import conformed, reading_of
+from fedsift.inference.predictor import Predictions, answer, conformed, reading_of
 from fedsift.models.model import Model
 from fedsift.report import findings
 from fedsift.storage.models import open_model
@@ -28,6 +29,12 @@ def learned(folder: Path) -> str:
 
 
 def _paragraphs(model: Model) -> Iterator[str]:
+    if model.reading.task == "anomaly":
+        yield _wrapped(
+            f"The model knows what is normal in {some(model.modalities)}. For the channel that is"
+            " off in each anomaly, and whether it drifted: fedsift explain MODEL DATA"
+        )
+        return
     curves = [
         curve.model_dump() for shared in model.origin.additive.values() for curve in shared.curves
     ]
@@ -59,6 +66,9 @@ def print_parts(folder: Path, data: Path) -> None:
     model = open_model(folder)
     samples = conformed(read_site(data, reading_of(model), model.expected()), model)
     checks.refuse(checks.undecodable(samples))
+    if model.reading.task == "anomaly":
+        _print_causes(answer(model, samples, Decider(model)))
+        return
     totals: list[Array] = []
     for rows in chunks.batches(len(samples), _CELLS_PER_SAMPLE):
         batch = samples.take(rows, keep_empty=True)
@@ -77,3 +87,14 @@ def print_parts(folder: Path, data: Path) -> None:
     for note in checks.condensed(samples.problems):
         print(printable(f"Note: {note}"), file=sys.stderr)
     print(f"Shapley impact, the mean size of a part: {some(ranked, _MOST_NAMED)}.", file=sys.stderr)
+
+
+def _print_causes(predictions: Predictions) -> None:
+    columns = {
+        "sample": predictions.samples,
+        "prediction": predictions.labels,
+        "score": [float(f"{score:.6g}") for score in predictions.estimates["score"]],
+        "channel": predictions.channels,
+        "cause": predictions.causes,
+    }
+    print_csv([[*columns], *zip(*columns.values(), strict=True)])

@@ -42,6 +42,7 @@ for command in (
     models.explain,
     models.adapt,
     models.export,
+    models.rollback,
     run.report,
     deploy.provision,
     deploy.serve,

@@ -1,4 +1,4 @@
-"""`fedsift predict`, `evaluate`, `explain`, `adapt` and `export`: what is done with a model."""
+"""What is done with a model: `predict`, `evaluate`, `explain`, `adapt`, `export`, `rollback`."""
 
 import json
 import math
@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from fedsift.common.optional import require
-from fedsift.common.words import printable, size
+from fedsift.common.words import printable
+from fedsift.config.settings import parse_bytes
 from fedsift.errors import UserError
 
 Folder = Annotated[Path, typer.Argument(help="A model's folder, such as OUT/sites/NAME/model.")]
@@ -32,12 +32,16 @@ def predict(
     at: Annotated[
         list[float] | None, typer.Option(metavar="TIME", help="Add survival at this time.")
     ] = None,
+    events: Annotated[
+        bool, typer.Option("--events", help="Write smoothed stretches: start, end, prediction.")
+    ] = False,
 ) -> None:
-    """Write CSV: a class with its probabilities, a number with its interval, or a risk."""
+    """Write CSV: a class with its probabilities, a number, a risk, or an anomaly's score."""
     from fedsift.api import predicting
 
     _allow_local_imports()
-    predicting.predict(model, data, flag, _by_class(threshold), _by_class(prevalence), at or [])
+    thresholds, prevalences = _by_class(threshold), _by_class(prevalence)
+    predicting.predict(model, data, flag, thresholds, prevalences, at or [], events)
 
 
 def evaluate(
@@ -93,16 +97,37 @@ def adapt(
 
 def export(
     model: Folder,
-    file: Annotated[Path, typer.Argument(metavar="FILE.onnx", help="The file to write.")],
+    file: Annotated[Path, typer.Argument(help="The file to write: FILE.onnx, or FILE.c.")],
+    flash: Annotated[
+        str | None,
+        typer.Option("--size", metavar="BYTES", help="Fit C into this much flash: 64kB."),
+    ] = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Samples on which to check the C file.")
+    ] = None,
 ) -> None:
-    """Write a model as one ONNX file, from raw input to probabilities."""
-    require("onnx", "Exporting")
-    require("onnxruntime", "Exporting")
+    """Write a model as an ONNX file, or as C with its header, from raw input to answers."""
     from fedsift.export import export
 
     _allow_local_imports()
-    byte_count = export(model, file)
-    print(printable(f"Wrote {file}: {size(byte_count)}."))
+    limit = None if flash is None else parse_bytes(flash.strip())
+    if isinstance(limit, str) and limit.isdecimal():
+        limit = int(limit)
+    elif isinstance(limit, str):
+        raise UserError(f"--size cannot be '{flash}'. Give bytes with their unit, such as 64kB.")
+    print("\n".join(map(printable, export(model, file, limit, data))))
+
+
+def rollback(
+    store: Annotated[Path, typer.Argument(help="A site's store, such as BUNDLE/store.")],
+) -> None:
+    """Go back to a site's model before the last one. A second time undoes that."""
+    from fedsift.storage import installed
+
+    if (store / "site.json").exists():
+        store /= "store"
+    installed.roll_back(store)
+    print(printable(f"{store / 'model'} is the earlier model again. This command undoes that too."))
 
 
 def _allow_local_imports() -> None:

@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from fedsift import limits
 from fedsift.errors import UserError, nearest
-from fedsift.values.reading import USUAL_WINDOW
+from fedsift.values.reading import USUAL_FALSE_ALARMS, USUAL_WINDOW
 
 Config = dict[str, bool | int | float | str]
 Auto = Literal["auto"]
@@ -25,7 +25,7 @@ DELTA = 1e-5
 _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
-def _parse_bytes(value: Any) -> Any:
+def parse_bytes(value: Any) -> Any:
     """Turn a size such as '100kB' into bytes. Anything else is left for pydantic to judge."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]+)", str(value).lower())
     if not match or match[2] not in _UNITS:
@@ -34,7 +34,7 @@ def _parse_bytes(value: Any) -> Any:
 
 
 Bytes = Annotated[
-    Annotated[int, Field(ge=0, le=limits.BUDGET)] | Literal["none"], BeforeValidator(_parse_bytes)
+    Annotated[int, Field(ge=0, le=limits.BUDGET)] | Literal["none"], BeforeValidator(parse_bytes)
 ]
 
 
@@ -158,6 +158,7 @@ class Layout(Options):
     label_column: str = setting("", "Other names for the 'label' column or array: 'diagnosis, dx'.")
     duration_column: str = setting("", "For survival: the time to the event, or to last contact.")
     event: str = setting("", "Of two labels, the one that means the event. Else 1, yes or died.")
+    normal: str = setting("", "For anomalies: the labels that mean normal. Else normal, ok or 0.")
     class_columns: str = setting("", "A label that has a column of 0 and 1 for each class.")
     group_column: str = setting("", "The same for 'group': what must not cross the split.")
     split_column: str = setting("", "The same for 'split'.")
@@ -216,8 +217,12 @@ class Settings(Layout, Limits):
         "auto", "Sites to wait for, or to split a pooled data set into."
     )
 
-    task: Literal["classification", "regression", "survival"] = setting(
-        "classification", "The label is a class, a number, or whether an event was seen."
+    task: Literal["classification", "regression", "survival", "anomaly"] = setting(
+        "classification", "Predict a class, a number or a time to an event, or detect anomalies."
+    )
+    false_alarms: Annotated[float, Field(ge=1e-6, le=0.5)] = setting(
+        USUAL_FALSE_ALARMS,
+        "The share of normal samples that may be called anomalies or unfamiliar.",
     )
     effects: bool = setting(False, "Also fit a table's plain regression, and write effects.csv.")
     subgroups: str = setting("", "Columns of the table by which the scores are split: 'sex, age'.")

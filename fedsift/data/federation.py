@@ -19,17 +19,19 @@ from fedsift.data.formats.names import entries, normal
 from fedsift.data.planning.layouts import site_entries
 from fedsift.data.publishers.watch import read_watch
 from fedsift.data.reading.held import read_held
+from fedsift.data.reading.outcomes import with_outcomes
 from fedsift.data.reading.sites import read_site, sites_by_column
 from fedsift.data.samples import Problem, Samples
 from fedsift.data.splits import dirichlet_sites, hold_out, thin
 from fedsift.errors import UserError, nearest
 from fedsift.schema import agreement
 from fedsift.values import RULES, Reading
+from fedsift.values.reading import USUAL_FALSE_ALARMS
 
 _DATA_SETTINGS = {
     *("data", "seed", "sites", "window", "stride", "rate", "dirichlet", *Layout.model_fields),
     *("labels_per_class", "classes_per_site", "missing_modalities"),
-    *("keep_unlabelled", "unlabelled_sites", "epsilon", "task", "validated"),
+    *("keep_unlabelled", "unlabelled_sites", "epsilon", "task", "false_alarms", "validated"),
 }
 HELD = "(from a program)"
 """The `data` setting for the sites that `holding` was given."""
@@ -54,6 +56,7 @@ def reading_of(settings: Settings, rules: int = RULES) -> Reading:
         stable=settings.epsilon != "none",
         min_class_size=settings.min_class_size,
         task="" if settings.task == "classification" else settings.task,
+        false_alarms=0 if settings.false_alarms == USUAL_FALSE_ALARMS else settings.false_alarms,
     )
 
 
@@ -177,7 +180,7 @@ def _read(settings: Settings, reading: Reading) -> Federation:
         readers = {name: partial(read_held, name, data, reading) for name, data in _held.items()}
         return Federation(settings, readers, about="each entry of the data")
     if settings.data == "watch":
-        return _in_memory(settings, read_watch(reading))
+        return _published(settings, read_watch(reading), reading)
     root = Path(settings.data).expanduser()
     if not root.exists():
         raise UserError(
@@ -187,7 +190,7 @@ def _read(settings: Settings, reading: Reading) -> Federation:
         sites = published.read(reading)
         if isinstance(sites, Samples):
             sites = _split(sites, settings, reading, published.sites)
-        return _in_memory(settings, sites)
+        return _published(settings, sites, reading)
     if paths := _by_name(root, site_entries(root, reading)):
         return _from_entries(settings, root, paths, reading)
     if reading.site_column:
@@ -215,6 +218,10 @@ def _split(
     elif reading.rules >= 2 and pooled.only_text_and_tables:
         pooled = pooled.take(pooled.in_content_order(np.arange(len(pooled))), keep_empty=True)
     return dirichlet_sites(pooled, sites, alpha, generator(settings.seed, "sites"))
+
+
+def _published(settings: Settings, sites: dict[str, Samples], reading: Reading) -> Federation:
+    return _in_memory(settings, {name: with_outcomes(sites[name], reading) for name in sites})
 
 
 def _in_memory(settings: Settings, sites: dict[str, Samples]) -> Federation:

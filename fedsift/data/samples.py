@@ -19,6 +19,8 @@ SHARED_PATIENTS = "shared-patients"
 """What `accept` names if a patient may be on both sides of the split."""
 VALUE, CENSORED, EVENT = "value", "censored", "event"
 """The one class of a regression's samples, and the two of survival."""
+NORMAL, ANOMALY = "normal", "anomaly"
+_PER_SAMPLE = ("ids", "labels", "places", "test", "groups", "spans", "times", "hidden", "outcomes")
 
 
 @dataclass(frozen=True)
@@ -67,11 +69,15 @@ class Samples:
     groups: list[str] | None = None
     spans: Array | None = None
     """Start and end of each sample on one clock, for windows of a recording."""
+    times: Array | None = None
+    """For a model: the times of each window's first and last row, or else those rows' numbers."""
     multi_label: bool = False
     hidden: Array | None = None
     """Samples whose labels an experiment took away. Under `multi_label` nothing else shows it."""
     outcomes: Array | None = None
     """The number to predict, or the time to the event or to censoring. NaN without a label."""
+    for_anomalies: bool = False
+    """Every label is `NORMAL` or `ANOMALY`, and only normal samples may be trained on."""
     problems: list[Problem] = field(default_factory=list)
     plan: ReadingPlan = field(default_factory=ReadingPlan)
 
@@ -241,9 +247,10 @@ class Samples:
 
     @property
     def truth(self) -> Array:
-        """(n, 2): the outcome, and 1 where it is the time of an event."""
+        """(n, 2): the outcome, and 1 for an event or an anomaly."""
         outcomes = np.zeros(len(self)) if self.outcomes is None else self.outcomes
-        return np.c_[outcomes, [labels == (EVENT,) for labels in self.labels]]
+        happened = (ANOMALY,) if self.for_anomalies else (EVENT,)
+        return np.c_[outcomes, [labels == happened for labels in self.labels]]
 
     def take(self, rows: Iterable[int], keep_empty: bool = False) -> "Samples":
         """These samples only. A modality that none of them has is dropped, unless `keep_empty`."""
@@ -259,8 +266,7 @@ class Samples:
             taken = replace(column, values=pick(column.values))
             if keep_empty or taken.present.any():
                 columns[name] = taken
-        per_sample = ("ids", "labels", "places", "test", "groups", "spans", "hidden", "outcomes")
-        picked = {name: pick(getattr(self, name)) for name in per_sample}
+        picked = {name: pick(getattr(self, name)) for name in _PER_SAMPLE}
         return replace(self, columns=columns, **picked)
 
     def noting(self, cause: str, doubt: bool = False) -> "Samples":

@@ -28,6 +28,8 @@ def hold_out(
     unlabelled sample of its group. If the split must be `stable`, each group or sample is drawn by
     itself, so that adding one moves no other.
     """
+    if samples.for_anomalies:
+        return _with_faults_held_out(samples, rng, rules)
     if samples.test is not None:
         cause = "test samples have no label to be scored against; left out."
         return _without(samples, samples.test & ~samples.labelled, cause)
@@ -59,12 +61,30 @@ def hold_out(
             test[rows] = _stratified(labelled.kinds, labelled.copies, rng)
         return replace(samples, test=test, is_drawn=True)
     test[rows] = _last_in_time(labelled)
+    return _without_overlaps(replace(samples, test=test))
+
+
+def _with_faults_held_out(samples: Samples, rng: np.random.Generator, rules: int) -> Samples:
+    """Test on every fault, and on a fifth of the normal samples: of signals, on the latest."""
+    is_fault = samples.truth[:, 1] > 0
+    if samples.test is not None:
+        return replace(samples, test=samples.test | is_fault)
+    if samples.only_text_and_tables or len(set(samples.groups or ())) > 1:
+        drawn = hold_out(replace(samples, for_anomalies=False), rng, rules=rules)
+        samples = replace(drawn, for_anomalies=True)
+        return _with_faults_held_out(samples, rng, rules)
+    return _without_overlaps(replace(samples, test=_last_in_time(samples) | is_fault))
+
+
+def _without_overlaps(samples: Samples) -> Samples:
+    if samples.spans is None or samples.test is None:
+        return samples
     # A window overlaps a test window if more of those start before its end than end by its start.
-    test_starts, test_ends = np.sort(samples.spans[test], axis=0).T
+    test_starts, test_ends = np.sort(samples.spans[samples.test], axis=0).T
     started = np.searchsorted(test_starts, samples.spans[:, 1])
     ended = np.searchsorted(test_ends, samples.spans[:, 0], "right")
     cause = "windows overlap the cut before the test part; left out."
-    return _without(replace(samples, test=test), (started > ended) & ~test, cause)
+    return _without(samples, (started > ended) & ~samples.test, cause)
 
 
 def _without(samples: Samples, unwanted: Array, cause: str) -> Samples:

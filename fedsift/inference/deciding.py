@@ -1,14 +1,16 @@
 """From a model's outputs to answers, under the user's prevalence, thresholds and times."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from numbers import Real
 
 import numpy as np
 
 from fedsift.common.records import Array
+from fedsift.data.samples import ANOMALY, NORMAL
 from fedsift.errors import UserError, nearest
 from fedsift.models.model import Model
-from fedsift.models.stack import Hazard, Interval
+from fedsift.models.stack import Alarm, Hazard, Interval
 
 Shares = Mapping[str, float] | None
 _LEAST = 1e-6
@@ -29,11 +31,14 @@ class Decider:
             )
         self._times = _checked_times(model, at)
         self._fusion, self._labels = model.fusion, model.schema_.labelling
+        self._classes = model.classes
         self._thresholds = _by_class(threshold, model.schema_.classes, "threshold")
         self._shift = _shift(model, prevalence) if prevalence else None
 
     def estimates(self, outputs: Array) -> dict[str, Array]:
-        """The answers of regression and survival, by their column. Classes have none."""
+        """The answers that are numbers, by their column. Classes have none."""
+        if isinstance(self._fusion, Alarm):
+            return {"score": outputs[:, 0]}
         if isinstance(self._fusion, Interval):
             return dict(zip(("prediction", "low", "high"), outputs.T, strict=True))
         if not isinstance(self._fusion, Hazard):
@@ -50,6 +55,15 @@ class Decider:
         if self._shift is None:
             return of_model
         return self._labels.shifted(of_model.astype("f8"), self._shift)
+
+    def labels(self, outputs: Array) -> list[str]:
+        """Each sample's classes joined by '|', or whether it is normal. Other tasks have none."""
+        if isinstance(self._fusion, Alarm):
+            return np.where(outputs[:, 0] > 1, ANOMALY, NORMAL).tolist()
+        if not self._classes:
+            return []
+        decisions = self.decide(self.probabilities(outputs))
+        return ["|".join(compress(self._classes, row)) for row in decisions.tolist()]
 
     def decide(self, probabilities: Array) -> Array:
         """A class with a threshold is given if it reaches that, and otherwise not.

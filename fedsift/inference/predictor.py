@@ -18,6 +18,8 @@ from fedsift.data.reading.sites import read_site
 from fedsift.data.samples import Problem, Samples
 from fedsift.errors import UserError
 from fedsift.inference.deciding import Decider
+from fedsift.inference.diagnosis import Diagnosis
+from fedsift.inference.events import Place, places_of
 from fedsift.models.model import Model
 from fedsift.schema import agreement, tables
 from fedsift.storage.models import open_model
@@ -40,7 +42,11 @@ class Predictions:
     skipped: list[str] = field(default_factory=list)
     """Each file or sample that could not be read, and why."""
     estimates: dict[str, Array] = field(default_factory=dict)
-    """For regression and survival, in place of labels: the columns that `predict` writes."""
+    """A number with its interval, a risk, or an anomaly's score: as `predict` names the columns."""
+    places: list[Place] = field(default_factory=list, repr=False)
+    channels: list[str] = field(default_factory=list)
+    causes: list[str] = field(default_factory=list)
+    """For each anomaly: the channel that is off, and 'fault' or 'drift'. Else empty."""
 
 
 class Predictor:
@@ -48,6 +54,7 @@ class Predictor:
         self._model = open_model(Path(path))
         self.classes = self._model.classes
         self.modalities = self._model.modalities
+        self._diagnosis = Diagnosis(self._model)
 
     def predict(
         self,
@@ -67,9 +74,9 @@ class Predictor:
         decider = Decider(model, threshold, prevalence, np.ravel(at).tolist())
         if isinstance(data, str | os.PathLike):
             samples = read_site(Path(data), reading, model.expected())
-        else:
-            samples = read_memory(data, reading, model.expected())
-        return answer(model, samples, decider, skip_unreadable)
+            return answer(model, samples, decider, skip_unreadable)
+        samples = read_memory(data, reading, model.expected())
+        return answer(model, samples, decider, skip_unreadable, self._diagnosis)
 
 
 def reading_of(model: Model) -> Reading:
@@ -82,7 +89,14 @@ def reading_of(model: Model) -> Reading:
     return reading.but(window=window, stride=max(reading.stride * window // reading.window, 1))
 
 
-def answer(model: Model, samples: Samples, decider: Decider, skip: bool = False) -> Predictions:
+def answer(
+    model: Model,
+    samples: Samples,
+    decider: Decider,
+    skip: bool = False,
+    diagnosis: Diagnosis | None = None,
+) -> Predictions:
+    """With a `diagnosis`, the samples follow those that it has seen."""
     skipped: list[Problem] = []
     if skip:
         samples = _without(samples, [*samples.problems, *checks.empty(samples)], skipped)
@@ -102,16 +116,15 @@ def answer(model: Model, samples: Samples, decider: Decider, skip: bool = False)
         rest = _without(samples, broken, skipped)
         predictions = answer(model, rest, decider) if len(rest) else _nothing(model, decider, [])
         return replace(predictions, skipped=[*map(str, skipped)])
-    classes, labels = model.classes, []
-    probabilities = decider.probabilities(outputs[:, : len(classes)])
-    if classes:
-        decisions = decider.decide(probabilities)
-        labels = ["|".join(classes[index] for index in row.nonzero()[0]) for row in decisions]
+    channels, causes = (diagnosis or Diagnosis(model)).of(inputs)
     return Predictions(
         samples=[*samples.ids],
-        labels=labels,
+        labels=decider.labels(outputs),
         estimates=decider.estimates(outputs),
-        probabilities=probabilities,
+        probabilities=decider.probabilities(outputs[:, : len(model.classes)]),
+        places=places_of(samples),
+        channels=channels,
+        causes=causes,
         notes=[*map(str, samples.problems)],
         unfamiliar=np.any([*flags.values()], axis=0) if flags else None,
         unfamiliar_in=flags,
@@ -148,12 +161,13 @@ def _nothing(model: Model, decider: Decider, skipped: list[Problem]) -> Predicti
     )
 
 
-def read_labelled(data: Path, model: Model) -> Samples:
+def read_labelled(data: Path, model: Model, may_add_classes: bool = False) -> Samples:
     """Read data to fit or to score on, for which every file and every class must be sound."""
     classes, multi_label = model.schema_.classes, model.schema_.multi_label
     reading = reading_of(model).but(multi_label=multi_label)
     samples = conformed(read_site(data, reading, model.expected(needs_labels=True)), model)
-    if unknown := set(samples.classes) - set(classes):
+    unknown = set(samples.classes) - set(classes)
+    if unknown and model.classes and not may_add_classes:
         label = min(unknown)
         near = get_close_matches(label, classes, 1)
         hint = f" Did you mean '{near[0]}'?" if near else ""

@@ -52,7 +52,8 @@ def to_score(samples: Samples, model: Model) -> Samples:
         raise UserError(
             f"{samples.source} has none of the model's inputs: {some(model.modalities)}."
         )
-    if unknown := sorted(set(samples.classes) - set(model.schema_.classes)):
+    unknown = sorted(set(samples.classes) - set(model.schema_.classes))
+    if unknown and model.classes:
         classes = some(model.schema_.classes)
         raise UserError(f"{samples.source} has the class '{unknown[0]}', and the model {classes}.")
     samples = replace(samples, columns=columns, test=np.ones(len(samples), bool), is_drawn=False)

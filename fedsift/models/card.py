@@ -20,6 +20,7 @@ _PURPOSES = {
     "": "A classifier",
     "regression": "A regression with 90 % prediction intervals,",
     "survival": "A Cox model of the time to an event,",
+    "anomaly": "A detector of anomalies,",
 }
 _FOR_AUTHORS = """\
 **For a report by TRIPOD+AI**, the authors must add what fedsift cannot know: the aim and the
@@ -55,6 +56,11 @@ def card_text(model: Model, remarks: Iterable[str]) -> str:
 def _outcome(model: Model) -> str:
     reading = model.reading
     label = _code(next(iter(reading.label_column), "label"))
+    if reading.task == "anomaly":
+        return (
+            "**Outcome:** a score. Above 1 it is an anomaly, as about"
+            f" {100 * reading.alarm_rate:g} % of normal samples are meant to be."
+        )
     if reading.task == "regression":
         return f"**Outcome:** the number in {label}."
     if isinstance(model.fusion, Hazard):

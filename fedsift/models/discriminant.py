@@ -77,15 +77,18 @@ class Discriminant(Record):
         known = self.radii > 0
         if not known.any():
             return np.zeros((len(values), len(known)), "f4")
+        scores = -self.exponent * np.log(self.degrees_of_freedom + self.distances(values))
+        if self.multi_label:
+            return np.asarray((scores - scores[:, -1:])[:, :-1] * known[:-1], "f4")
+        return np.asarray((scores - scores[:, known].mean(axis=1, keepdims=True)) * known, "f4")
+
+    def distances(self, values: Array) -> Array:
+        """(samples, means): squared, and over each mean's radius."""
         points = values.astype("f8")
         means = self.means.astype("f8")
         along_basis = _squared_distances(points @ self.basis.T, means @ self.basis.T)
         distances = (_squared_distances(points, means) - along_basis).clip(0) / self.floor
-        distances /= np.where(known, self.radii, 1)
-        scores = -self.exponent * np.log(self.degrees_of_freedom + distances)
-        if self.multi_label:
-            return np.asarray((scores - scores[:, -1:])[:, :-1] * known[:-1], "f4")
-        return np.asarray((scores - scores[:, known].mean(axis=1, keepdims=True)) * known, "f4")
+        return np.asarray(distances / np.where(self.radii > 0, self.radii, 1))
 
 
 def _woodbury(factor: Array, floor: float) -> Array:

@@ -49,9 +49,8 @@ def embed(
     moments: Moments | None,
     reading: Reading,
     bank: ConvolutionBank | None = None,
-    made_up: bool = False,
 ) -> Array:
-    """(n, width), with zeros for samples that lack the modality. Made-up signals are not cached."""
+    """(n, width), with zeros for samples that lack the modality."""
     embeddings = np.zeros((len(column.values), shape.width), "f4")
     rows = np.flatnonzero(column.present).tolist()
     if not rows:
@@ -67,7 +66,7 @@ def embed(
         if not np.isfinite(embeddings[batch]).all():
             raise UserError("The embedder gave NaN or infinity. Try precision=float32.")
 
-    if shape.kind == "signal" and (made_up or len(rows) < FEWEST_CACHED):
+    if shape.kind == "signal" and len(rows) < FEWEST_CACHED:
         compute(_checked(shape, reading, bank), rows)
         return embeddings
 

@@ -18,8 +18,11 @@ class Embedding(Record):
     """Gives a signal's wide features. A table's are its columns."""
 
 
-def embedding_of(schema: Schema, modality: str) -> Embedding:
-    """The embedding that every site of a run uses. It follows from the schema alone."""
+def embedding_of(schema: Schema, modality: str, keeps_tails: bool = False) -> Embedding:
+    """The embedding that every site of a run uses. It depends on no site's data.
+
+    A table's extreme values are drawn in, unless it `keeps_tails`: anomalies lie there.
+    """
     shape = schema.modalities[modality]
     bank = bank_for(len(shape.channels)) if shape.kind == "signal" else None
     if not shape.frame_width:
@@ -32,7 +35,7 @@ def embedding_of(schema: Schema, modality: str) -> Embedding:
         return Embedding(
             layers=probe.narrowing(shape) if shape.probed else [*spaces.curves(shape.width)]
         )
-    if shape.kind == "table":
+    if shape.kind == "table" and not keeps_tails:
         layers.append(Pointwise(function="arcsinh"))
     if shape.kind == "signal" and shape.probed:
         layers += probe.narrowing(shape)

@@ -29,13 +29,12 @@ class Inputs:
     """Of each modality's embeddings, over the federation."""
     saved: dict[str, Embedding] = field(default_factory=dict)
     """A saved model's embeddings. In a run, they follow from the schema."""
-    made_up: bool = False
     _arrays: dict[tuple[str, str | int], Array] = field(default_factory=dict, init=False)
     _columns: dict[str, Column] = field(default_factory=dict, init=False)
 
-    def of(self, samples: Samples, made_up: bool = False) -> "Inputs":
+    def of(self, samples: Samples) -> "Inputs":
         """Other samples, read in the same way."""
-        return replace(self, samples=samples, made_up=made_up)
+        return replace(self, samples=samples)
 
     @property
     def targets(self) -> Array:
@@ -52,7 +51,8 @@ class Inputs:
         return 1 if self.reading.task else len(self.schema.classes)
 
     def embedding(self, modality: str) -> Embedding:
-        return self.saved.get(modality) or embedding_of(self.schema, modality)
+        keeps_tails = self.reading.task == "anomaly"
+        return self.saved.get(modality) or embedding_of(self.schema, modality, keeps_tails)
 
     def column(self, modality: str) -> Column:
         """The values as they were read, with the schema's channels."""
@@ -148,7 +148,7 @@ class Inputs:
         shape = self.schema.modalities[modality]
         moments = self.schema.moments.get(modality)
         bank = self.embedding(modality).bank
-        return embed(self.column(modality), shape, moments, self.reading, bank, self.made_up)
+        return embed(self.column(modality), shape, moments, self.reading, bank)
 
     def _signals(self, modality: str) -> Array:
         shape = self.schema.modalities[modality]

@@ -1,7 +1,7 @@
 """The layers that a model is made of. Each maps (samples, inputs) to (samples, outputs).
 
 A layer holds all its own numbers, so a saved model does not change when the code that fits it does.
-`fedsift.export.layers` has the same layers for ONNX.
+`fedsift.export` has the same layers for ONNX and for C.
 """
 
 from collections.abc import Callable, Iterable

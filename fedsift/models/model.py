@@ -20,14 +20,14 @@ from fedsift.models.experts import Branch, Chain, Experts, has_any, trained_enco
 from fedsift.models.findings import Curve, Effects
 from fedsift.models.fusion import Blend, Evidence, Forest, Linear
 from fedsift.models.inputs import Inputs
-from fedsift.models.stack import Hazard, Interval
+from fedsift.models.stack import Alarm, Hazard, Interval
 from fedsift.models.unfamiliar.detector import Detector
 from fedsift.values import JOINT, Moments, Pooled, Reading, ReadingPlan, Schema, Shape, Terms
 
 CLOSE_CALL = 0.4
 """A lead that 8 or 16 bits could overturn. They move a probability by up to about 0.15."""
 
-Fusion = Annotated[Blend | Linear | Forest | Interval | Hazard, Field(discriminator="kind")]
+Fusion = Annotated[Blend | Linear | Forest | Interval | Hazard | Alarm, Field(discriminator="kind")]
 
 
 class Additive(Record):
@@ -107,7 +107,7 @@ class Model(Record):
 
     @property
     def classes(self) -> list[str]:
-        """Regression and survival have none."""
+        """Only a classifier has any."""
         return [] if self.reading.task else self.schema_.classes
 
     @property
@@ -128,7 +128,8 @@ class Model(Record):
 
     def bare(self) -> Self:
         """With only what its answers depend on."""
-        return self.but(origin=Origin(terms=self.origin.terms), detectors={})
+        detectors = self.detectors if isinstance(self.fusion, Alarm) else {}
+        return self.but(origin=Origin(terms=self.origin.terms), detectors=detectors)
 
     @property
     def digest(self) -> str:
@@ -141,7 +142,11 @@ class Model(Record):
         return Inputs(samples, self.schema_, self.reading, self.scales, self.embeddings)
 
     def evidence(self, inputs: Inputs, rows: Array) -> Evidence:
-        logits = [branch.logits(inputs, rows) for branch in self.branches]
+        if isinstance(self.fusion, Alarm):
+            scores = (self.detectors[name].scores(inputs, name, rows) for name in self.modalities)
+            logits = [score[:, None, None] for score in scores]
+        else:
+            logits = [branch.logits(inputs, rows) for branch in self.branches]
         present = [has_any(branch.modalities, inputs)[rows] for branch in self.branches]
         return Evidence(np.stack(logits, axis=1), np.stack(present, axis=1))
 

@@ -37,7 +37,7 @@ def _directions(channels: int, length: int) -> tuple[Array, Array]:
     """The made-up embeddings' mean and scaled principal directions. A table has no length."""
     random = np.random.RandomState(0)
     if length:
-        signals = [_signal(random, max(length, 8), channels) for _ in range(SAMPLES)]
+        signals = [signal(random, max(length, 8), channels) for _ in range(SAMPLES)]
         embeddings = bank_for(channels).embed(signals).astype("f8")
     else:
         embeddings = layers.apply(curves(channels), random.randn(SAMPLES, channels))
@@ -49,7 +49,7 @@ def _directions(channels: int, length: int) -> tuple[Array, Array]:
     return embeddings.mean(axis=0).astype("f4"), (directions * scales).astype("f4")
 
 
-def _signal(random: np.random.RandomState, length: int, channels: int) -> Array:
+def signal(random: np.random.RandomState, length: int, channels: int) -> Array:
     """Coloured noise with a rhythm, in related channels of any strength and level."""
 
     def varying(between: float, within: float) -> Array:

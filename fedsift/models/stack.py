@@ -1,4 +1,4 @@
-"""The fusions of a number and of a time to an event. Each branch gives one score."""
+"""The fusions of a number, a time to an event, and an anomaly. Each branch gives one score."""
 
 from typing import Literal
 
@@ -88,3 +88,21 @@ class Hazard(Stack):
     def cumulative(self, risks: Array, times: Array | float) -> Array:
         """The events to expect by these times. Survival is e to the minus that."""
         return np.asarray(np.exp(risks.clip(max=50)) * np.interp(times, self.times, self.hazards))
+
+
+class Alarm(BaseFusion):
+    """Gives (samples, 1): the highest score of any modality's detector. Above one is an anomaly."""
+
+    additive = False
+
+    kind: Literal["alarm"] = "alarm"
+    multi_label: bool = False
+
+    def blocks(self, evidence: Evidence) -> Array:
+        return evidence.logits[:, :, 0] * evidence.present[..., None]
+
+    def combine(self, blocks: Array) -> Array:
+        return blocks.max(axis=1)
+
+    def reads_encoder(self, branch: int) -> bool:
+        return False

@@ -1,11 +1,15 @@
-"""Figures with their intervals in words, and the headline of a risk, a number or survival."""
+"""Figures with their intervals in words, and the headline of any task but several classes."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
+from fedsift.common.words import percent
+
 Figure = Mapping[str, Any] | None
 TITLES = {
+    "false_alarms": "false alarms",
+    "faults_found": "faults found",
     "auc": "AUC",
     "accuracy": "accuracy",
     "rmse": "RMSE",
@@ -80,6 +84,8 @@ def overall(scores: Mapping[str, Any]) -> dict[str, Figure]:
 def headline(scores: Mapping[str, Any]) -> str:
     """Two sentences, of which the first lacks its start. Empty if accuracy is to lead."""
     figures = overall(scores)
+    if "false_alarms" in figures:
+        return _anomaly_headline(figures, scores["false_alarms_asked"])
     if not (figures and (lead := figures[main_of(figures)])):
         return ""
     text = f"the {TITLES[main_of(figures)]} is {value_of(lead)}"
@@ -96,3 +102,18 @@ def headline(scores: Mapping[str, Any]) -> str:
     if ratio := figures.get("observed_over_expected"):
         return f"{text}. Observed over expected events is {cell(ratio)}."
     return f"{text}."
+
+
+def _anomaly_headline(figures: Mapping[str, Figure], asked: float) -> str:
+    clauses = []
+    if alarms := figures["false_alarms"]:
+        share = percent(alarms["value"])
+        clauses.append(f"{share} of normal samples raise an alarm, for {100 * asked:g} % asked")
+    if found := figures["faults_found"]:
+        clauses.append(f"{percent(found['value'])} of faults are found")
+    if not clauses:
+        return ""
+    text = f"{', and '.join(clauses)}."
+    if figures["auc"] and figures["alone"]:
+        text += f" The AUC is {cell(figures['auc'])}, against {value_of(figures['alone'])} alone."
+    return text

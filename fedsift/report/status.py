@@ -101,6 +101,7 @@ def _site_lines(status: Status) -> Iterator[str]:
         yield f"At {results['time']}: {site_answer(results)}"
         sent, received = size(results["bytes_up"]), size(results["bytes_down"])
         yield f"For that it sent {sent} and received {received}."
+        yield from (f"Note: {note}." for note in results.get("notes", []))
 
 
 def _coordinator_lines(status: Status) -> Iterator[str]:

@@ -13,7 +13,10 @@ from fedsift.report.plots import GREY, Line, Plot
 Scores = Mapping[str, Any]
 Table = list[list[str]]
 MOST_CURVES = 60
-_BY_SITE = ("alone", "gain", "observed_over_expected", "calibration_slope", "bias", "coverage")
+_BY_SITE = (
+    *("alone", "gain", "false_alarms", "faults_found"),
+    *("observed_over_expected", "calibration_slope", "bias", "coverage"),
+)
 _UNCOMPARED = ("event_rate", "observed_over_expected", "brier", "log_loss", "bias", "coverage")
 _DIAGONAL = Line([[0, 0], [1, 1]], colour=GREY, kind="dashed")
 
@@ -126,7 +129,9 @@ def _survival(curves: Scores) -> Section:
 def _table(first: str, rows: Sequence[tuple[str, Scores]], names: Sequence[str]) -> Table:
     """The main measure, and those of `names` that any row has."""
     shown = [name for name in names if any(row.get(name) for _, row in rows)]
-    shown.insert(0, figures.main_of(rows[0][1]))
+    main = figures.main_of(rows[0][1])
+    if any(row[main] for _, row in rows) or not shown:
+        shown.insert(0, main)
     table = [[first, "n", *(TITLES[name] for name in shown)]]
     for title, row in rows:
         cells = [figures.named_cell(row, name) for name in shown]

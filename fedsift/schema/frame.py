@@ -172,19 +172,24 @@ def is_binary(scale: Moments) -> Array:
 
 
 def at_site(
-    common: Mapping[str, Moments], local: Mapping[str, Moments], unscaled: Collection[str]
+    common: Mapping[str, Moments],
+    local: Mapping[str, Moments],
+    unscaled: Collection[str],
+    magnifies: bool = True,
 ) -> dict[str, Moments]:
     """The scales that one site uses: the frame's, but its `local` ones where it has other units.
 
-    It also uses those for a modality among `unscaled` of which the frame has none.
+    It also uses those for a modality among `unscaled` of which the frame has none. Unless it
+    `magnifies`, a channel that varies little here keeps the frame's variance: a machine that runs
+    steadily at another level would otherwise seem noisy to the fleet.
     """
     scales = {name: local[name].but(limit=LIMIT) for name in local if name in unscaled}
     for name, scale in common.items():
-        scales[name] = _adopted(scale, local[name]) if name in local else scale
+        scales[name] = _adopted(scale, local[name], magnifies) if name in local else scale
     return scales
 
 
-def _adopted(common: Moments, local: Moments) -> Moments:
+def _adopted(common: Moments, local: Moments, magnifies: bool) -> Moments:
     """The common scales, with the site's own for its odd channels; if most are odd, for all."""
     if not common.limit:
         return common
@@ -193,9 +198,10 @@ def _adopted(common: Moments, local: Moments) -> Moments:
         return common
     if channels.mean() > 0.5:
         channels |= local.channel_counts > 0
+    variance = local.variance if magnifies else np.maximum(local.variance, common.variance)
     return common.but(
         mean=np.where(channels, local.mean, common.mean),
-        variance=np.where(channels, local.variance, common.variance),
+        variance=np.where(channels, variance, common.variance),
     )
 
 

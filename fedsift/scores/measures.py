@@ -168,9 +168,29 @@ class OfSurvival(Measures):
         }
 
 
+class OfAnomalies(Measures):
+    main = "auc"
+    scales: ClassVar = {"auc": "logit", "false_alarms": "logit", "faults_found": "logit"}
+
+    def main_ratio(self, truth: Array, outputs: Array) -> Ratio:
+        return _in_order(outputs[:, 0], np.zeros(len(truth)), truth[:, 1])
+
+    def other_ratios(self, truth: Array, outputs: Array) -> dict[str, Ratio]:
+        faulty, alarms = truth[:, 1], outputs[:, 0] > 1
+        return {
+            "false_alarms": Ratio(alarms * (1 - faulty), 1 - faulty),
+            "faults_found": Ratio(alarms * faulty, faulty),
+        }
+
+
 def measures_of(schema: Schema, reading: Reading) -> Measures:
-    if reading.task:
-        return OfNumber() if reading.task == "regression" else OfSurvival()
+    match reading.task:
+        case "regression":
+            return OfNumber()
+        case "survival":
+            return OfSurvival()
+        case "anomaly":
+            return OfAnomalies()
     if schema.has_two_classes:
         return OfRisk(events.position_of_event(schema.classes, reading.event))
     return OfClasses(schema.labelling)

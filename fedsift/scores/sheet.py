@@ -18,6 +18,7 @@ ALL, ELSEWHERE, FIRST_SUBGROUP = 0, 1, 2
 class ScoreSheet:
     def __init__(self, schema: Schema, terms: Terms) -> None:
         self._schema, self._task = schema, terms.reading.task
+        self._alarm_rate = terms.reading.alarm_rate
         self.is_kept = bool(self._task or terms.subgroups or schema.has_two_classes)
         """Otherwise the counts of right and wrong answers say all."""
         self.measures = measures_of(schema, terms.reading)
@@ -47,6 +48,9 @@ class ScoreSheet:
             entries[f"alone_{main}"] = _value(figures["alone"])
         if self._task == "regression":
             entries["coverage"] = _value(figures["coverage"])
+        if self._task == "anomaly":
+            entries |= {name: _value(figures[name]) for name in ("false_alarms", "faults_found")}
+            entries["false_alarms_asked"] = self._alarm_rate
         if sums[ELSEWHERE].any():
             entries["elsewhere"] = self._row(sums[ELSEWHERE])
         if self.subgroups and detailed:

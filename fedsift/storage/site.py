@@ -90,6 +90,8 @@ class Erasures(Record):
     """A standing federation's, as its coordinator has sealed them."""
 
     seals: list[bytes] = []
+    applied: int = 0
+    """How many there were when a model was last installed."""
 
 
 class Vector(Record):

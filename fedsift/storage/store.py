@@ -2,6 +2,8 @@
 
 STORE/model/                       the last finished model, or else the first enrolment's
 STORE/results.json, report.html    how that model scores
+STORE/previous/ and the like       see `installed`
+STORE/samples/                     what a program has added through `fedsift.Site`
 STORE/held/ID, approved/ID         studies that wait for the owner, and those agreed to
 STORE/privacy.json                 the privacy spent, over all runs
 STORE/released-*                   the rows behind the last few runs' sums, as hashes
@@ -21,8 +23,10 @@ from typing import TypeVar
 
 from fedsift.common import files
 from fedsift.common.records import Record
-from fedsift.storage import records
+from fedsift.models.model import Model
+from fedsift.storage import installed, records
 from fedsift.storage.migrations import stores
+from fedsift.storage.models import save_model
 from fedsift.storage.site import Generation
 
 log = logging.getLogger("fedsift")
@@ -78,11 +82,12 @@ class Store:
             if int(path.name.rpartition("-")[2]) < oldest_kept:
                 path.unlink()
 
-    def model_folder(self, final: bool) -> Path:
-        """Where a model goes. An earlier run's model is replaced only by a final one."""
-        if final or not (self.root / "model").exists():
-            return self.root / "model"
-        return self.folder / "model"
+    def save_unfinished(self, model: Model) -> None:
+        """Keep an enrolment's model. An earlier run's is replaced only by a finished one."""
+        if (self.root / "model").exists():
+            save_model(model, self.folder / "model")
+        else:
+            installed.install_first(model, self.root)
 
     def prune(self) -> None:
         """Drop the state of old runs, and this one's model from its enrolment."""

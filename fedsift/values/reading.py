@@ -14,6 +14,7 @@ RULES = 2
 Before 2, the order of a table's rows had a say in which were held out. 0 has other embedders.
 """
 USUAL_WINDOW = 128
+USUAL_FALSE_ALARMS = 0.01
 USUAL_PATIENTS = 3
 TABLE_PATIENTS = 5
 """The default `min-class-size`, and what that or more comes to at least for a table."""
@@ -51,10 +52,23 @@ class Reading(Record):
     """With 'extremes', a float image's far-off values count, and deep colour is cut to 8 bits."""
     stable: bool = False
     """For noise: no sample has a say in another's split, categories or rounding."""
-    task: Literal["", "regression", "survival"] = ""
-    """What the label is, if it is no class."""
+    task: Literal["", "regression", "survival", "anomaly"] = ""
+    """What is predicted, if it is no class."""
     duration_column: list[str] = []
     event: str = ""
+    normal: list[str] = []
+    false_alarms: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    """Zero stands for the usual rate."""
+
+    @property
+    def has_outcomes(self) -> bool:
+        """Whether the label is a number, or a time to an event."""
+        return self.task in ("regression", "survival")
+
+    @property
+    def alarm_rate(self) -> float:
+        """The share of ordinary samples that a model's detectors may flag."""
+        return self.false_alarms or USUAL_FALSE_ALARMS
 
     @property
     def is_guarded(self) -> bool:

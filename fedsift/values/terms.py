@@ -96,13 +96,13 @@ class Terms(Record):
     @property
     def is_summed(self) -> bool:
         """Whether all that sites add goes into statistics, with no contributions or encoders."""
-        return bool(self.privacy or self.reading.task or self.validated)
+        return bool(self.privacy or self.reading.has_outcomes or self.validated)
 
     @property
     def exact_settings(self) -> list[str]:
         """The settings in use that need exact sums from sites that are online together."""
         given = {
-            f"task={self.reading.task}": self.reading.task,
+            f"task={self.reading.task}": self.reading.has_outcomes,
             "effects": self.effects,
             "subgroups": self.subgroups,
             "validate": self.validated,

@@ -85,7 +85,7 @@ def summary_of(outcome: Outcome) -> dict[str, Any]:
         summary["privacy"] = _privacy_entry(outcome, terms.privacy)
     if terms.validated:
         summary["validated"] = validation.model_in(terms).digest
-    elif not terms.noised and (patients := _patients(outcome)):
+    elif not (terms.noised or terms.reading.task == "anomaly") and (patients := _patients(outcome)):
         summary["patients"] = patients
     if outcome.effects:
         summary["effects"] = outcome.effects.model_dump()

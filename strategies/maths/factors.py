@@ -9,9 +9,9 @@ import numpy as np
 from scipy.linalg import eigh, qr
 
 from fedsift.common.records import Array
+from fedsift.models.quantising import packed, unpacked
 from fedsift.schema.frame import floored
 from fedsift.values import Factor
-from strategies.maths.quantising import packed, unpacked
 
 _BITS = 6
 _LEVELS = 2 ** (_BITS - 1) - 1

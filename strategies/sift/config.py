@@ -299,3 +299,21 @@ BIN_DEVIATION = 0.1
 """Of the values within a bin, as a share of its middle."""
 LARGEST_CATEGORY = 0.9
 """The most that a category's share is taken to be, since noise may have hidden the others."""
+
+# ---- Anomalies ----
+
+BORROWED = 20.0
+"""What the fleet's covariance is worth beside a site's own samples."""
+NORMAL_SHRINKAGE = 0.02
+NORMAL_HARDNESS = 0.1
+"""The correlations' diagonal grows by the first, plus the second times dimensions per sample."""
+QUIETEST = 1000.0
+"""A channel that has not moved yet has at least the fleet's variance over this."""
+UNSEEN_RANGE = 0.03
+"""A site with few samples may yet wander by this share of the variance between sites."""
+LEAST_SPREAD = 0.25
+"""Sites' means vary by at least this share of the noise, also in directions that few sites show."""
+NORMAL_FOLDS = 8
+"""With fewer, a held-out model has too few of the samples, and the limits come out too wide."""
+HALF_OWN_LIMIT = 40.0
+"""With this many samples, a site's own limit counts as much as the fleet's."""

@@ -32,7 +32,7 @@ from fedsift.values import (
 )
 from strategies.method import Adapter, Enrolled, Method, NoisedAlone
 from strategies.pool import Pool
-from strategies.sift import config
+from strategies.sift import config, new_classes
 from strategies.sift.estimators import tuning, wide
 from strategies.sift.estimators.agreement import at_odds
 from strategies.sift.estimators.contributing import by_impact, with_scatters, with_wide
@@ -54,8 +54,8 @@ _NO_SUMS = (
 )
 
 
-class _FromSums(Method):
-    """What the four methods with sums share."""
+class FromSums(Method):
+    """What the methods with sums share."""
 
     framed = True
     most_trials = (Rehearsal.blank().packed().size, 3 * len(config.MIXES))
@@ -71,22 +71,36 @@ class _FromSums(Method):
             return Adapter(learner, [note])
         return Adapter(learner, [])
 
+    def with_classes(self, model: Model, added: list[str]) -> Model:
+        return new_classes.with_classes(model, added)
+
     def tune(self, trials: Sequence[Array]) -> dict[str, float]:
         return tuning.tuned(tuning.tally(trials))._asdict()
 
     def uses_unlabelled(self, schema: Schema) -> bool:
         return not schema.multi_label
 
-    def _fitted(self, enrolled: Enrolled, schema: Schema, pooled: dict[str, Pooled]) -> SiftLearner:
+    def fitted(self, enrolled: Enrolled, schema: Schema, pooled: dict[str, Pooled]) -> Learner:
+        """A site's learner, from the other sites' sums."""
+        return self._classifier(enrolled, schema, pooled)
+
+    def _classifier(
+        self, enrolled: Enrolled, schema: Schema, pooled: dict[str, Pooled]
+    ) -> SiftLearner:
         fitted = additive.fitted(enrolled.totals, enrolled.others)
         fitted = {
             name: fit for name, fit in fitted.items() if name in pooled or not self.terms.noised
         }
         return SiftLearner(enrolled.site, *enrolled.inputs(schema), self.terms, pooled, fitted)
 
-    def _shared(
+    def shared(
         self, origin: Origin, nothing: Inputs, pooled: dict[str, list[Pooled]], totals: Totals
-    ) -> Model:
+    ) -> Model | None:
+        """The shared model, from all sites' sums and then each group's."""
+        if any(len(sums) > 1 for sums in pooled.values()):  # no one group's encoder suits everyone
+            tuned = Hyperparameters(**origin.hyperparameters)
+            tuned = tuned._replace(sums_weight=1.0, encoder_weight=0.0)
+            origin = origin.but(hyperparameters=tuned._asdict())
         models = {name: fit.model for name, fit in additive.fitted(totals).items()}
         return model_from(origin.but(pooled=pooled, additive=models), nothing)
 
@@ -104,7 +118,7 @@ class _FromSums(Method):
             local = {name: frame.framed(shapes[name]) for name in shapes if name not in chosen}
             moments = {name: scale for name, scale in schema.moments.items() if name not in local}
             mixed = schema.but(modalities=schema.modalities | local, moments=moments)
-            return self._fitted(enrolled, mixed, chosen)
+            return self._classifier(enrolled, mixed, chosen)
 
         joined = with_sums(pooled)
         counts = joined.targets.sum(axis=0)
@@ -114,7 +128,7 @@ class _FromSums(Method):
         return joined if joined.held_out_hits() > alone.held_out_hits() else alone
 
 
-class SiteSums(_FromSums):
+class SiteSums(FromSums):
     def contribute(
         self, inputs: Inputs, room: int, numbers: Mapping[str, Room]
     ) -> dict[str, Contribution]:
@@ -122,18 +136,20 @@ class SiteSums(_FromSums):
         if not len(inputs.samples.train_rows):
             return contributions
         contributions = with_scatters(contributions, inputs, room, numbers, self.ranked)
-        if self.terms.training.prior == "uniform" and not inputs.targets.any(axis=0).all():
-            return (
-                contributions  # among sites that need each other's classes, wide sums add nothing
-            )
+        if not self.wants_wide(inputs):
+            return contributions
         return with_wide(contributions, inputs, room, numbers)
+
+    def wants_wide(self, inputs: Inputs) -> bool:
+        """Among sites that need each other's classes, wide sums add nothing."""
+        return self.terms.training.prior != "uniform" or bool(inputs.targets.any(axis=0).all())
 
     def ranked(self, inputs: Inputs, modalities: list[str]) -> list[str]:
         """The order in which modalities get a share of a small budget."""
         return by_impact(inputs, self.terms, modalities)
 
     def learner(self, enrolled: Enrolled) -> Learner:
-        return self._fitted(enrolled, enrolled.schema, _pooled_in(enrolled))
+        return self.fitted(enrolled, enrolled.schema, _pooled_in(enrolled))
 
     def largest_contributions(self, site: Profile, schema: Schema) -> dict[str, Contribution]:
         contributions = super().largest_contributions(site, schema)
@@ -198,17 +214,14 @@ class SiteSums(_FromSums):
 
     def shared_model(
         self, nothing: Inputs, origin: Origin, pools: Mapping[str, Pool], totals: Totals
-    ) -> Model:
+    ) -> Model | None:
         """It keeps each group's sums too, for `fedsift adapt` to choose from."""
         pooled = {
             name: pool.for_anyone()
             for name, pool in pools.items()
             if isinstance(pool, SumsPool) and pool.group_sizes
         }
-        tuned = Hyperparameters(**origin.hyperparameters)
-        if any(len(sums) > 1 for sums in pooled.values()):  # no one group's encoder suits everyone
-            tuned = tuned._replace(sums_weight=1.0, encoder_weight=0.0)
-        return self._shared(origin.but(hyperparameters=tuned._asdict()), nothing, pooled, totals)
+        return self.shared(origin, nothing, pooled, totals)
 
     def notes_without_priors(self) -> list[str]:
         return [_NO_SUMS]
@@ -236,7 +249,7 @@ class NoisySiteSums(SiteSums):
         return self._wary(enrolled, enrolled.schema, _pooled_in(enrolled))
 
 
-class _FromTotals(_FromSums, ABC):
+class _FromTotals(FromSums, ABC):
     """The coordinator sees no site's own sums, so there is one group."""
 
     hidden_because: str
@@ -252,7 +265,7 @@ class _FromTotals(_FromSums, ABC):
         if not pooled:
             return None
         known = no_inputs(totals.schema, nothing.reading, sorted(pooled), {})
-        return self._shared(origin, known, pooled, totals)
+        return self.shared(origin, known, pooled, totals)
 
     def notes(self, totals: Totals) -> list[str]:
         unknown = totals.schema.modalities.keys() - self.pooled(totals, totals.arrays).keys()
@@ -274,7 +287,7 @@ class ExactTotals(_FromTotals):
 
     def learner(self, enrolled: Enrolled) -> Learner:
         pooled = self.pooled(enrolled.totals, enrolled.others)
-        return self._fitted(enrolled, enrolled.totals.schema, pooled)
+        return self.fitted(enrolled, enrolled.totals.schema, pooled)
 
 
 class NoisyTotals(_FromTotals):

@@ -13,7 +13,7 @@ from strategies.hooks import Bid, Cohort, Round
 from strategies.maths.grouping import Grouping
 from strategies.maths.selection import best, scaled
 from strategies.method import Method
-from strategies.sift import methods, outcome_methods
+from strategies.sift import anomaly_methods, methods, outcome_methods
 from strategies.sift.estimators.groups import find_groups
 
 
@@ -34,6 +34,8 @@ class Sift(Strategy):
     def method_for(self, terms: Terms) -> type[Method]:
         if terms.validated:
             return outcome_methods.Validation
+        if terms.reading.task == "anomaly":
+            return anomaly_methods.NormalTotals if terms.masked else anomaly_methods.NormalSums
         if terms.reading.task:
             return outcome_methods.OutcomeTotals
         if not _uses_sums(terms.plan):

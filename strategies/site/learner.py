@@ -15,6 +15,7 @@ from fedsift.models.inputs import Inputs
 from fedsift.models.model import Fusion, Model, Origin
 from fedsift.models.training import Encoder, Parts, TrainingJob
 from fedsift.models.unfamiliar import fitting
+from fedsift.models.unfamiliar.calibration import Uncalibrated, calibrated
 from fedsift.models.unfamiliar.detector import Detector
 from fedsift.privacy.small_cells import eligible
 from fedsift.values import JOINT, Terms
@@ -47,7 +48,7 @@ class Learner:
         self.class_means: dict[str, Array] = {}
         """For a modality's head to replay; NaN for a class that nobody signed."""
         self.hyperparameters: dict[str, float] = {}
-        self._detectors: dict[str, Detector] = {}
+        self._detectors: dict[str, Uncalibrated] = {}
 
     # ---- Training encoders ----
 
@@ -96,6 +97,10 @@ class Learner:
         """The model that this site would have got with no samples of its own, if it can tell."""
         return None
 
+    def alone(self) -> Model | None:
+        """For anomalies: the model that it would have got with no other site, if it has one."""
+        return None
+
     def experts(self) -> dict[str, Experts]:
         """For each modality, the experts beside its encoder."""
         return {}
@@ -116,8 +121,12 @@ class Learner:
             return plain.fit_bias(fit.evidence, targets)
         return plain.fit(fit.evidence, targets, self.log_prior, self.prior)
 
-    def detector(self, modality: str) -> Detector:
-        """A modality's detector of unfamiliar samples. No encoder has a part in it."""
+    def detectors(self) -> dict[str, Detector]:
+        """Each modality's detector of unfamiliar samples. No encoder has a part in them."""
+        rough = {name: self.detector(name) for name in sorted(self.inputs.samples.columns)}
+        return calibrated(rough, self.inputs.reading.alarm_rate)
+
+    def detector(self, modality: str) -> Uncalibrated:
         if modality not in self._detectors:
             inputs, sides = self.inputs, self.labels.sides(self.targets)
             if not len(sides):
@@ -192,7 +201,7 @@ class Fit:
         """The model with what only its users need, which is not worth fitting in every round."""
         learner, model = self.learner, self.model()
         return model.but(
-            detectors={name: learner.detector(name) for name in model.modalities},
+            detectors=learner.detectors(),
             counts=[*learner.targets.sum(axis=0).tolist(), len(learner.targets)],
             origin=learner.with_sources(model.origin),
         )

@@ -25,7 +25,7 @@ MOST_PLACES = 1000
 NO_LABELS = (
     "no site has labels to train on. Add a 'label' column or array, or set label-column, or put"
     " files in class folders; and mark some samples as train. If these are one site's class"
-    " folders, set folders=label."
+    " folders, set folders=label. To learn from normal samples alone, set task=anomaly."
 )
 
 

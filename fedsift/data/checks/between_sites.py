@@ -35,11 +35,14 @@ def doubts(sites: Mapping[str, Samples]) -> list[Problem]:
         causes += _different_codes(columns)
     causes += _unshared_modalities(sites)
     causes += _different_units(sites)
-    is_plain = not any(site.multi_label or site.outcomes is not None for site in sites.values())
+    is_plain = not any(
+        site.multi_label or site.outcomes is not None or site.for_anomalies
+        for site in sites.values()
+    )
     if len(classes) == len(sites) == 1 and is_plain:
         causes.append(
             f"All labels are '{classes[0]}', so any model scores 100 %. Check the labels, or"
-            " 'folders'."
+            " 'folders'. To learn from normal samples alone, set task=anomaly."
         )
     held = [site.classes for site in sites.values() if site.classes and not site.multi_label]
     if len(classes) > 1 and held and max(map(len, held)) == 1:

@@ -19,6 +19,8 @@ _ENOUGH = 10
 
 
 def within(samples: Samples, accept: Sequence[str]) -> Iterator[Problem]:
+    if samples.for_anomalies:  # no model sees a fault's label
+        return
     rows = chunks.some(np.flatnonzero(samples.labelled), CELLS_PER_ROW)
     for name, column in samples.columns.items():
         if column.dense and column.kind == "table" and len(rows):

@@ -29,7 +29,7 @@ _FEWEST_VALUES = 10
 def problems(samples: Samples, accept: Sequence[str]) -> Iterator[Problem]:
     if samples.outcomes is not None:
         yield from _faulty_outcomes(samples, samples.outcomes, accept)
-    elif not samples.multi_label:
+    elif not (samples.multi_label or samples.for_anomalies):
         yield from _measurements_as_labels(samples, accept)
         yield from _survival_as_classes(samples, accept)
 

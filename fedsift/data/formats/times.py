@@ -64,6 +64,14 @@ class Clock:
     """The unit's name, if nothing but the size of the steps tells it."""
     step_quantile: float = 0.9
     """The quantile of the steps that is the usual one. Packets bring rows in bursts."""
+    is_text: bool = False
+    """Its column holds dates in words, and not numbers."""
+
+    def readings(self, rows: Array) -> Array:
+        """The times of these rows: as the column's numbers, as dates, or else in seconds."""
+        if self.is_text and self.dated:
+            return np.rint(self.seconds[rows] * 1e6).astype("i8").astype("M8[us]")
+        return np.asarray(self.seconds[rows] / self.unit)
 
     @cached_property
     def steps(self) -> Array:
@@ -192,7 +200,8 @@ def _of_times(sheet: Sheet, name: str) -> Clock | None:
     if seconds is None:
         return None
     day_first = seconds + np.nan_to_num(others[0] - likeliest) if others else None
-    return Clock(name, seconds, dated, zoned=states_zone or bool(zone), day_first=day_first)
+    zoned = states_zone or bool(zone)
+    return Clock(name, seconds, dated, zoned=zoned, day_first=day_first, is_text=True)
 
 
 def _from_zone(seconds: Array, zone: str) -> Array:

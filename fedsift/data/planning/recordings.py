@@ -5,6 +5,7 @@ from pathlib import PurePath
 
 import numpy as np
 
+from fedsift.common.words import in_counting_order
 from fedsift.data.formats.cells import Words
 from fedsift.data.formats.sheet import Sheet
 from fedsift.data.formats.times import Clock, read_clock
@@ -67,6 +68,9 @@ def plan_recording(
         if not (expected and expected.decision(name)):
             cause = f"column '{name}' is not numbers, so it is no channel and is left out."
             sheet.note(f"{cause} Set ignore={name}, or label-column or group-column.", doubt=True)
+    if expected:
+        decisions += _plan_numbered_channels(numeric, expected)
+        numeric = sorted(set(numeric) & set(undecided(sheet, decisions)))
     prefix = f"{placement}_" if placement else ""
     for modality, columns in channels.modalities(numeric, sheet.units, file).items():
         decisions += [
@@ -81,6 +85,22 @@ def plan_recording(
             for channel, column in columns.items()
         ]
     return ReadingPlan(decisions=decisions)
+
+
+def _plan_numbered_channels(names: list[str], expected: Expected) -> list[Decision]:
+    """A signal from an array has no names for its channels. It takes the columns named after it."""
+    decisions = []
+    for modality, shape in expected.shapes.items():
+        title = re.compile(rf"{re.escape(modality.casefold())}([_ .-]?(\d+|[xyz]))?")
+        columns = in_counting_order([name for name in names if title.fullmatch(name)])
+        if shape.kind != "signal" or shape.named or len(columns) != len(shape.channels):
+            continue
+        for index, column in enumerate(columns):
+            channel = f"{modality}_{index:05}"
+            decisions.append(
+                Decision(role="channel", name=column, modality=modality, channel=channel)
+            )
+    return decisions
 
 
 def undecided(sheet: Sheet, decisions: list[Decision]) -> list[str]:

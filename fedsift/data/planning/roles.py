@@ -15,6 +15,7 @@ _SIDES = {
 }
 _FILLER = r"(?:seg|img|images?|data|dataset|set|split|part|files|folder|\d+|[-_. ])*"
 """What may stand around a side's name, as in seg_train or test-set."""
+_FAULT_COLUMNS = ["anomaly", "is_anomaly", "fault", "is_fault"]
 
 
 def plan_roles(names: Collection[str], reading: Reading) -> list[Decision]:
@@ -27,17 +28,26 @@ def plan_roles(names: Collection[str], reading: Reading) -> list[Decision]:
     for role, declared in _declared_names(reading).items():
         is_input = role == "group" and role in map(str.casefold, reading.categories)
         usual = [] if role in ("site", "follow-up") or is_input else [role]
-        present = [name for name in map(str.casefold, [*declared, *usual]) if name in names]
+        implied = _FAULT_COLUMNS if role == "label" and reading.task == "anomaly" else []
+        candidates = map(str.casefold, [*declared, *usual, *implied])
+        present = [name for name in candidates if name in names]
         if role == "label" and any(decision.role == "class" for decision in decisions):
             present = []
         setting = _setting_of(role)
         if present:
-            reason = "its name" if present[0] == role else "a setting names it"
+            reason = "its name" if present[0] in (role, *implied) else "a setting names it"
             decisions.append(Decision(role=role, name=present[0], reason=reason, setting=setting))
         if usual and role in names and present[:1] != usual:
             reason = "another takes its place"
             decisions.append(Decision(role="unused", name=role, reason=reason, setting=setting))
     return decisions
+
+
+def without_labels(reading: Reading) -> Reading:
+    """A reading under which no label or split cuts a recording."""
+    implied = _FAULT_COLUMNS if reading.task == "anomaly" else []
+    unused = ["label", "split", *implied, *reading.label_column, *reading.split_column]
+    return reading.but(ignore=[*reading.ignore, *unused], label_column=[], split_column=[])
 
 
 def ignored(names: Collection[str]) -> list[Decision]:

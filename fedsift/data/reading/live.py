@@ -6,11 +6,14 @@ from dataclasses import replace
 from io import BufferedIOBase
 from pathlib import Path
 
+import numpy as np
+
 from fedsift.data.formats.grid import SEPARATORS, Text
 from fedsift.data.formats.sheet import Sheet
 from fedsift.data.numbering import Numbered
 from fedsift.data.planning.expected import Expected
 from fedsift.data.planning.recordings import plan_recording
+from fedsift.data.planning.roles import without_labels
 from fedsift.data.reading.listing import read_listing
 from fedsift.data.reading.streams import Stream, read_stream
 from fedsift.data.reading.windows import cut_into_windows, next_window
@@ -29,8 +32,7 @@ _RATE_LINES = 20_000
 
 def read_live(source: BufferedIOBase, reading: Reading, expected: Expected) -> Iterator[Samples]:
     """Yield samples as soon as their rows have come. An empty batch tells of rows left out."""
-    unused = ["label", "split", *reading.label_column, *reading.split_column]
-    reading = reading.but(ignore=[*reading.ignore, *unused], label_column=[], split_column=[])
+    reading = without_labels(reading)
     windowed = all(shape.kind == "signal" for shape in expected.shapes.values())
     reader = _Windows(reading, expected) if windowed else _Rows(reading, expected)
     for lines in _arrivals(source):
@@ -186,7 +188,7 @@ class _Windows(_Reader):
         if len(samples):
             self._answered = True
             if samples.columns:
-                yield replace(samples, ids=self._start_times(samples, sheet, stream))
+                yield self._placed(samples, sheet, stream)
             else:
                 yield _left_out([Problem(samples.where(0), "the window has no readings.")])
         kept = max(len(sheet) - start, 0)
@@ -229,14 +231,15 @@ class _Windows(_Reader):
             read_stream(sheet, SOURCE, self._expected), open_ended=True, rate=self._rate
         )
 
-    def _start_times(self, windows: Samples, sheet: Sheet, stream: Stream) -> list[str]:
-        """Each window's first time, as it was written; or without a clock, its first step."""
+    def _placed(self, windows: Samples, sheet: Sheet, stream: Stream) -> Samples:
+        """Each window is named by its first time as it was written, or without a clock its step."""
         assert windows.spans is not None
-        rows = windows.spans[:, 0].tolist()
+        rows = windows.spans - [0, 1]
         if stream.clock and stream.clock.name:
             times = sheet.words(stream.clock.name)
-            return [times[row] for row in rows]
-        return [str(self._step(sheet, row)) for row in rows]
+            return replace(windows, ids=[times[row] for row in rows[:, 0].tolist()])
+        steps = np.asarray(sheet.lines)[rows] - len(self._head) - 1
+        return replace(windows, ids=[*map(str, steps[:, 0])], times=steps.astype(object))
 
     def _step(self, sheet: Sheet, row: int) -> int:
         """A row's index among all the lines that have come after the head."""

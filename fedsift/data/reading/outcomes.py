@@ -1,20 +1,23 @@
-"""Labels that are no classes: a number, or whether an event was seen after some time."""
+"""Labels that are no classes: a number, whether an event was seen after some time, or a fault."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from fedsift.common.records import Array
-from fedsift.common.words import some
+from fedsift.common.words import is_named, some
 from fedsift.data.formats.cells import Words
-from fedsift.data.samples import CENSORED, EVENT, VALUE, Labels, Problem, Samples
+from fedsift.data.samples import ANOMALY, CENSORED, EVENT, NORMAL, VALUE, Labels, Problem, Samples
 from fedsift.errors import UserError
 from fedsift.schema import events
 from fedsift.values import Reading
 
 _MOST_PLACES = 1000
 _LARGEST = 1e14
+_NORMAL = re.compile(r"normal|nominal|ok|okay|good|healthy|baseline|none|no|false|0(\.0*)?")
+_FAULT = re.compile(r".*(anomal|abnormal|fault|fail|defect).*|bad|nok|yes|true|1(\.0*)?")
 
 
 def with_outcomes(samples: Samples, reading: Reading) -> Samples:
@@ -23,6 +26,8 @@ def with_outcomes(samples: Samples, reading: Reading) -> Samples:
         return samples
     if samples.multi_label:
         raise UserError(f"{samples.source} has several labels per sample, and the task has one.")
+    if reading.task == "anomaly":
+        return _with_faults(samples, reading)
     if reading.task == "regression":
         return _with_numbers(samples)
     return _with_events(samples, reading)
@@ -84,6 +89,27 @@ def _with_events(samples: Samples, reading: Reading) -> Samples:
         labels=[names.get(labels, ()) for labels in samples.labels],
         problems=samples.problems + problems,
     )
+
+
+def _with_faults(samples: Samples, reading: Reading) -> Samples:
+    """A sample is normal, unless its label says otherwise."""
+    classes = samples.classes
+    if reading.normal:
+        normal = {label for label in classes if is_named(label, reading.normal)}
+    else:
+        normal = {label for label in classes if _NORMAL.fullmatch(label.casefold())}
+    is_clear = (
+        normal or reading.normal or all(_FAULT.fullmatch(name.casefold()) for name in classes)
+    )
+    if not is_clear:
+        raise UserError(
+            f"{samples.source} has the labels {some(classes)}, and none says that it is normal."
+            " Name those that are in the setting 'normal', or set normal=* if all are."
+        )
+    labels: list[Labels] = [
+        (NORMAL if normal.issuperset(labels) else ANOMALY,) for labels in samples.labels
+    ]
+    return replace(samples, labels=labels, for_anomalies=True)
 
 
 def _at(samples: Samples, faulty: Array, cause: str) -> list[Problem]:

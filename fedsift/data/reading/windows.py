@@ -134,10 +134,20 @@ def cut_up(
         test=held_out(Words.joined(sides), reading) if all_have_sides else None,
         groups=groups if any(groups) else None,
         spans=None if are_whole else np.c_[site_starts, site_starts + lengths],
+        times=_times(streams, cuts) if expected and not are_whole else None,
         multi_label=any(stream.roles.multi_label for stream in streams),
         problems=problems,
         plan=plan,
     )
+
+
+def _times(streams: list[Stream], cuts: list[_Cuts]) -> Array:
+    """(windows, 2). They are objects, since some recordings may have dates and others numbers."""
+    times = []
+    for stream, (starts, lengths) in zip(streams, cuts, strict=True):
+        rows = np.c_[starts, starts + lengths - 1]
+        times.append((stream.clock.readings(rows) if stream.clock else rows).astype(object))
+    return np.concatenate(times)
 
 
 def _channels(streams: list[Stream]) -> dict[str, list[str]]:

@@ -16,7 +16,7 @@ from fedsift.models.inputs import Inputs
 from fedsift.models.model import Fusion, Model, Origin
 from fedsift.models.training import Encoder
 from fedsift.models.unfamiliar import fitting
-from fedsift.models.unfamiliar.detector import Detector
+from fedsift.models.unfamiliar.calibration import Uncalibrated
 from fedsift.models.wide_discriminant import WideSums
 from fedsift.schema.frame import floored, standardise
 from fedsift.values import Pooled, Terms
@@ -100,7 +100,7 @@ class SiftLearner(Learner):
         tuned = Hyperparameters(**self.hyperparameters)
         return self._mixed(tuned.sums_weight, tuned.encoder_weight)
 
-    def detector(self, modality: str) -> Detector:
+    def detector(self, modality: str) -> Uncalibrated:
         gaussians, _ = self._from_sums()
         if modality not in gaussians:
             return super().detector(modality)
@@ -269,8 +269,7 @@ def model_from(origin: Origin, nothing: Inputs) -> Model:
     """The model of a site with no samples, from the first sums of each modality."""
     learner = learner_from(origin, nothing, nothing)
     model = Fit(learner, origin.weights, origin.round).model()
-    detectors = {name: learner.detector(name) for name in model.modalities}
-    return model.but(detectors=detectors, origin=origin)
+    return model.but(detectors=learner.detectors(), origin=origin)
 
 
 def _distance(pooled: Pooled, modality: str, labelled: Inputs, unlabelled: Inputs) -> float:

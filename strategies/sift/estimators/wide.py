@@ -7,9 +7,9 @@ from scipy.linalg import eigh
 
 from fedsift.common.records import Array
 from fedsift.models.layers import Affine
+from fedsift.models.quantising import quantised, restored
 from fedsift.models.wide_discriminant import WideSums
 from fedsift.values import Schema, WideSummary
-from strategies.maths.quantising import quantised, restored
 from strategies.sift import config
 
 

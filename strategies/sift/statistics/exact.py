@@ -26,10 +26,14 @@ def scales(layout: Schema) -> list[Statistic]:
     return [Sizes(), Scales()] if has_channels else [Scales()]
 
 
+def sums(layout: Schema) -> list[Statistic]:
+    return [*scales(layout), Means(), Scatter(), Between()]
+
+
 def statistics(layout: Schema) -> list[Statistic]:
     has_wide = any(wide.width_of(layout, name) for name in layout.modalities)
     last = [Wide()] if has_wide else []
-    return [*scales(layout), Means(), Scatter(), Between(), *last, Trials(), Scores()]
+    return [*sums(layout), *last, Trials(), Scores()]
 
 
 class _OfSums(Statistic):

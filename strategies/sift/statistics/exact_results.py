@@ -23,13 +23,14 @@ class Trials(Statistic):
     name = "trials"
     needs = "secure-sum"
     phase = Phase.AFTER_ENROLMENT
+    tally = staticmethod(tuning.tally)
 
     def fields(self, totals: Totals) -> dict[Key, Field]:
-        return {("", "trials"): Field(tuning.tally([]).shape, 48, 2.0**-10)}
+        return {("", "trials"): Field(self.tally([]).shape, 48, 2.0**-10)}
 
     def compute(self, site: SiteData, totals: Totals) -> Arrays:
         trials = site.trials()
-        return {} if trials is None else {("", "trials"): tuning.tally([trials])}
+        return {} if trials is None else {("", "trials"): self.tally([trials])}
 
     def learn(self, totals: Totals) -> None:
         totals.hyperparameters = tuning.tuned(totals[self.name]["", "trials"])._asdict()

@@ -1,4 +1,4 @@
-"""One ONNX file gives what `predict` does."""
+"""One ONNX file gives what `predict` does, and so does one C file."""
 
 import json
 from pathlib import Path
@@ -8,9 +8,10 @@ import pandas as pd
 import pytest
 
 import fedsift
+from benchmarks.firmware.running import on_host
 from fedsift.data.reading.sites import read_site
-from fedsift.storage.models import open_model
-from tests.support.data import hums, picture, waves, write_images, write_signals, write_site
+from fedsift.storage.models import open_model, save_model
+from tests.support.data import picture, waves, write_images, write_signals, write_site
 from tests.support.runs import ROOT, TINY, cli, run
 from tests.support.sheets import save, ward, wards
 
@@ -49,6 +50,20 @@ def agrees(session, folder, given):
     assert where.T.tolist() == [each.tolist() for each in expected.unfamiliar_in.values()]
 
 
+def agrees_in_c(capsys, folder, given, is_network=False):
+    status, _, err = cli(capsys, "export", folder, "model.c", "--size", "10MB")
+    assert status == 2 * is_network and ("trained network" in err) == is_network, err
+    if is_network:
+        return
+    model = fedsift.load(folder)
+    for absent in dict.fromkeys([None, *model.modalities[2:]]):
+        expected = model.predict({name: given[name] for name in given if name != absent})
+        inputs = [None if name == absent else given[name] for name in model.modalities]
+        probabilities, unfamiliar = on_host(Path("model.c"), inputs, len(model.classes))
+        assert probabilities == pytest.approx(expected.probabilities, abs=0.01)
+        assert unfamiliar.tolist() == expected.unfamiliar.tolist()
+
+
 def with_faults():
     """A missing modality, a dead channel, gaps at either end and within, and other units."""
     write_site(Path("new.npz"), 9, lab=np.random.default_rng(9).normal(size=(45, 4)).astype("f4"))
@@ -68,19 +83,28 @@ def test_signals_and_tables_with_faults(capsys, settings, arrays):
     folder = run(data, **{"rounds": 1} | settings).out / "sites/s0/model"
     session = exported(capsys, folder)
     agrees(session, folder, with_faults())
+    agrees_in_c(capsys, folder, with_faults(), settings.get("strategy") in ("fedbn", "mmfed"))
     assert [each.name for each in session.get_inputs()] == ["acc", "gyro", "lab"]
     about = session.get_modelmeta().custom_metadata_map
     assert json.loads(about["classes"]) == fedsift.load(folder).classes
     assert str(ROOT).encode() not in Path("model.onnx").read_bytes()
 
 
-def test_a_slightly_turned_sensor_is_flagged_too(capsys):
-    for index in range(2):
-        hums(Path(f"data/s{index}.npz"), index)
-    folder, acc = run(Path("data"), rounds=0).out / "sites/s0/model", hums(Path("new.npz"), 9)
-    given = {"acc": np.r_[acc, acc[..., [0, 2, 1]]]}
-    agrees(session := exported(capsys, folder), folder, given)
-    assert session.run(["unfamiliar"], given)[0][len(acc) :].mean() >= 0.9
+def test_the_known_faults_of_a_stored_detector_are_flagged_too(capsys, two_sites):
+    folder, given = run(two_sites, rounds=0).out / "sites/s0/model", with_faults()
+    given = {name: given[name][15:] for name in ("acc", "gyro")}
+    before, model = fedsift.load(folder).predict(given).unfamiliar, open_model(folder)
+    gaussian = model.detectors["acc"].gaussian
+    with_fault = gaussian.but(
+        means=np.r_[gaussian.means, gaussian.means[:1]],
+        variances=np.r_[gaussian.variances, 2 * gaussian.variances[:1]],
+        known=np.r_[gaussian.known, False],
+    )
+    model.detectors["acc"] = model.detectors["acc"].but(gaussian=with_fault, faults=1)
+    save_model(model, folder)
+    assert fedsift.load(folder).predict(given).unfamiliar[::3].all() and not before[::3].all()
+    agrees(exported(capsys, folder), folder, given)
+    agrees_in_c(capsys, folder, given)
 
 
 def test_categories_missing_codes_and_the_shared_model(capsys):

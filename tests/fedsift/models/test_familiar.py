@@ -1,7 +1,5 @@
 """Samples that are unlike what a model learned from."""
 
-import sqlite3
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +7,7 @@ import pytest
 from PIL import Image
 
 import fedsift
-from tests.support.data import hums, picture, write_images, write_site
+from tests.support.data import picture, waves, write_images, write_site
 from tests.support.runs import TINY, cli, run
 from tests.support.sheets import ward, wards
 
@@ -66,43 +64,20 @@ def test_a_sites_model_names_the_modality_at_fault(signals, settings):
     assert not model.predict({"acc": new["acc"]}).unfamiliar_in["gyro"].any()
 
 
-@pytest.mark.parametrize("settings", [{}, {"strategy": "fedavg", "encoder": "head"}], ids=str)
-def test_a_slight_fault_is_known_by_its_likeness_to_that_fault(settings):
-    for index in range(2):
-        hums(Path(f"data/s{index}.npz"), index)
-    model = fedsift.load(run(Path("data"), rounds=0, **settings).out / "sites/s0/model")
-    acc = hums(Path("new.npz"), 9, 300)
-    assert model.predict(acc).unfamiliar.mean() <= 0.1
-    assert model.predict(acc[..., [0, 2, 1]] * [1, 1, -1]).unfamiliar.mean() >= 0.9
-    real = 2 * (90 + 90) + 300 + 300  # a site's samples at the federation's scale, and at its own
-    with closing(sqlite3.connect("cache/embeddings-1.sqlite")) as cache:
-        assert cache.execute("SELECT count(*) FROM embeddings").fetchone() == (real,)
+@pytest.mark.usefixtures("narrow")
+@pytest.mark.parametrize("strategy", ["sift", "fedavg"])
+def test_ordinary_samples_are_flagged_about_as_often_as_asked(strategy):
+    def wearer(seed, n):
+        rng, labels = np.random.default_rng(seed), np.arange(n) % 3
+        vigour = np.exp(rng.normal(0, 0.15, (n, 1, 1)))
+        acc, gyro = (vigour * waves(rng, labels, channels) for channels in (3, 2))
+        return {"acc": acc, "gyro": gyro, "label": labels}
 
-
-@pytest.mark.parametrize(("strategy", "strength"), [("sift", 2.5), ("fedavg", 1)])
-def test_noise_is_told_from_muscles_that_differ_only_in_loudness(strategy, strength):
-    def muscles(path, seed, n=90):
-        labels = np.arange(n) % 3
-        emg = np.random.default_rng(seed).normal(size=(n, 64, 4))
-        np.savez(path, emg=(emg := emg * (1 + strength * np.eye(4)[labels, None])), label=labels)
-        return emg
-
-    Path("data").mkdir()
-    for index in range(2):
-        muscles(f"data/s{index}.npz", index)
-    out, emg = run(Path("data"), rounds=0, strategy=strategy).out, muscles("new.npz", 9, 300)
-    model = fedsift.load(out / "sites/s0/model")
-    noise = np.random.default_rng(1).normal(0, emg.std(), emg.shape)
-    assert model.predict(emg).unfamiliar.mean() <= 0.1
-    assert model.predict(noise).unfamiliar.mean() >= 0.9
-
-
-@pytest.mark.parametrize("n", [18, 90])
-def test_a_class_that_is_only_noise_is_not_taken_for_a_fault(n):
-    for index in range(2):
-        hums(Path(f"data/s{index}.npz"), index, n, tones=(0, 0, 0.9))
-    model = fedsift.load(run(Path("data"), rounds=0).out / "sites/s0/model")
-    assert model.predict(hums(Path("new.npz"), 9, 300, (0, 0, 0.9))).unfamiliar.mean() <= 0.1
+    data, new = {f"s{index}": wearer(index, 300) for index in range(2)}, wearer(9, 1000)
+    for asked in (0.02, 0.1):
+        result = fedsift.run(data, strategy=strategy, encoder="head", rounds=0, false_alarms=asked)
+        flagged = [result.model(name).predict(new).unfamiliar.mean() for name in data]
+        assert asked / 3 < np.mean(flagged) < 2 * asked
 
 
 @pytest.mark.parametrize(("strategy", "caught"), [("sift", 5), ("fedavg", 2)])

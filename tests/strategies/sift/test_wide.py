@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedsift
+from fedsift.models.quantising import quantised, restored
 from fedsift.models.wide_bank import wide_bank_for
 from fedsift.models.wide_discriminant import WideSums
 from fedsift.schema import frame
-from strategies.maths.quantising import quantised, restored
 from strategies.sift.estimators import wide
 from tests.support.runs import cli, run
 from tests.support.visits import Fleet

@@ -1,4 +1,4 @@
-"""Each kind of fusion as a graph, from every branch's logits to probabilities."""
+"""Each kind of fusion as a graph, from every branch's logits to the answers."""
 
 from collections.abc import Iterable
 from functools import reduce
@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fedsift.common.records import Array
-from fedsift.export import layers
-from fedsift.export.graph import FLOAT, Value
+from fedsift.export.to_onnx import layers
+from fedsift.export.to_onnx.graph import FLOAT, Value
 from fedsift.models.fusion import ENCODER, Blend, Forest, Linear
-from fedsift.models.model import Fusion
+from fedsift.models.stack import Hazard, Interval
 
 
 class Evidence(NamedTuple):
@@ -21,18 +21,32 @@ class Evidence(NamedTuple):
     present: Value
 
 
-def probabilities(fusion: Fusion, branches: list[Evidence]) -> Value:
+def probabilities(fusion: Blend | Linear | Forest, branches: list[Evidence]) -> Value:
     count = total(branch.present for branch in branches).op("Max", 1.0)
     # For each branch and expert, its logits times its share in the mean over the branches.
     terms = [[logits * (present / count) for logits in experts] for experts, present in branches]
     if isinstance(fusion, Forest):
         return _forest(fusion, branches, total(experts[ENCODER] for experts in terms))
-    assert isinstance(fusion, Linear | Blend), "only classifiers are exported"
     fused = _linear(fusion, terms) if isinstance(fusion, Linear) else _blend(fusion, terms)
     known = fused.op("Sigmoid" if fusion.multi_label else "Softmax")
     if isinstance(fusion, Blend) and fusion.unknown is not None:
         return known * (1 - fusion.unknown.sum()) + fusion.unknown
     return known
+
+
+def estimates(fusion: Interval | Hazard, branches: list[Evidence]) -> list[Value]:
+    """A risk; or a prediction, and the ends of its interval."""
+    count = total(branch.present for branch in branches)
+    has_all = count > len(branches) - 0.5
+    scores = count.graph.joined([total(logits) * present for logits, present in branches])
+    mean = scores.reduced("Sum") / count.op("Max", 1.0)
+    score = has_all.op("Where", scores @ fusion.weights[:, None], mean) + fusion.bias
+    if isinstance(fusion, Hazard):
+        return [score]
+    spread = (score * fusion.growth + 1.0).op("Max", fusion.least_spread)
+    spread *= has_all.op("Where", 1.0, fusion.widening)
+    ends = (score + spread * reach for reach in (0.0, -fusion.below, fusion.above))
+    return [end * fusion.deviation + fusion.mean for end in ends]
 
 
 def total(values: Iterable[Value]) -> Value:

@@ -6,8 +6,8 @@ import numpy as np
 
 from fedsift.common.optional import require
 from fedsift.data.formats.names import missing_by_channel
-from fedsift.export import layers
-from fedsift.export.graph import FLOAT, INT, Graph, Value
+from fedsift.export.to_onnx import layers
+from fedsift.export.to_onnx.graph import FLOAT, INT, Graph, Value
 from fedsift.models.bank import ConvolutionBank
 from fedsift.models.model import Model
 from fedsift.models.wide_bank import WideBank
@@ -64,7 +64,7 @@ class Input:
             embedded = self.columns
         else:
             require("torch", "Exporting a model of images")
-            from fedsift.export.networks import image_embedder
+            from fedsift.export.to_onnx.networks import image_embedder
 
             embedded = image_embedder(self._model, self.shape, self._pixels)
         return layers.apply(embedding.layers, embedded) * self.present

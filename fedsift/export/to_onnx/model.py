@@ -3,30 +3,46 @@
 import numpy as np
 from onnx import TensorProto
 
-from fedsift.export import fusion, layers
-from fedsift.export.graph import FLOAT, Graph, Value
-from fedsift.export.inputs import Input
+from fedsift.export.interface import outputs_of
+from fedsift.export.to_onnx import fusion, layers
+from fedsift.export.to_onnx.graph import FLOAT, Graph, Value
+from fedsift.export.to_onnx.inputs import Input
 from fedsift.models.designs import ON_EMBEDDINGS
 from fedsift.models.experts import LARGEST_LOGIT, Branch, Chain, TrainedNetwork
 from fedsift.models.model import Model
+from fedsift.models.stack import Alarm, Hazard, Interval
 from fedsift.models.unfamiliar.detector import Detector
 
-OUTPUTS = PROBABILITIES, UNFAMILIAR, UNFAMILIAR_IN = "probabilities", "unfamiliar", "unfamiliar_in"
+FLAGS = UNFAMILIAR, UNFAMILIAR_IN = "unfamiliar", "unfamiliar_in"
 
 
 def graph_of(model: Model) -> Graph:
     graph = Graph()
-    classes = len(model.schema_.classes)
     inputs = {name: Input(graph, model, name) for name in model.modalities}
-    evidence = [_branch(graph, branch, inputs, classes) for branch in model.branches]
-    graph.output(PROBABILITIES, fusion.probabilities(model.fusion, evidence), FLOAT, ["n", classes])
+    scores = [_scores(model.detectors[name], inputs[name]) for name in inputs if model.detectors]
+    evidence = [
+        _branch(graph, branch, inputs, len(model.classes) or 1) for branch in model.branches
+    ]
 
-    if model.detectors:
-        flags = graph.joined([_flags(model.detectors[name], inputs[name]) for name in inputs])
-        has_nothing = graph.op("Max", *(given.present for given in inputs.values())) * -1.0 + 1.0
-        either = graph.joined([flags, has_nothing]).reduced("Max", keep=False)
-        graph.output(UNFAMILIAR, either > 0.0, TensorProto.BOOL, ["n"])
-        graph.output(UNFAMILIAR_IN, flags > 0.0, TensorProto.BOOL, ["n", len(inputs)])
+    if isinstance(model.fusion, Alarm):
+        answers = [graph.op("Max", *scores)]
+    elif isinstance(model.fusion, Interval | Hazard):
+        answers = fusion.estimates(model.fusion, evidence)
+    else:
+        answers = [fusion.probabilities(model.fusion, evidence)]
+    for name, values in zip(outputs_of(model), answers, strict=True):
+        if model.classes:
+            graph.output(name, values, FLOAT, ["n", len(model.classes)])
+        else:
+            graph.output(name, values.op("Squeeze", [1]), FLOAT, ["n"])
+
+    if scores:
+        has_nothing = graph.op("Max", *(given.present for given in inputs.values())) * -2.0 + 2.0
+        worst = graph.joined([*scores, has_nothing]).reduced("Max", keep=False)
+        graph.output(UNFAMILIAR, worst > 1.0, TensorProto.BOOL, ["n"])
+        graph.output(
+            UNFAMILIAR_IN, graph.joined(scores) > 1.0, TensorProto.BOOL, ["n", len(inputs)]
+        )
     return graph
 
 
@@ -56,7 +72,7 @@ def _chain(chain: Chain, inputs: dict[str, Input]) -> Value:
 
 
 def _network(network: TrainedNetwork, inputs: dict[str, Input]) -> Value:
-    from fedsift.export import networks
+    from fedsift.export.to_onnx import networks
 
     zero = next(iter(inputs.values())).present * 0.0
     batches, present = [], []
@@ -71,24 +87,23 @@ def _network(network: TrainedNetwork, inputs: dict[str, Input]) -> Value:
     return networks.encoder(network, batches, zero.graph.joined(present))
 
 
-def _flags(detector: Detector, given: Input) -> Value:
-    """(n, 1): one for a sample that is unfamiliar, else zero."""
-    flags = given.present * 0.0
+def _scores(detector: Detector, given: Input) -> Value:
+    """(n, 1): above one for a sample that is unfamiliar."""
+    scores = given.present * 0.0
     if detector.reach is not None:
         squares = given.deviations * given.deviations
         if given.shape.kind == "signal":
             squares = squares.reduced("Mean", 2, keep=False)
-        flags = (squares > detector.reach**2).to(FLOAT).reduced("Max")
+        excess = squares / detector.reach**2
+        scores = (excess > 1.0).op("Where", excess, 0.0).reduced("Max")
 
     gaussian, limits = detector.gaussian, detector.limits
     if gaussian and limits is not None:
         known = np.flatnonzero(gaussian.known)
         # Taken apart from the faults, the classes share their constants with the expert.
         to_classes = layers.distances(gaussian, given.embeddings, slice(len(limits))).columns(known)
-        too_far = (to_classes / limits[known]).reduced("Min") > 1.0
-        flags = flags.op("Max", too_far.to(FLOAT))
+        scores = scores.op("Max", (to_classes / limits[known]).reduced("Min"))
         if detector.faults:
             to_faults = layers.distances(gaussian, given.embeddings, slice(len(limits), None))
-            faulty = to_classes.reduced("Min") > to_faults.reduced("Min")
-            flags = flags.op("Max", faulty.to(FLOAT))
-    return flags * given.present
+            scores = scores.op("Max", to_classes.reduced("Min") / to_faults.reduced("Min"))
+    return (given.present > 0.0).op("Where", scores, 0.0)

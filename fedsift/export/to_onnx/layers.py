@@ -10,16 +10,24 @@ from typing import assert_never
 import numpy as np
 
 from fedsift.common.records import Array
-from fedsift.export.graph import FLOAT, Value
+from fedsift.export.to_onnx.graph import FLOAT, Value
 from fedsift.models.additive import AdditiveTerms
 from fedsift.models.discriminant import Discriminant
 from fedsift.models.gaussian import Gaussian
-from fedsift.models.layers import Affine, Layer, Logits, Pointwise, Softmax, Standardise
+from fedsift.models.layers import (
+    LARGEST_EXPONENT,
+    Affine,
+    Layer,
+    Logits,
+    Pointwise,
+    Softmax,
+    Standardise,
+)
 from fedsift.models.trees import Trees
 from fedsift.schema import frame
 from fedsift.values import Moments
 
-_FUNCTIONS = {"arcsinh": "Asinh", "tanh": "Tanh"}
+_FUNCTIONS = {"arcsinh": "Asinh", "tanh": "Tanh", "exp": "Exp"}
 _LAST = np.iinfo("i8").max
 
 
@@ -40,6 +48,8 @@ def _layer(layer: Layer, values: Value) -> Value:
         case Pointwise():
             kept = values.op("Slice", [0], [layer.first], [1])
             changed = values.op("Slice", [layer.first], [_LAST], [1])
+            if layer.function == "exp":
+                changed = changed.op("Min", LARGEST_EXPONENT)
             return values.graph.joined([kept, changed.op(_FUNCTIONS[layer.function])])
         case AdditiveTerms():
             return _additive_terms(layer, values)
@@ -82,7 +92,7 @@ def bounded(deviations: Value, scale: Moments | None, axes: int, gap: float = 0.
 def distances(gaussian: Gaussian, values: Value, rows: slice = slice(None)) -> Value:
     """The distances from these rows of the Gaussian."""
     basis = gaussian.basis.astype("f8")
-    centre = np.linalg.solve(basis.T, gaussian.means[gaussian.known].mean(axis=0)).astype("f4")
+    centre = (gaussian.means[gaussian.known].mean(axis=0) @ np.linalg.pinv(basis)).astype("f4")
     means = gaussian.means[rows] - centre @ basis
     precisions = 1 / gaussian.variances[rows].astype("f8") / gaussian.means.shape[1]
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from fedsift.common.optional import require
 from fedsift.errors import UserError
-from fedsift.export.graph import OPSET, Value
+from fedsift.export.to_onnx.graph import OPSET, Value
 from fedsift.models.embedders import check_identity
 from fedsift.models.experts import TrainedNetwork
 from fedsift.models.model import Model

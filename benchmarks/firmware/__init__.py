@@ -1,0 +1,1 @@
+"""Models in C, on this machine and on an emulated Cortex-M4."""

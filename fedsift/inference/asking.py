@@ -1,0 +1,40 @@
+"""Which unlabelled samples are most worth a label.
+
+Those of which the model is least sure, spread over all that the device has met: clusters are found
+with each sample weighted by its doubt, and one is asked of each (Prabhu et al., arXiv:2010.08666).
+"""
+
+import numpy as np
+
+from fedsift.common.records import Array
+from fedsift.data.samples import Samples
+from fedsift.inference.deciding import Decider
+from fedsift.inference.predictor import answer
+from fedsift.models.model import Model
+
+LEAST_DOUBT = 0.02
+"""A model can be sure and wrong, so every sample has some weight."""
+
+
+def most_worth_labelling(model: Model, samples: Samples, count: int) -> Array:
+    """The rows of up to `count` samples, the most doubtful first."""
+    from sklearn.cluster import KMeans
+
+    predictions, inputs = answer(model, samples, Decider(model)), model.inputs(samples)
+    doubts = np.full(len(samples), LEAST_DOUBT)
+    if model.classes:
+        doubts += 1 - model.schema_.labelling.lead(predictions.probabilities)
+    if predictions.unfamiliar is not None:  # it may be of a class that the model lacks
+        doubts = np.maximum(doubts, predictions.unfamiliar)
+
+    points = np.hstack([inputs.features(name) for name in model.modalities])
+    points = (points - points.mean(axis=0)) / (points.std(axis=0) + 1e-6)
+    count = min(count, len(np.unique(points, axis=0)))
+    clusters = KMeans(count, n_init=1, random_state=0).fit(points, sample_weight=doubts)
+    distances = clusters.transform(points).min(axis=1)
+    chosen = []
+    for cluster in np.unique(clusters.labels_):
+        members = np.flatnonzero(clusters.labels_ == cluster)
+        typical = distances[members] + np.median(distances[members]) + 1e-9
+        chosen.append(members[np.argmax(doubts[members] / typical)])
+    return np.array(sorted(chosen, key=lambda row: -doubts[row]), int)

@@ -1,0 +1,85 @@
+"""Setting detectors' limits so that a stated share of ordinary samples is flagged.
+
+The limit is a quantile of held-out scores (cross-conformal, Vovk 2015). Samples are held out in
+stretches, since neighbours in time are too alike. A sample is flagged if any modality is, so one
+quantile is taken, of each sample's worst standardised score.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from fedsift.common.records import Array
+from fedsift.models.unfamiliar.detector import Detector
+
+FEWEST = 6
+"""Held-out scores. With fewer, a detector keeps its rough limits."""
+USUAL_SPREAD = 0.4
+"""Of the logarithms of scores, until a site's own samples say otherwise."""
+PRIOR_SCORES = 2
+"""What that guess is worth."""
+TAIL = 12
+"""The most scores that a tail is fitted to."""
+
+
+class Uncalibrated(NamedTuple):
+    detector: Detector
+    held_out: Array
+    """Each sample's score from a Gaussian that was fitted without it. NaN if it has none."""
+    checked: Array | bool = True
+    """The classes that those are of. The others' limits are not narrowed."""
+
+
+def calibrated(rough: Mapping[str, Uncalibrated], rate: float) -> dict[str, Detector]:
+    """Each modality's detector. Their `held_out` scores are of the same samples."""
+    factors = limit_factors({name: entry.held_out for name, entry in rough.items()}, rate)
+    detectors = {}
+    for name, (detector, _, checked) in rough.items():
+        factor = factors.get(name, 1.0)
+        detectors[name] = scaled(detector, np.where(checked, factor, max(factor, 1.0)))
+    return detectors
+
+
+def scaled(detector: Detector, factors: Array | float) -> Detector:
+    if detector.limits is None:
+        return detector
+    return detector.but(limits=(detector.limits * factors).astype("f4"))
+
+
+def limit_factors(held_out: Mapping[str, Array], rate: float) -> dict[str, float]:
+    """For each modality with enough scores, the score at which to flag."""
+    centres, spreads, standardised = {}, {}, []
+    for name, scores in held_out.items():
+        logs = np.log(scores + 1e-6)
+        known = logs[~np.isnan(logs)]
+        if len(known) < FEWEST:
+            continue
+        centres[name], upper = np.quantile(known, [0.5, 0.95])
+        observed = (upper - centres[name]) / 1.645
+        spreads[name] = np.average([observed, USUAL_SPREAD], weights=[len(known), PRIOR_SCORES])
+        standardised.append((logs - centres[name]) / spreads[name])
+    if not standardised:
+        return {}
+    worst = np.fmax.reduce(standardised)
+    limit = threshold(worst[~np.isnan(worst)], rate)
+    return {name: float(np.exp(centres[name] + limit * spreads[name])) for name in centres}
+
+
+def threshold(scores: Array, rate: float) -> float:
+    """The value that a new score exceeds with this chance. Scores are in about unit deviations.
+
+    A new score is above the k-th largest of n with chance k / (n + 1). For a smaller rate, the k
+    largest are taken to exceed the next by exponential amounts, whose sum is S. Then
+
+        chance(excess > x) = (1 + x / S)^-k
+    """
+    count, descending = len(scores), np.sort(scores)[::-1]
+    rank = rate * (count + 1)
+    if rank >= 2:
+        return float(np.interp(rank, np.arange(1, count + 1), descending))
+    tail = min(TAIL, count // 2)
+    base = descending[tail]
+    excess = (descending[:tail] - base).sum() + PRIOR_SCORES / 2
+    growth = ((tail + 1) / rank) ** (1 / (tail + PRIOR_SCORES))
+    return float(base + excess * (growth - 1))
