@@ -16,7 +16,7 @@ from fedsift.inference.predictor import conformed, reading_of
 from fedsift.models.model import Model
 from fedsift.storage.models import open_model
 
-_MADE_UP_SAMPLES = 300
+_MADE_UP_SAMPLES = 200
 _CELLS_PER_SAMPLE = 1000
 
 

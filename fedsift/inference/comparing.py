@@ -20,7 +20,7 @@ MARGIN = 0.02
 WIDE_MARGIN = 0.15
 """The share of samples that a new model may lose beyond chance. The wide one is for a model that
 must answer for classes which the samples lack, and for alarms, which are meant to be traded."""
-LOSS_MARGIN = 0.1
+LOSS_MARGIN = 0.05
 """Of two classes, the share by which the log loss may grow. A rare one hardly moves accuracy."""
 
 
@@ -89,6 +89,6 @@ def _why_less_sure(
 ) -> str | None:
     old, new = (-np.log(given.probabilities[targets].clip(0.01)) for given in (before, after))
     growth = figure(Ratio(new - old, np.ones(len(old))).sums(units), "plain")
-    if growth and (growth["low"] or 0) > max(LOSS_MARGIN * old.mean(), MARGIN):
+    if growth and (growth["low"] or 0) > LOSS_MARGIN * max(old.mean(), 0.2):
         return f"has a log loss of {new.mean():.2f} on {len(old)} samples, against {old.mean():.2f}"
     return None

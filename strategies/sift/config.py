@@ -315,5 +315,3 @@ LEAST_SPREAD = 0.25
 """Sites' means vary by at least this share of the noise, also in directions that few sites show."""
 NORMAL_FOLDS = 8
 """With fewer, a held-out model has too few of the samples, and the limits come out too wide."""
-HALF_OWN_LIMIT = 40.0
-"""With this many samples, a site's own limit counts as much as the fleet's."""

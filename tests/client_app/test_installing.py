@@ -85,7 +85,7 @@ def test_no_model_of_an_erased_site_stays(fleet, monkeypatch, is_worse):
 
 
 def test_risks_that_say_nothing_are_worse_though_as_many_are_right():
-    rows = trial.site(0, 3000, level=-2.5)[[*trial.INPUTS, "died"]]
+    rows = trial.site(0, 4000, level=-2)[[*trial.INPUTS, "died"]]
     result = fedsift.run({"a": rows[:1500]}, label_column="died")
     good = open_model(result.out / "sites/a/model")
     flat = good.but(

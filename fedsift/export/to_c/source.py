@@ -2,7 +2,6 @@
 
 import math
 import re
-import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import resources
@@ -28,9 +27,9 @@ class Source:
     """Equal constants are stored once."""
 
     def __init__(self) -> None:
-        self._constants: dict[str, str] = {}
-        """Each one's name, by its definition with a gap for that."""
-        self._constant_bytes = 0
+        self._arrays: dict[tuple[str, bytes], str] = {}
+        self._structs: dict[tuple[str, ...], str] = {}
+        """Each one's name, by its type and its content."""
         self._buffers: dict[str, int] = {}
         self._statements: list[str] = []
         self._depth = 1
@@ -42,16 +41,12 @@ class Source:
         numbers = np.asarray(values, dtype).ravel()
         if not numbers.size:
             return "0"
-        items = map(literal if dtype == "f4" else str, numbers.tolist())
-        lines = textwrap.fill(
-            ", ".join(items), 100, initial_indent="    ", subsequent_indent="    "
-        )
-        return self._constant(f"{_TYPES[dtype]} @[] = {{\n{lines}\n}}", numbers.nbytes + 2)
+        return self._arrays.setdefault((dtype, numbers.tobytes()), f"data_{len(self._arrays)}")
 
     def struct(self, kind: str, *fields: object) -> str:
         """A pointer to a constant of one of the runtime's types."""
-        definition = f"{kind} @ = {{{', '.join(map(literal, fields))}}}"
-        return f"&{self._constant(definition, 4 * len(fields))}"
+        content = kind, *map(literal, fields)
+        return f"&{self._structs.setdefault(content, f'{kind.lower()}_{len(self._structs)}')}"
 
     def matrix(self, packed: Packed) -> str:
         codes, rows = self.array(packed.code_bytes(), "u1"), self.array(packed.row_scales, "u1")
@@ -62,12 +57,6 @@ class Source:
         """A static array of floats. It is as large as the most that is asked of its name."""
         self._buffers[name] = max(self._buffers.get(name, 1), size)
         return name
-
-    def _constant(self, definition: str, size: int) -> str:
-        if definition not in self._constants:
-            self._constants[definition] = f"data_{len(self._constants)}"
-            self._constant_bytes += size
-        return self._constants[definition]
 
     # ---- Code ----
 
@@ -86,10 +75,9 @@ class Source:
         self.say("}")
 
     def text(self, signature: str) -> str:
-        constants = [
-            f"static const {definition.replace('@', name)};"
-            for definition, name in self._constants.items()
-        ]
+        constants = [_array_text(name, *content) for content, name in self._arrays.items()]
+        for (kind, *fields), name in self._structs.items():
+            constants.append(f"static const {kind} {name} = {{{', '.join(fields)}}};")
         buffers = [f"static float {name}[{size}];" for name, size in self._buffers.items()]
         function = "\n".join([signature, "{", *self._statements, "}"])
         return "\n\n".join([*self._runtime(), *constants, "\n".join(buffers), function]) + "\n"
@@ -98,7 +86,7 @@ class Source:
         """The parts of `runtime.c` that are used. Each stands after those that it needs."""
         whole = resources.files(__package__).joinpath("runtime.c").read_text(encoding="utf-8")
         parts = re.split(r"\n\n(?=\S)", whole.strip())
-        kinds = (definition.partition(" ")[0] for definition in self._constants)
+        kinds = (kind for kind, *_ in self._structs)
         words, used = set(re.findall(r"\w+", " ".join([*self._statements, *kinds]))), []
         for part in reversed(parts):
             (names,) = _DEFINED.findall(part)
@@ -115,11 +103,19 @@ class Source:
         code = _CODE_PER_CHARACTER * len(runtime) + _CODE_PER_STATEMENT * len(self._statements)
         words = set(re.findall(r"\w+", " ".join([runtime, *self._statements])))
         library = sum(size for name, size in _LIBRARY.items() if name in words)
-        return self._constant_bytes + round(code) + library
+        arrays = sum(len(content) + 2 for _, content in self._arrays)
+        return arrays + sum(4 * len(fields) for fields in self._structs) + round(code) + library
 
     @property
     def ram(self) -> int:
         return 4 * sum(self._buffers.values()) + _STACK
+
+
+def _array_text(name: str, dtype: str, content: bytes) -> str:
+    items = [*map(literal if dtype == "f4" else str, np.frombuffer(content, dtype).tolist())]
+    step = 6 if dtype == "f4" else 18
+    lines = (", ".join(items[start : start + step]) for start in range(0, len(items), step))
+    return f"static const {_TYPES[dtype]} {name}[] = {{\n    " + ",\n    ".join(lines) + "\n};"
 
 
 def call(function: str, *arguments: object) -> str:

@@ -21,6 +21,10 @@ PRIOR_SCORES = 2
 """What that guess is worth."""
 TAIL = 12
 """The most scores that a tail is fitted to."""
+TAIL_POWER = 1.3
+"""Between an exponential tail and a normal one."""
+HALF_TRUST = 40.0
+"""With this many held-out scores, the limit from them counts as much as one from elsewhere."""
 
 
 class Uncalibrated(NamedTuple):
@@ -35,16 +39,21 @@ def calibrated(rough: Mapping[str, Uncalibrated], rate: float) -> dict[str, Dete
     """Each modality's detector. Their `held_out` scores are of the same samples."""
     factors = limit_factors({name: entry.held_out for name, entry in rough.items()}, rate)
     detectors = {}
-    for name, (detector, _, checked) in rough.items():
+    for name, (detector, held_out, checked) in rough.items():
         factor = factors.get(name, 1.0)
-        detectors[name] = scaled(detector, np.where(checked, factor, max(factor, 1.0)))
+        if factor < 1:
+            factor **= trust(np.count_nonzero(~np.isnan(held_out)), rate)
+        if detector.limits is not None:
+            limits = detector.limits * np.where(checked, factor, max(factor, 1.0))
+            detector = detector.but(limits=limits.astype("f4"))
+        detectors[name] = detector
     return detectors
 
 
-def scaled(detector: Detector, factors: Array | float) -> Detector:
-    if detector.limits is None:
-        return detector
-    return detector.but(limits=(detector.limits * factors).astype("f4"))
+def trust(count: int, rate: float) -> float:
+    """The weight of a limit from so many scores. A lower rate needs more of them."""
+    half = max(HALF_TRUST, 0.4 / rate)
+    return count**2 / (count**2 + half**2)
 
 
 def limit_factors(held_out: Mapping[str, Array], rate: float) -> dict[str, float]:
@@ -70,7 +79,8 @@ def threshold(scores: Array, rate: float) -> float:
     """The value that a new score exceeds with this chance. Scores are in about unit deviations.
 
     A new score is above the k-th largest of n with chance k / (n + 1). For a smaller rate, the k
-    largest are taken to exceed the next by exponential amounts, whose sum is S. Then
+    largest are taken to exceed the next by exponential amounts, once their distance from the median
+    is raised to `TAIL_POWER`. If those amounts add up to S, then
 
         chance(excess > x) = (1 + x / S)^-k
     """
@@ -78,8 +88,8 @@ def threshold(scores: Array, rate: float) -> float:
     rank = rate * (count + 1)
     if rank >= 2:
         return float(np.interp(rank, np.arange(1, count + 1), descending))
-    tail = min(TAIL, count // 2)
-    base = descending[tail]
-    excess = (descending[:tail] - base).sum() + PRIOR_SCORES / 2
+    middle, tail = np.median(scores), min(TAIL, (count - 1) // 2)
+    powers = (descending[: tail + 1] - middle) ** TAIL_POWER
+    excess = (powers[:tail] - powers[tail]).sum() + PRIOR_SCORES
     growth = ((tail + 1) / rank) ** (1 / (tail + PRIOR_SCORES))
-    return float(base + excess * (growth - 1))
+    return float(middle + (powers[tail] + excess * max(growth - 1, 0)) ** (1 / TAIL_POWER))

@@ -100,8 +100,7 @@ class AnomalyLearner(Learner):
         logs = np.interp(np.log1p(count), np.log1p([*limits]), np.log([*limits.values()]))
         if own is None:
             return float(np.exp(logs))
-        half = max(config.HALF_OWN_LIMIT, 0.4 / self.inputs.reading.alarm_rate)
-        share = count**2 / (count**2 + half**2)
+        share = calibration.trust(count, self.inputs.reading.alarm_rate)
         return float(own**share * np.exp(logs) ** (1 - share))
 
     @cached_property

@@ -34,7 +34,7 @@ def sizes(text):
     return [float(number) * (1000 if unit else 1) for number, unit in found]
 
 
-def windows(n=400):
+def windows(n=300):
     """So noisy that many are close calls."""
     rng, labels = np.random.default_rng(9), np.arange(n) % 3
     return {"acc": waves(rng, labels, noise=1.2), "gyro": waves(rng, labels, channels=2, noise=2)}

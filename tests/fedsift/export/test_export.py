@@ -56,7 +56,9 @@ def agrees_in_c(capsys, folder, given, is_network=False):
     if is_network:
         return
     model = fedsift.load(folder)
-    for absent in dict.fromkeys([None, *model.modalities[2:]]):
+    for absent in (None, *model.modalities[2:]):
+        if absent:
+            given = {name: values[3:] for name, values in given.items()}
         expected = model.predict({name: given[name] for name in given if name != absent})
         inputs = [None if name == absent else given[name] for name in model.modalities]
         probabilities, unfamiliar = on_host(Path("model.c"), inputs, len(model.classes))
@@ -122,6 +124,7 @@ def test_categories_missing_codes_and_the_shared_model(capsys):
         gaps[:5, -1] = gaps[3:9, -2] = np.nan
         coded, plain = (session.run(None, {"table": each})[0] for each in (table.values, gaps))
         assert coded.tolist() == plain.tolist()
+        agrees_in_c(capsys, folder, {"table": table.values})
 
 
 @pytest.mark.parametrize("strategy", ["sift", "fedavg"])
@@ -167,4 +170,4 @@ def test_what_cannot_be_exported_is_refused_by_name(capsys, signals, tmp_path):
     assert (
         status == 2 and "branching, cannot be exported" in err and not Path("model.onnx").exists()
     )
-    assert "ends in .onnx" in cli(capsys, "export", out / "model", out / "model/model.json")[2]
+    assert "End it in .onnx" in cli(capsys, "export", out / "model", out / "model/model.json")[2]

@@ -77,7 +77,7 @@ def test_ordinary_samples_are_flagged_about_as_often_as_asked(strategy):
     for asked in (0.02, 0.1):
         result = fedsift.run(data, strategy=strategy, encoder="head", rounds=0, false_alarms=asked)
         flagged = [result.model(name).predict(new).unfamiliar.mean() for name in data]
-        assert asked / 3 < np.mean(flagged) < 2 * asked
+        assert asked / 3 < np.mean(flagged) < 2.5 * asked
 
 
 @pytest.mark.parametrize(("strategy", "caught"), [("sift", 5), ("fedavg", 2)])

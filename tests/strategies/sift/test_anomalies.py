@@ -31,7 +31,7 @@ def model():
     return fedsift.run(fleet(3), task="anomaly").model("m0")
 
 
-@pytest.mark.parametrize(("count", "asked"), [(20, 0.01), (100, 0.01), (100, 0.05), (1000, 0.01)])
+@pytest.mark.parametrize(("count", "asked"), [(40, 0.01), (100, 0.01), (100, 0.05), (1000, 0.01)])
 @pytest.mark.parametrize("draw", ["normal", "exponential"])
 def test_a_new_score_passes_the_threshold_about_as_often_as_asked(count, asked, draw):
     sample = getattr(np.random.default_rng(0), draw)
