@@ -16,7 +16,8 @@ for at in np.flatnonzero((source["subject"] <= 4) & (source["side"] == 1)):
     wearer, exercise = source["subject"][at], source["y"][at]
     recording = pd.DataFrame(source["X"][at], columns=columns)
     recording.insert(0, "time (s)", np.arange(len(recording)) / 50)
+    name = source["y_labels"][exercise]
     if wearer < 4 and (exercise - 2 * wearer) % 7 < 4:
-        recording["label"] = source["y_labels"][exercise]
+        recording["label"] = name
     Path(f"wearers/watch-{wearer}").mkdir(parents=True, exist_ok=True)
-    recording.to_csv(f"wearers/watch-{wearer}/session-{exercise}.csv", index=False)
+    recording.to_csv(f"wearers/watch-{wearer}/session-{name}.csv", index=False)

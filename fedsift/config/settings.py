@@ -186,7 +186,7 @@ class Layout(Options):
         "refuse", "What to use of an image file with several frames or pages."
     )
     accept: str = setting(
-        "", "Doubts that are meant: 'shared-patients', 'labels', or columns that tell the label."
+        "", "Problems that are meant: 'shared-patients', 'labels', or columns that tell the label."
     )
 
     def layout(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedsift import limits
 from fedsift.common.records import Array
+from fedsift.common.words import counted
 from fedsift.data.checks import false_scores, outcomes, outliers, within_site
 from fedsift.data.columns import Column
 from fedsift.data.formats.images import read_image
@@ -111,7 +112,7 @@ def condensed(notes: Iterable[Problem]) -> list[str]:
     for note in notes:
         alike[re.sub(r"('[^' ]*')|-?\d[\d.]*", r"\1", note.cause)].append(note)
     return [
-        f"{first} (Likewise in {len(rest)} more places.)" if rest else str(first)
+        f"{first} (Likewise in {counted(len(rest), 'more place')}.)" if rest else str(first)
         for first, *rest in alike.values()
     ]
 
@@ -227,10 +228,14 @@ def _duplicates(samples: Samples, copies: Array, rows: Array) -> list[Problem]:
     problems = []
     for index in conflicts[:reported].tolist():
         cause = f"it is a duplicate of {samples.where(originals[index])}, "
-        if relabelled[index]:
-            cause += "which has another label. Keep the right one."
+        remedy = "keep the right one" if relabelled[index] else "remove one"
+        cause += (
+            "which has another label." if relabelled[index] else "across the train and test split."
+        )
+        if repeats_by_nature:
+            cause += f" Two samples may be equal by chance. If they are the same one, {remedy}."
         else:
-            cause += "across the train and test split. Remove one."
+            cause += f" {remedy.capitalize()}."
         if repeats_by_nature and len(conflicts) > 1:
             cause += f" ({len(conflicts)} such rows)"
         place = samples.where(rows[index])
