@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
-from scipy.optimize import minimize
 from scipy.special import logsumexp
 
 from fedsift.common.records import Array, Finite, Record
@@ -228,6 +227,8 @@ def minimise(
     objective: Callable[[Array], tuple[float, Array]], size: int, bound: float | None = None
 ) -> Array:
     """A few steps of L-BFGS from zero, on a function that returns its value and its gradient."""
+    from scipy.optimize import minimize
+
     result = minimize(
         objective,
         np.zeros(size),

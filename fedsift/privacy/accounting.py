@@ -12,7 +12,6 @@ For example, epsilon 1 at delta 1e-5 is rho 0.0306, or sigma 4.05 for a sensitiv
 from functools import lru_cache
 
 import numpy as np
-from scipy.optimize import brentq
 
 _ORDERS = 1 + np.geomspace(1e-3, 1e6, 20_000)
 """The Renyi orders `a` to try. Each gives a valid bound, so a grid never understates epsilon."""
@@ -29,6 +28,8 @@ def epsilon_of(rho: float, delta: float) -> float:
 @lru_cache
 def rho_of(epsilon: float, delta: float) -> float:
     """The largest rho within (epsilon, delta), less a hair so that its shares cannot round over."""
+    from scipy.optimize import brentq
+
     root = brentq(lambda rho: epsilon_of(rho, delta) - epsilon, 0, 2 * epsilon + 1, xtol=1e-300)
     return float(root) * (1 - 1e-9)
 

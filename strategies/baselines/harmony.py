@@ -8,7 +8,6 @@ once, where the original makes them anew as training goes on.
 import logging
 
 import numpy as np
-from scipy.spatial.distance import pdist, squareform
 
 from fedsift.config.settings import Share, setting
 from fedsift.values import JOINT, Training
@@ -44,6 +43,8 @@ class Harmony(Strategy):
         super().average(round, part, updates)
 
     def _group_by_drift(self, part: Part, bids: list[Bid]) -> None:
+        from scipy.spatial.distance import pdist, squareform
+
         sites = sorted({bid.site for bid in bids})
         modalities = sorted({bid.modality for bid in bids})
         if not sites:

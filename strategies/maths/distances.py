@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from scipy.spatial.distance import squareform
 
 from fedsift.common.records import Array
 from fedsift.values import Moments, Signature
@@ -48,6 +47,8 @@ def overlap_aware(
     from everything. Pairs with no shared class get min(2 P95, P99) of the others, or 1 if no two
     sites share a class.
     """
+    from scipy.spatial.distance import squareform
+
     site_count = len(signatures)
     site_sizes = np.array([sum(signature.counts) for signature in signatures])
     classes = []

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.cluster import hierarchy
-from scipy.spatial.distance import squareform
 
 from fedsift.common.records import Array
 from fedsift.common.words import counted
@@ -35,6 +33,9 @@ def agglomerate(
 
     With fewer sites than `k`, each is its own group. The silhouette of one group counts as 0.
     """
+    from scipy.cluster import hierarchy
+    from scipy.spatial.distance import squareform
+
     count = len(distances)
     pairs = squareform(distances, checks=False)
     if k is not None and k > count:
@@ -81,6 +82,8 @@ def choose_k(variation: float, silhouettes: dict[int, float]) -> tuple[int, str]
 
 def cut(tree: Array, k: int) -> Array:
     """Exactly `k` groups, even where merges tie."""
+    from scipy.cluster import hierarchy
+
     if k > len(tree):
         return np.arange(k)
     ordered = tree.copy()

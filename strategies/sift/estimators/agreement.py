@@ -10,7 +10,6 @@ from itertools import combinations, pairwise
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
 from fedsift.common.records import Array
 from fedsift.schema.frame import floored
@@ -126,6 +125,8 @@ def _best_gain(sent: Mapping[str, Contribution], schema: Schema, usuals: dict[st
 
     A sensor that is worn in another way moves many classes at once, which no single swap undoes.
     """
+    from scipy.optimize import linear_sum_assignment
+
     if schema.multi_label:
         return 0.0
     fits = np.zeros((len(schema.classes),) * 2)

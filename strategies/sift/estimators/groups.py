@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.cluster import hierarchy
-from scipy.spatial.distance import squareform
 
 from fedsift.common.records import Array
 from fedsift.values import Moments, Signature
@@ -76,6 +74,8 @@ def _in_units_of_noise(signatures: Sequence[Signature], scale: Moments) -> Class
 
 def _distances(classes: Classes, count: int) -> Array:
     """Distances relative to what is usual for the classes that a pair shares; 1 if it has none."""
+    from scipy.spatial.distance import squareform
+
     squared, usual = np.zeros((2, count, count), "f4")
     for sites, means in classes:
         lengths = (means**2).sum(axis=1)
@@ -94,6 +94,9 @@ def _distances(classes: Classes, count: int) -> Array:
 
 def _best_split(classes: Classes, distances: Array) -> Array:
     """Of Ward's cuts, tidied, the one with the best silhouette."""
+    from scipy.cluster import hierarchy
+    from scipy.spatial.distance import squareform
+
     count = len(distances)
     smallest = config.SMALLEST_GROUP if count >= 2 * config.SMALLEST_GROUP else 2
     splits = [np.zeros(count, int)]

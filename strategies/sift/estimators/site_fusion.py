@@ -1,7 +1,6 @@
 """A site's intervals or baseline hazard: the federation's, moved by what its samples show."""
 
 import numpy as np
-from scipy.optimize import nnls
 
 from fedsift.common.records import Array
 from fedsift.maths import cox
@@ -25,6 +24,8 @@ def blank(task: str, truth: Array) -> Interval | Hazard:
 
 def stacked(scores: Array, numbers: Array, usual: Array) -> Array:
     """Least squares' weights, none negative, and pulled towards the usual ones."""
+    from scipy.optimize import nnls
+
     pull = np.sqrt(config.STACKING_PULL * (numbers - scores @ usual).var() + 1e-12)
     matrix = np.vstack([scores - scores.mean(axis=0), pull * np.eye(len(usual))])
     return np.asarray(nnls(matrix, np.r_[numbers - numbers.mean(), pull * usual])[0])

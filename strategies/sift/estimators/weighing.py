@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import minimize
 
 from fedsift.common.records import Array
 from fedsift.maths.labelling import Labelling
@@ -99,6 +98,7 @@ def _fitted(
 
     loss(factors . terms + prior + shift) + penalties . (log factors, shift)^2 / 2
     """
+    from scipy.optimize import minimize
 
     def objective(values: Array) -> tuple[float, Array]:
         factors, shift = np.exp(values[: len(terms)]), values[len(terms) :]

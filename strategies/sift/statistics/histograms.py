@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.ndimage import uniform_filter1d
 
 from fedsift.common.records import Array
 from fedsift.data.columns import Column
@@ -109,6 +108,8 @@ def of_distances(distances: Array, weights: Array) -> Array:
 
 def usual_distance(counts: Array) -> float:
     """The geometric mean near the fullest stretch of bins."""
+    from scipy.ndimage import uniform_filter1d
+
     peak = int(uniform_filter1d(counts, 3, mode="constant").argmax())
     near = slice(max(peak - 2, 0), peak + 3)
     return float(np.exp(np.average(np.log(DISTANCES[near]), weights=counts[near].clip(1e-9))))
@@ -120,6 +121,8 @@ def _channel(counts: Array, noise: float) -> _Channel:
     One false count among the largest bins would ruin the variance. So the largest magnitude that
     clearly has values is found first, and all above it is left out.
     """
+    from scipy.ndimage import uniform_filter1d
+
     clear, faint = config.CLEAR_BIN, config.FAINT_BIN
     noise = max(noise, 0.01)
     by_sign = counts[1:].reshape(2, -1)
