@@ -1,7 +1,6 @@
 """Keeping a running coordinator's SuperLink and roll in step with its roster."""
 
 import hashlib
-import json
 import logging
 import threading
 import time
@@ -34,7 +33,7 @@ class Admission:
                 self._link.admit_only(Roster.read(self._file).sites)
                 return True
             except Unreachable:
-                time.sleep(0.2)
+                time.sleep(0.1)
         return False
 
     def keep_current(self, grid: FleetGrid, done: threading.Event) -> None:
@@ -75,6 +74,5 @@ class Admission:
     def _listen(self, child: process.Child) -> None:
         assert child.stdout
         with child.stdout:
-            for line in child.stdout:
-                key, doubt = json.loads(line)
+            for key, doubt in process.read_records(child.stdout):
                 self._doubts = self._doubts | {key: doubt}

@@ -1,18 +1,21 @@
 """One connection of a site: a SuperNode under a watchdog, and in plain words why it failed."""
 
-import json
 import os
 import queue
 import threading
 import time
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from cryptography import x509
+from flwr.app import Message
+from flwr.common.serde import message_from_proto, message_to_proto
+from flwr.proto import message_pb2
 
 from fedsift.deploy import process
 from fedsift.deploy.credentials import Bundle
@@ -32,17 +35,18 @@ class LostError(Exception):
 
 
 class Connection:
-    """The state of a SuperNode's link, kept up from the calls that its process reports."""
+    """A SuperNode's messages, and the state of its link, kept up from the calls that it reports."""
 
     def __init__(
         self, child: process.Child, folder: Path, home: Path, address: str, tickets: Tickets
     ) -> None:
+        self._child = child
         self._tickets = tickets
         self._bundle_folder = folder
         self._home = home
         self._address = address
-        self._events: queue.SimpleQueue[list[str] | None] = queue.SimpleQueue()
-        """Each call's method, status code and details; then None, once the process has ended."""
+        self._events: queue.SimpleQueue[list[Any] | None] = queue.SimpleQueue()
+        """What the SuperNode has told us; then None, once it has ended."""
         self._ever_called = False
         self.heard = time.monotonic()
         """When the SuperNode last showed a sign of life other than a heartbeat."""
@@ -51,24 +55,46 @@ class Connection:
         """A message or a reply is on its way."""
         self.trouble = ""
         """Why the latest call failed, while the SuperNode goes on trying."""
-        threading.Thread(target=self._listen, args=[child], daemon=True).start()
+        self.code = b""
+        """The run's app bundle, if the owner allows code."""
+        threading.Thread(target=self._listen, daemon=True).start()
 
-    def has_message(self) -> bool:
+    def receive(self) -> Message | None:
         """Wait a second for a message. Raises LostError if this SuperNode is of no more use."""
         try:
             event = self._events.get(timeout=1)
         except queue.Empty:
-            self._check_silence()
-            return False
-        if event is None:
-            if not self._ever_called:
-                raise UserError(f"Flower's SuperNode did not start:{process.log_tail(self._home)}")
-            raise LostError(self.trouble or "the connection was lost")
-        method, code, details = event
+            event = []
+        match event:
+            case None if self._ever_called:
+                raise LostError(self.trouble or "the connection was lost")
+            case None:
+                raise UserError(f"The SuperNode did not start:{process.log_tail(self._home)}")
+            case [process.MESSAGE, message]:
+                return message_from_proto(message_pb2.Message.FromString(message))
+            case [process.CALL, method, code, details]:
+                self._note_call(method, code, details)
+            case [process.CODE, bundle]:
+                self.code = bundle
+            case [process.IDLE]:
+                self.busy = False
+        if time.monotonic() > self.heard + SILENCE:
+            raise LostError("the connection has gone silent")
+        return None
+
+    def send(self, reply: Message) -> None:
+        """Hand over the reply to the last message. The SuperNode sends it in its own time."""
+        assert self._child.stdin
+        self.heard = time.monotonic()
+        self.busy = True
+        with suppress(OSError):  # it has ended, which `receive` will say
+            process.write_record(self._child.stdin, message_to_proto(reply).SerializeToString())
+
+    def _note_call(self, method: str, code: str, details: str) -> None:
         self._ever_called = True
         if code == "UNAVAILABLE" and not _is_certificate_error(details):
             self.heard = time.monotonic()
-            self.trouble = self._why_unreachable(details)
+            self.trouble = self.why_unreachable(details)
         elif method != "SendNodeHeartbeat":
             if code != "OK":
                 raise self._refusal(details)
@@ -78,21 +104,15 @@ class Connection:
             self.connected = True
             self.trouble = ""
             self.busy = method != "PullMessages"
-        self._check_silence()
-        return method == "ConfirmMessageReceived" and code == "OK"
 
-    def _check_silence(self) -> None:
-        if time.monotonic() > self.heard + SILENCE:
-            raise LostError("the connection has gone silent")
-
-    def _listen(self, child: process.Child) -> None:
-        assert child.stdout
-        with child.stdout:
-            for line in child.stdout:
-                self._events.put(json.loads(line))
+    def _listen(self) -> None:
+        assert self._child.stdout
+        with self._child.stdout as pipe:
+            for event in process.read_records(pipe):
+                self._events.put(event)
         self._events.put(None)
 
-    def _why_unreachable(self, details: str) -> str:
+    def why_unreachable(self, details: str = "") -> str:
         if details == process.IN_USE:
             return "this site's key is in use. If by no other machine, it is free within a minute"
         proxy = proxy_for(self._address).rpartition("@")[2]  # without any password
@@ -136,21 +156,17 @@ class Connection:
 
 @contextmanager
 def connect(
-    folder: Path, bundle: Bundle, tickets: Tickets, home: Path, port: int
+    folder: Path, bundle: Bundle, tickets: Tickets, home: Path, takes_code: bool
 ) -> Iterator[Connection]:
-    """Start a SuperNode that dials the bundle's coordinator, and serves us on loopback's `port`."""
-    arguments = [
-        *("--superlink", bundle.coordinator, "--root-certificates", folder / "ca.crt"),
-        *("--auth-supernode-private-key", folder / "site.key"),
-        *("--isolation", "process", "--host", "127.0.0.1", "--port", port),
-    ]
+    """Start a SuperNode that dials the bundle's coordinator."""
     environment = {
         name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")
     }
     if proxy := proxy_for(bundle.coordinator):
         environment["grpc_proxy"] = proxy
     environment[process.TICKETS] = str(tickets)
-    with process.flower("flower-supernode", home, environment, *arguments) as child:
+    arguments = bundle.coordinator, folder, takes_code
+    with process.start("supernode", home, environment, *arguments) as child:
         yield Connection(child, folder, home, bundle.coordinator, tickets)
 
 

@@ -69,7 +69,7 @@ def listening(
     done = threading.Event()
     with (
         tempfile.TemporaryDirectory() as home,
-        process.flower("flower-superlink", Path(home), environment, *arguments) as child,
+        process.start("superlink", Path(home), environment, *arguments) as child,
     ):
         link = SuperLink(port, (credentials / "ca.crt").read_bytes())
         admission = Admission(credentials, link)

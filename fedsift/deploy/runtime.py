@@ -1,23 +1,18 @@
-"""Running the two apps in our own process, in place of Flower's process per task.
+"""Running the server app in our own process, in place of Flower's process per task.
 
-This, `child.py` and `superlink.py` use Flower's internals, as of 1.39.
+This, `superlink.py` and `supernode.py` use Flower's internals, as of 1.39.
 """
 
 import hashlib
 import os
-import sys
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import httpx
-from flwr.app import Context, Error, Message
+from flwr.app import Context, Message
 from flwr.cli.build import build_fab_from_files
-from flwr.cli.install import install_from_fab
-from flwr.clientapp import ClientApp
-from flwr.common.constant import ErrorCode, SubStatus
+from flwr.common.constant import ErrorCode
 from flwr.common.serde import context_from_proto, message_from_proto, run_from_proto
 from flwr.proto import control_pb2, message_pb2, runtime_pb2
 from flwr.proto.fab_pb2 import Fab
@@ -29,9 +24,7 @@ from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.grid import HttpGrid
-from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
-from fedsift.protocol import Refusal
 from fedsift.protocol.transport import Erased, Roll
 
 Unreachable = httpx.HTTPError
@@ -153,8 +146,9 @@ class SuperLink:
         content = build_fab_from_files(bundle)[0]
         fab = Fab(hash_str=hashlib.sha256(content).hexdigest(), content=content)
         self._control.StartRun(control_pb2.StartRunRequest(fab=fab))
+        request = runtime_pb2.AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])
         with closing(_connect_runtime(self._address, self._authority)) as client:
-            token = _acquire_task(client, TaskType.SERVER_APP)
+            token = client.AcquireTask(request).token
         with closing(_connect_runtime(self._address, self._authority, token)) as client:
             task = client.PullTaskInput(runtime_pb2.PullTaskInputRequest())
         TaskIdentity.task_id = task.task_id
@@ -163,45 +157,6 @@ class SuperLink:
         with closing(FleetGrid(self._address, self._authority, token)) as grid:
             grid.set_run(run_from_proto(task.run))
             yield grid, context_from_proto(task.context)
-
-
-class WarmRunner:
-    """Answers a SuperNode's messages with the installed client app, whatever the bundle names."""
-
-    def __init__(
-        self, port: int, app: ClientApp, config: dict[str, str], code: Path | None
-    ) -> None:
-        """If `code` is a folder, bundles are unpacked there and can be imported from."""
-        self.port = port
-        self._app = app
-        self._node_config = config
-        self._code_folder = code
-        self._address = f"127.0.0.1:{port}"
-        self._client = _connect_runtime(self._address)
-
-    def answer(self) -> Message:
-        """Answer the message that the SuperNode holds, and return it."""
-        deadline = time.monotonic() + 10
-        while not (token := _acquire_task(self._client, TaskType.CLIENT_APP)):
-            if time.monotonic() > deadline:
-                raise RuntimeError("The SuperNode holds no message.")
-            time.sleep(0.05)
-        with closing(_connect_runtime(self._address, token=token)) as client:
-            message, context, _, fab = pull_task_input(client)
-            if self._code_folder:
-                folder = str(install_from_fab(fab.content, self._code_folder, skip_prompt=True))
-                if folder not in sys.path:
-                    sys.path.append(folder)
-            site_context = Context(
-                context.run_id, context.node_id, {**self._node_config}, context.state, run_config={}
-            )
-            try:
-                reply = self._app(message, site_context)
-            except ValueError:
-                reply = Message(Error(int(Refusal.UNABLE), "unknown request"), reply_to=message)
-            push_message(client, reply, context)
-            push_task_output(client, context, SubStatus.COMPLETED, "")
-        return message
 
 
 @contextmanager
@@ -218,16 +173,7 @@ def _without_proxies() -> Iterator[None]:
             os.environ["no_proxy"] = previous
 
 
-def _connect_runtime(
-    address: str, authority: bytes | None = None, token: str = ""
-) -> RuntimeHttpClient:
+def _connect_runtime(address: str, authority: bytes, token: str = "") -> RuntimeHttpClient:
     interceptors = [RuntimeTokenHttpInterceptor(token)] if token else []
     with _without_proxies():
-        return RuntimeHttpClient.from_server_address(
-            address, not authority, authority, interceptors
-        )
-
-
-def _acquire_task(client: RuntimeHttpClient, kind: TaskType) -> str:
-    """Claim a pending task of this kind, and return its token: empty if there is none."""
-    return client.AcquireTask(runtime_pb2.AcquireTaskRequest(supported_task_types=[kind])).token
+        return RuntimeHttpClient.from_server_address(address, False, authority, interceptors)

@@ -1,6 +1,7 @@
 """`fedsift join`: connect a SuperNode, answer its messages, and leave when that is called for."""
 
 import logging
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedsift import protocol
@@ -24,12 +26,10 @@ from fedsift.data.reading.sites import read_layout
 from fedsift.data.samples import Problem
 from fedsift.deploy.connection import Connection, LostError, connect
 from fedsift.deploy.credentials import Bundle
-from fedsift.deploy.process import free_port
-from fedsift.deploy.runtime import Unreachable, WarmRunner
 from fedsift.deploy.tickets import Tickets
 from fedsift.errors import RunError, UserError
 from fedsift.privacy.noise import require_sampler
-from fedsift.protocol import Request
+from fedsift.protocol import Refusal, Request
 from fedsift.protocol.transport import unwrap
 from fedsift.schema.agreement import conflicts
 from fedsift.values import Terms
@@ -55,23 +55,30 @@ class Caller:
     bundle: Bundle
     store: Path
     home: Path
-    runner: WarmRunner
+    app: ClientApp
+    node_config: dict[str, str]
+    takes_code: bool
     _said: str = ""
 
-    def visit(self, patient: bool = False) -> None:
-        """Answer until a visit ends. Unless `patient`, leave after a run too, or give up."""
+    def visit(self, patient: bool = False, patience: float = PATIENCE) -> None:
+        """Answer until a visit ends. Unless `patient`, leave after a run too, or give up.
+
+        `patience` is how many seconds to wait to reach the coordinator, and then for each request.
+        """
         broken_off = 0
-        give_up = time.monotonic() + PATIENCE
+        give_up = time.monotonic() + patience
+        self._said = ""
         while True:
-            port = self.runner.port
             try:
                 tickets = Tickets(self.store)
-                with connect(self.folder, self.bundle, tickets, self.home, port) as connection:
-                    return self._answer(connection, None if patient else give_up)
+                with connect(
+                    self.folder, self.bundle, tickets, self.home, self.takes_code
+                ) as connection:
+                    return self._answer(connection, None if patient else give_up, patience)
             except LostError as lost:
                 if connection.connected:
                     broken_off += 1
-                    give_up = time.monotonic() + PATIENCE
+                    give_up = time.monotonic() + patience
                 cause = _sentence(lost.cause)
                 hopeless = lost.lasting or broken_off >= ATTEMPTS or time.monotonic() > give_up
                 if hopeless and not patient:
@@ -90,7 +97,6 @@ class Caller:
                 log.warning("%s", error)
                 pause = pause if isinstance(error, UserError) else min(pause, USUAL_INTERVAL)
             log.info("The next visit is in %g minutes.", round(pause / 60, 1))
-            self._said = ""
             time.sleep(pause)
 
     def note(self, state: str) -> None:
@@ -101,40 +107,41 @@ class Caller:
                 self.store / "connection.json", {**about, "state": state, "time": files.now()}
             )
 
-    def _answer(self, connection: Connection, give_up: float | None) -> None:
+    def _answer(self, connection: Connection, give_up: float | None, patience: float) -> None:
         """Answer messages on one connection. With no time to `give_up`, stay after a run."""
         terms: Terms | None = None
         leave_at: float | None = None
         last_heard = time.monotonic()
         while leave_at is None or time.monotonic() < leave_at:
             try:
-                has_message = connection.has_message()
+                message = connection.receive()
             except LostError:
                 if leave_at:
                     break
                 raise
+            is_late = give_up is not None and time.monotonic() > give_up
+            if is_late and not connection.connected:
+                raise LostError(connection.trouble or connection.why_unreachable())
             if connection.trouble and not leave_at:
-                if give_up and time.monotonic() > give_up:
+                if is_late:
                     connection.connected = False
                     raise LostError(connection.trouble)
                 self._say(f"{_sentence(connection.trouble)} Trying again.")
             elif connection.connected:
-                give_up = give_up and time.monotonic() + PATIENCE
+                give_up = give_up and time.monotonic() + patience
                 self._say(f"Connected to {self.bundle.coordinator} as {self.bundle.name!r}.")
 
             if connection.busy:
                 last_heard = time.monotonic()
             is_visit = terms is not None and terms.standing
-            if is_visit and not connection.trouble and time.monotonic() > last_heard + PATIENCE:
+            if is_visit and not connection.trouble and time.monotonic() > last_heard + patience:
                 raise LostError("the visit broke off")
-            if not has_message:
+            if message is None:
                 if leave_at and connection.busy and not connection.trouble:
                     leave_at = max(leave_at, time.monotonic() + _LINGER)
                 continue
 
-            request = self._answer_one()
-            last_heard = connection.heard = time.monotonic()
-            connection.busy = True
+            request = _request_in(message)
             if isinstance(request, protocol.Describe):
                 terms = request.terms
             if isinstance(request, protocol.Notice) and request.ends_visit == is_visit:
@@ -142,23 +149,28 @@ class Caller:
                 self._heed(request, leaving)
                 if leaving:
                     return
+            connection.send(self._reply(message, connection.code))
+            last_heard = time.monotonic()
             closes_run = isinstance(request, protocol.Close) and not is_visit
             if leave_at or (give_up and closes_run):
                 scores_follow = terms is not None and terms.privacy is not None
                 leave_at = last_heard + (_LINGER_FOR_SUM if scores_follow else _LINGER)
         self.note("The run has closed.")
 
-    def _answer_one(self) -> Request | None:
-        """Answer the message that waits. Returns its request, if that bears on when to leave."""
+    def _reply(self, message: Message, code: bytes) -> Message:
+        """The reply of the installed client app, whatever app the run's `code` names."""
+        if code:
+            from flwr.cli.install import install_from_fab
+
+            folder = str(install_from_fab(code, self.home, skip_prompt=True))
+            if folder not in sys.path:
+                sys.path.append(folder)
+        run_id, node_id = message.metadata.run_id, message.metadata.dst_node_id
+        context = Context(run_id, node_id, {**self.node_config}, RecordDict(), run_config={})
         try:
-            message = self.runner.answer()
-        except (Unreachable, RuntimeError):
-            raise LostError("a message was lost") from None
-        for kind in (protocol.Describe, protocol.Close, protocol.Notice):
-            if message.metadata.message_type == kind.message_type:
-                with suppress(ValueError):  # the site has refused it
-                    return kind.unpack(unwrap(message.content))
-        return None
+            return self.app(message, context)
+        except ValueError:
+            return Message(Error(int(Refusal.UNABLE), "unknown request"), reply_to=message)
 
     def _heed(self, notice: protocol.Notice, leaving: bool) -> None:
         """Tell the owner. Raises if the site leaves unserved."""
@@ -195,9 +207,17 @@ def caller(
         files.locked(store, "is in use by another `fedsift join`. Stop that one."),
         tempfile.TemporaryDirectory() as home,
     ):
-        runner = WarmRunner(free_port(), app, config, Path(home) if policy.allow_code else None)
         log.info("Joining %s. The model will be in %s.", bundle.coordinator, store / "model")
-        yield Caller(folder, bundle, store, Path(home), runner)
+        yield Caller(folder, bundle, store, Path(home), app, config, policy.allow_code)
+
+
+def _request_in(message: Message) -> Request | None:
+    """A message's request, if that bears on when to leave."""
+    for kind in (protocol.Describe, protocol.Close, protocol.Notice):
+        if message.metadata.message_type == kind.message_type:
+            with suppress(ValueError):  # the site will refuse it
+                return kind.unpack(unwrap(message.content))
+    return None
 
 
 def _sentence(cause: str) -> str:

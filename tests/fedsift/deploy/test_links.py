@@ -1,15 +1,15 @@
 """What stands between a site and its coordinator: pieces, the watchdog, proxies and clocks."""
 
-import json
 import os
 from pathlib import Path
 from types import SimpleNamespace
 
+import msgpack
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedsift.deploy import connection
+from fedsift.deploy import connection, process
 from fedsift.deploy.connection import Connection, LostError, proxy_for
 from fedsift.deploy.credentials import provision
 from fedsift.deploy.tickets import Tickets
@@ -27,17 +27,17 @@ def hearing(*events):
     """A connection whose SuperNode reports these calls."""
     provision(Path("keys"), "localhost", None, ["a"], [])
     reading, writing = os.pipe()
-    os.write(writing, "".join(json.dumps(event) + "\n" for event in events).encode())
+    os.write(writing, b"".join(msgpack.packb([process.CALL, *event]) for event in events))
     child = SimpleNamespace(stdout=os.fdopen(reading, "rb"))
     return Connection(child, Path("keys/sites/a"), Path(), "localhost:9092", Tickets(Path("store")))
 
 
 def test_a_supernode_that_only_beats_is_given_up(monkeypatch):
     beating = hearing(["PullMessages", "OK", ""], ["SendNodeHeartbeat", "OK", ""])
-    assert not beating.has_message() and beating.connected
+    assert not beating.receive() and beating.connected
     beating.heard -= connection.SILENCE
     with pytest.raises(LostError, match="silent"):
-        beating.has_message()
+        beating.receive()
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_a_supernode_that_only_beats_is_given_up(monkeypatch):
 )
 def test_a_failed_call_is_put_into_words(code, details, cause, lasting):
     with pytest.raises(LostError, match=cause) as lost:
-        hearing(["PullMessages", code, details]).has_message()
+        hearing(["PullMessages", code, details]).receive()
     assert lost.value.lasting == lasting
 
 
