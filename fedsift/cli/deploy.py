@@ -1,9 +1,11 @@
 """`fedsift provision`, `fedsift serve` and `fedsift join`."""
 
+import gc
 import re
 import signal
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -95,8 +97,9 @@ def serve(
     ] = False,
 ) -> None:
     """Be the coordinator: admit the roster's sites and run the study."""
-    from fedsift.api import serving
-    from fedsift.api.studies import checked, open_study
+    with _lasting_objects():
+        from fedsift.api import serving
+        from fedsift.api.studies import checked, open_study
 
     flags = {"strategy": strategy, "rounds": rounds, "seed": seed, "out": out}
     given = options.given(sets, resume=resume or None, **flags)
@@ -128,8 +131,9 @@ def join(
     ] = None,
 ) -> None:
     """Be a site: check the data, connect, and keep reconnecting."""
-    from client_app.app import app
-    from fedsift.deploy import site
+    with _lasting_objects():
+        from client_app.app import app
+        from fedsift.deploy import site
 
     if once and every:
         raise UserError("Give --once or --every, not both.")
@@ -141,6 +145,17 @@ def join(
             caller.visit()
         else:
             caller.repeat(interval)
+
+
+@contextmanager
+def _lasting_objects() -> Iterator[None]:
+    """Keep the garbage collector off what imports make. It takes a quarter of a short visit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _seconds(text: str) -> float:
