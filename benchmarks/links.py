@@ -16,6 +16,7 @@ import fedsift
 from benchmarks.deployment import started
 from benchmarks.relay import Relay
 from benchmarks.tasks import print_table
+from client_app import app
 from fedsift.common import files
 from fedsift.common.words import size
 from fedsift.config.settings import DEMO, Settings
@@ -23,6 +24,7 @@ from fedsift.config.study import CLIENT_APP, SERVER_APP, project_text
 from fedsift.data.federation import open_federation
 from fedsift.data.reading.arrays import write_npz
 from fedsift.deploy.credentials import Bundle, provision
+from fedsift.deploy.site import caller
 from fedsift.report.outputs import read_history
 from fedsift.storage.standing import Archive
 
@@ -64,6 +66,15 @@ class Fleet:
             status = process.wait()
         return [status, f"{time.monotonic() - began:.1f}", size(self.relay.bytes - before)]
 
+    def visit_in_process(self, site: str) -> list[object]:
+        """The same for a program's second visit, which has nothing left to import."""
+        keys, data = self.folder / "sites" / site, self.folder / f"{site}.npz"
+        with caller(keys, data, None, {}, app, visits=True) as calling:
+            calling.visit()
+            began, before = time.monotonic(), self.relay.bytes
+            calling.visit()
+        return [0, f"{time.monotonic() - began:.1f}", size(self.relay.bytes - before)]
+
     def state(self) -> tuple[list[list[int]], bytes]:
         """The class counts that the coordinator holds, and b's predictions."""
         signatures = []
@@ -83,6 +94,7 @@ def visits(folder: Path) -> Rows:
             fleet.relay.rate, fleet.relay.delay = bits / 8, delay
             yield [f"first visit, {link}", *fleet.visit("b")]
             yield [f"nothing new, {link}", *fleet.visit("b")]
+            yield [f"nothing new, from a running program, {link}", *fleet.visit_in_process("b")]
 
 
 def uploads(folder: Path) -> Rows:
