@@ -30,16 +30,18 @@ class Federation:
         )
 
     def join(self, site, *arguments, bundle=None):
-        bundle, data = bundle or f"keys/sites/{site}", next(Path("data").glob(f"{site}*"))
-        return self.processes.start("fedsift", "join", bundle, "--data", data, *arguments)
+        return self.processes.start("fedsift", *_joining(site, bundle), *arguments)
 
-    def visit(self, site, status=0):
-        """What `join --once` printed."""
-        process = self.join(site, "--once")
-        assert process.wait(300) == status
-        text = process.log.read_text()
+    def visit(self, site, status=0, bundle=None):
+        """What `join --once` printed. It runs in this process, and its SuperNode as a child."""
+        ended, _, text = cli(self.capsys, *_joining(site, bundle), "--once")
+        assert ended == status, text
         assert "Traceback" not in text
         return text
+
+
+def _joining(site, bundle):
+    return "join", bundle or f"keys/sites/{site}", "--data", next(Path("data").glob(f"{site}*"))
 
 
 def said(process, text):

@@ -1,6 +1,7 @@
 """`provision`, `serve` and `join`, as real processes on loopback with TLS and node keys."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -59,21 +60,15 @@ def test_strangers_are_turned_away_and_a_late_joiner_is_served(federation):
     shutil.copytree("keys/sites/s2", "misled")
     shutil.copy("other/coordinator/ca.crt", "misled")
 
-    coordinator, first = us.serve("--rounds", 1000, "--set", "sites=1"), us.join("s0")
+    coordinator, revoked = us.serve("--rounds", 1000, "--set", "sites=1"), us.join("s1")
+    said(coordinator, "Listening")
+    assert "not on its roster" in us.visit("s2", status=2, bundle="unregistered")
+    assert "no certificate of this federation" in us.visit("s2", status=2, bundle="misled")
+    said(revoked, "has revoked this site. Trying again")
+    revoked.terminate()
+    assert revoked.wait(60) == 0
+    first = us.join("s0")
     said(coordinator, "round    0/1000")
-    strangers = [
-        us.join("s1"),
-        us.join("s2", bundle="unregistered"),
-        us.join("s2", bundle="misled"),
-    ]
-    for stranger, refusal in zip(
-        strangers,
-        ["has revoked", "not on its roster", "no certificate of this federation"],
-        strict=True,
-    ):
-        said(stranger, refusal)
-        stranger.terminate()
-        assert stranger.wait(60) == 0
     assert list(us.outputs.state.members) == ["s0"]
 
     us.provision("--site", "s3")
@@ -87,7 +82,9 @@ def test_strangers_are_turned_away_and_a_late_joiner_is_served(federation):
     assert coordinator.wait(60) != 0
 
 
-def test_sites_that_never_meet_learn_together_through_a_proxy_and_one_is_erased(federation):
+def test_sites_that_never_meet_learn_together_through_a_proxy_and_one_is_erased(
+    federation, monkeypatch
+):
     shutil.rmtree("data")
     lone = ward(2, tracer=np.arange(60) % 7)
     lone.loc[::5, "label"] = "gangrene"
@@ -100,6 +97,9 @@ def test_sites_that_never_meet_learn_together_through_a_proxy_and_one_is_erased(
     with proxy(us.port) as (address, requests):
         usual = {k: v for k, v in us.processes.environment.items() if "proxy" not in k.lower()}
         us.processes.environment = usual | {"https_proxy": address, "http_proxy": address}
+        for name in [name for name in os.environ if "proxy" in name.lower()]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("https_proxy", address)
         coordinator = us.serve("--standing")
         said(coordinator, "Awaited: a, z")
         assert "for training alone" in us.visit("a")

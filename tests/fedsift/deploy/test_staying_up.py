@@ -8,6 +8,7 @@ import socket
 import threading
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import psutil
@@ -15,20 +16,25 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import Message, Metadata
 from flwr.client.grpc_rere_client.node_auth_client_interceptor import NodeAuthClientInterceptor
-from flwr.proto.fleet_pb2 import ActivateNodeRequest
+from flwr.proto.fleet_pb2 import ActivateNodeRequest, PullMessagesRequest
 from flwr.proto.fleet_pb2_grpc import FleetStub
+from flwr.proto.node_pb2 import Node
+from flwr.server.superlink.fleet.grpc_rere.fleet_servicer import FleetServicer
 from flwr.server.superlink.linkstate.in_memory_linkstate import InMemoryLinkState
-from flwr.supercore.inflatable.inflatable_object import get_object_tree
+from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree
 from flwr.supercore.object_store.in_memory_object_store import InMemoryObjectStore
 from flwr.superlink.federation import NoOpFederationManager
 
-from fedsift.deploy import superlink, tickets
+from client_app import app
+from fedsift.common import files
+from fedsift.deploy import process, site, superlink, tickets
 from fedsift.deploy.credentials import Roster
+from fedsift.errors import RunError
 from fedsift.protocol.transport import wrap
 from tests.support.deployed import Federation, said
 from tests.support.processes import Processes, until
 from tests.support.runs import ROOT, cli
-from tests.support.sheets import ward, wards
+from tests.support.sheets import save, ward, wards
 from tests.support.visits import Fleet
 
 
@@ -39,13 +45,13 @@ def us(capsys, tmp_path):
         yield Federation(capsys, processes, "ab")
 
 
-def activate_as_an_outsider(us, site):
+def activate_as_an_outsider(us, name):
     key = ec.generate_private_key(ec.SECP384R1())
     authority = grpc.ssl_channel_credentials(Path("keys/coordinator/ca.crt").read_bytes())
     options = [("grpc.enable_http_proxy", 0)]
     with grpc.secure_channel(f"127.0.0.1:{us.port}", authority, options) as channel:
         signed = grpc.intercept_channel(channel, NodeAuthClientInterceptor(key, key.public_key()))
-        named = Roster.read(Path("keys/coordinator/roster.json")).sites[site].encode()
+        named = Roster.read(Path("keys/coordinator/roster.json")).sites[name].encode()
         FleetStub(signed).ActivateNode(ActivateNodeRequest(public_key=named, heartbeat_interval=30))
 
 
@@ -74,6 +80,27 @@ def test_a_coordinator_outlasts_an_outsider_a_clone_a_dead_superlink_and_an_old_
     said(coordinator, "The roster is from before 'b' was erased")
     until(lambda: list(Roster.read(roster).sites) == ["a"])
     assert "Traceback" not in coordinator.log.read_text()
+
+
+def test_a_program_visits_again_and_again_and_waits_only_as_long_as_it_says(us):
+    folder, data = Path("keys/sites/a"), Path("data/a")
+
+    def trained_on():
+        return us.outputs.summary["sites"]["a"]["n_train"]
+
+    with site.caller(folder, data, None, {}, app, visits=True) as caller:
+        with pytest.raises(RunError, match="cannot be reached"):
+            caller.visit(patience=0.5)
+        said(us.serve("--standing"), "Awaited: a, b")
+        caller.visit()
+        assert trained_on() == 42
+        caller.visit()
+        assert "Nothing is new" in files.read_json(folder / "store/connection.json")["state"]
+        save(data / "samples.csv", ward(0, 100))
+        caller.visit()
+        assert trained_on() == 70
+    children = [" ".join(child.cmdline()) for child in psutil.Process().children()]
+    assert not any("supernode" in command for command in children)
 
 
 def connect(chain, store):
@@ -127,6 +154,41 @@ def test_a_message_that_nobody_waits_for_is_freed_once_it_has_expired(state):
     superlink.sweep(state)
     assert list(state.message_ins_store) == [message.object_id]
     assert len(state.object_store) == 3
+
+
+def test_a_held_poll_gets_a_message_that_comes_and_so_does_each_until_it_is_confirmed(
+    state, monkeypatch
+):
+    def keep(state, message):
+        state.message_ins_store[message.object_id] = message
+
+    def poll():
+        response = FleetServicer.PullMessages(servicer, PullMessagesRequest(node=node), None)
+        return [message.metadata.message_id for message in response.messages_list]
+
+    monkeypatch.setattr(FleetServicer, "PullMessages", FleetServicer.PullMessages)
+    monkeypatch.setattr(InMemoryLinkState, "store_message_ins", keep)
+    monkeypatch.setattr(state, "_check_stored_messages", lambda _: None)  # there is no run
+    monkeypatch.setattr(state, "store_traffic", lambda *_, **__: None)
+    monkeypatch.setattr(process, "POLL_SECONDS", 60)
+    superlink.hold_polls()
+    node = Node(node_id=2)
+    servicer = SimpleNamespace(
+        state_factory=SimpleNamespace(state=lambda: state),
+        objectstore_factory=SimpleNamespace(store=lambda: state.object_store),
+    )
+    message = Message(content=wrap(b""), metadata=Metadata(1, "", 1, 2, "", "", 4e9, 60, "query"))
+    vars(message.metadata)["_message_id"] = message_id = message.object_id
+    state.object_store.preregister(1, get_object_tree(message))
+    for object_id, part in get_all_nested_objects(message).items():
+        state.object_store.put(object_id, part.deflate())
+
+    threading.Timer(0.2, state.store_message_ins, [message]).start()
+    assert poll() == [message_id]
+    monkeypatch.setattr(process, "POLL_SECONDS", 0)
+    assert poll() == [message_id]
+    state.object_store.delete(message_id)  # as a confirmation does
+    assert poll() == [] and message_id in state.message_ins_store
 
 
 def test_a_busy_port_is_named(us, capsys):
