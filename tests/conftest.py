@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from functools import cache
@@ -11,13 +12,16 @@ from hypothesis import settings
 
 import fedsift  # noqa: F401 (switches telemetry off before Flower is imported)
 from fedsift.data.federation import forget
-from fedsift.models import bank, probe
+from fedsift.models import alone, bank, probe
 from fedsift.privacy import noise
 from fedsift.schema import frame
 from tests.support.data import write_signals
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# At the usual 700, walking the objects of torch and the like takes 4 % of the tests' time.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +31,12 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     logging.getLogger("fedsift").setLevel(logging.INFO)
     forget()
+
+
+@pytest.fixture(autouse=True)
+def no_wait_for_the_disk(monkeypatch):
+    """Only a power cut could tell. Tests of crashes and full disks still see each call."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +64,11 @@ _narrow_directions = cache(probe._directions.__wrapped__)
 
 @pytest.fixture
 def narrow(monkeypatch):
-    """Embeddings a quarter as wide, for tests of the protocol, which spend their time on those."""
+    """Embeddings a quarter as wide, for tests of the protocol, which spend their time on those.
+
+    And the yardstick of training alone picks its model on one fold.
+    """
+    monkeypatch.setattr(alone, "ENOUGH_HELD_OUT", 1)
     monkeypatch.setattr(bank, "KERNELS", bank.KERNELS // 4)
     monkeypatch.setattr(bank, "IDENTITY", "narrow")
     monkeypatch.setattr(frame, "WIDE_WIDTHS", (128,))

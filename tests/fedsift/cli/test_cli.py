@@ -31,6 +31,7 @@ def test_the_demo_beats_training_alone_and_finds_the_wrists(capsys):
     assert wrists == [{"left"}, {"right"}]
 
 
+@pytest.mark.usefixtures("narrow")
 def test_the_summary_keeps_the_contract(signals):
     summary = run(signals).summary
     assert list(summary)[:4] == ["format", "strategy", "seed", "rounds"]
@@ -93,6 +94,7 @@ def test_help_shows_brackets_without_backslashes(capsys):
     assert "State and model. [default: BUNDLE/store]" in pages["join"]  # Rich would swallow this
 
 
+@pytest.mark.usefixtures("narrow")
 def test_runs_get_new_folders_and_resume_takes_the_latest(capsys, signals):
     for extra in (["--rounds", 0], ["--rounds", 1], ["--rounds", 2, "--resume"]):
         assert cli(capsys, "run", "--data", signals, *extra)[0] == 0
@@ -115,6 +117,7 @@ def test_check_lists_every_problem_and_run_refuses_the_same(capsys, signals):
             assert cause in out + err
 
 
+@pytest.mark.usefixtures("narrow")
 def test_init_writes_every_setting_and_the_study_runs(capsys, signals):
     assert cli(capsys, "init", "study", "--data", "signals", "--set", "fmcl.k=2")[0] == 0
     text = Path("study/pyproject.toml").read_text()
@@ -135,6 +138,7 @@ def test_init_writes_every_setting_and_the_study_runs(capsys, signals):
     assert "would hide" in cli(capsys, "run", "study")[2]
 
 
+@pytest.mark.usefixtures("narrow")
 def test_the_example_strategy_runs_with_its_own_option(capsys, signals):
     shutil.copy(ROOT / "docs/examples/needy.py", ".")
     command = ["run", "--data", signals, "--strategy", "needy:Needy", "--rounds", 2, "--out", "out"]
@@ -155,6 +159,7 @@ def test_predict_answers_for_unlabelled_images_in_order(capsys, tmp_path):
     assert "has no model.json" in cli(capsys, "predict", data, data)[2]
 
 
+@pytest.mark.usefixtures("narrow")
 def test_names_and_labels_stay_text(capsys, tmp_path):
     labels = np.array(["=1+1", "<script>x</script>", "../up"] * 15)
     for seed, name in enumerate(["=cmd", "<img src=x>", "_odd "]):
@@ -175,6 +180,7 @@ def test_any_two_names_get_two_folders_of_their_own(names):
     assert len(first.name.encode()) < 255
 
 
+@pytest.mark.usefixtures("narrow")
 def test_compare_tabulates_and_keeps_finished_runs(capsys, two_sites):
     strategies = ["--strategy", "sift", "--strategy", "fedavg,codec=int4"]
     command = ["compare", "--data", two_sites, "--rounds", 1, "--out", "out", *strategies]

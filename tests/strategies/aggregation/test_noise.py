@@ -143,6 +143,7 @@ def test_each_total_holds_the_noise_that_was_accounted_for(masked, monkeypatch):
     assert "Overlapping windows are separate" in (first.out / "report.html").read_text()
 
 
+@pytest.mark.usefixtures("narrow")
 def test_nothing_leaves_but_the_layout_and_noisy_sums():
     jobs, said = np.resize(["farmer", "farmer", "driver"], 60), []
     odd = ward(1, job=np.r_[jobs[:30], ["submariner"] * 30]).iloc[:55]
@@ -206,6 +207,7 @@ def test_categories_and_images_are_learned_and_groups_are_named(capsys):
     assert fedsift.load(images.out / "model").predict("images/a").labels.count("blue") == 0
 
 
+@pytest.mark.usefixtures("narrow")
 def test_a_retry_and_a_restart_get_the_same_noise_and_lost_noise_is_not_drawn_again(signals):
     from client_app.app import _sites
 
@@ -222,6 +224,7 @@ def test_a_retry_and_a_restart_get_the_same_noise_and_lost_noise_is_not_drawn_ag
         run(signals, rounds=0, epsilon=1, out="out", grid=meddling(twice, only=0))
 
 
+@pytest.mark.usefixtures("narrow")
 def test_the_owners_epsilon_holds_over_all_runs(signals, capsys):
     owners = deployed(signals)
     owners[0] |= {"epsilon": 3}
@@ -238,6 +241,7 @@ def test_the_owners_epsilon_holds_over_all_runs(signals, capsys):
     assert list(run(signals, epsilon=0.1, **settings).summary["sites"]) == ["s1", "s2", "s3"]
 
 
+@pytest.mark.usefixtures("narrow")
 def test_an_owner_may_ask_for_more_in_the_middle_of_a_run(signals):
     owners = deployed(signals)
     run(signals, rounds=1, sites=4, owners=owners, out="out")
@@ -314,6 +318,7 @@ def test_a_study_cannot_dissolve_the_owners_groups_or_empty_a_private_table(aske
         policy.applied_to(reading)
 
 
+@pytest.mark.usefixtures("narrow")
 def test_a_site_with_no_listed_class_answers_as_any_other_and_tells_its_owner():
     data, heard = Path(wards(a=ward(0))), []
     settings = {"rounds": 0, "epsilon": 1, "sites": 1, "owners": deployed(data)}
@@ -340,6 +345,7 @@ def test_a_site_refuses_a_schema_that_is_not_the_studys(signals, monkeypatch):
         run(signals, rounds=0, epsilon=1, classes=LISTED)
 
 
+@pytest.mark.usefixtures("narrow")
 def test_under_epsilon_a_private_modality_and_an_unlabelled_site_add_nothing(signals):
     write_site(signals / "s4.npz", 4, label=None)
     done = run(signals, rounds=0, epsilon=1000, owners=[{"private": "gyro"}] * 4)

@@ -50,6 +50,7 @@ def test_sigkill_and_resume(two_sites, tmp_path):
     assert Outputs(tmp_path / "out").summary == run(two_sites, rounds=24).summary
 
 
+@pytest.mark.usefixtures("narrow")
 def test_a_finished_run_resumes_to_itself_or_to_more_rounds(signals):
     first = run(signals, out="out").summary
     assert run(signals, out="out", resume=True).summary == first
@@ -65,15 +66,17 @@ def test_a_finished_run_resumes_to_itself_or_to_more_rounds(signals):
         ({"resume": True, "rounds": 1}, "2 are done"),
     ],
 )
-def test_an_existing_run_is_left_whole(signals, settings, message):
-    out = run(signals, out="out").out
+@pytest.mark.usefixtures("narrow")
+def test_an_existing_run_is_left_whole(two_sites, settings, message):
+    out = run(two_sites, out="out").out
     before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
     with pytest.raises(UserError, match=message):
-        run(signals, settings, out="out")
+        run(two_sites, settings, out="out")
     assert all(path.read_bytes() == content for path, content in before.items() if content)
 
 
 @pytest.mark.parametrize("rounds", [2, 3], ids=["finished", "unfinished"])
+@pytest.mark.usefixtures("narrow")
 def test_changed_data_is_refused_on_resume(signals, rounds):
     out = run(signals, out="out").out
     before = (out / "checkpoint").read_bytes()
@@ -84,6 +87,7 @@ def test_changed_data_is_refused_on_resume(signals, rounds):
     assert (out / "summary.json").exists()
 
 
+@pytest.mark.usefixtures("narrow")
 def test_a_full_disk_leaves_the_checkpoint_whole(two_sites, monkeypatch):
     done = run(two_sites, out="out")
 
@@ -104,6 +108,7 @@ def test_a_full_disk_leaves_the_checkpoint_whole(two_sites, monkeypatch):
     ("spoil", "message"),
     [(lambda b: b[:-9], "damaged"), (lambda b: b.replace(b"format 4", b"format 5", 1), "Upgrade")],
 )
+@pytest.mark.usefixtures("narrow")
 def test_a_checkpoint_that_cannot_be_read_is_named(signals, spoil, message):
     checkpoint = run(signals, out="out").out / "checkpoint"
     files.write(checkpoint, spoil(checkpoint.read_bytes()))
@@ -111,8 +116,9 @@ def test_a_checkpoint_that_cannot_be_read_is_named(signals, spoil, message):
         run(signals, out="out", resume=True)
 
 
+@pytest.mark.usefixtures("narrow")
 def test_a_store_keeps_only_the_generations_that_may_be_needed(two_sites):
-    assert len(list(run(two_sites, rounds=12).out.glob("sites/s0/runs/*/generation-*"))) <= 3
+    assert len(list(run(two_sites, rounds=24).out.glob("sites/s0/runs/*/generation-*"))) <= 3
 
 
 @pytest.mark.parametrize("secure_sum", [False, True])
