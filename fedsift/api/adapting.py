@@ -59,8 +59,11 @@ class Adapted(NamedTuple):
     notes: list[str]
 
 
-def adapted(model: Model, samples: Samples) -> Adapted:
-    """The model fitted to all the samples that are not held out. They may have new classes."""
+def adapted(model: Model, samples: Samples, were_chosen: bool = False) -> Adapted:
+    """The model fitted to all the samples that are not held out. They may have new classes.
+
+    If the labelled ones `were_chosen` from among the others, their class shares mean little.
+    """
     rest = outliers.without_wild(samples.take(np.flatnonzero(~_is_test(samples)), keep_empty=True))
     if not len(rest):
         raise UserError(f"{samples.source} has only test samples. Mark some as train.")
@@ -74,7 +77,10 @@ def adapted(model: Model, samples: Samples) -> Adapted:
     inputs = Inputs(training, schema, model.reading, model.scales, model.embeddings)
     unlabelled = inputs.of(rest.take(rest.unlabelled_rows, keep_empty=True))
     learner, method_notes = method.adapter(model, inputs, unlabelled)
+    if were_chosen:
+        learner.discount_class_shares()
     fitted = learner.fit(model.origin.weights, model.origin.round).finished()
+    fitted.origin.hyperparameters = model.origin.hyperparameters
     fitted.origin.pooled, fitted.origin.effects = model.origin.pooled, model.origin.effects
 
     fitted_to = (

@@ -116,7 +116,7 @@ class Site:
                     "The site has a model, whose settings hold. Call fit() without any."
                 )
             model = model or self._trained_alone(settings)
-            fitted, fitted_to, notes = adapting.adapted(model, self._read(model))
+            fitted, fitted_to, notes = adapting.adapted(model, self._read(model), were_chosen=True)
             installed.install(fitted, self.store)
             write_card(fitted, self.store / "model", [f"{fitted_to} at the site {self.name}."])
         for note in notes:

@@ -162,7 +162,7 @@ def _play_rounds(session: Session) -> None:
             raise _no_quorum(session)
         state.round += 1
         _commit(session, entry)
-    if session.stopped:
+    if session.stopped and not session.terms.reading.task:
         log.info("No more rounds: no held-out training samples show a gain from them.")
 
 
@@ -216,8 +216,9 @@ def _commit(session: Session, entry: dict[str, Any]) -> None:
         sum(min(member.correct, member.profile.n_test) for member in members),
         sum(member.profile.n_test for member in members),
     )
-    journal.commit(state, {"accuracy": accuracy, **entry})
-    if not session.terms.is_summed:
+    has_classes = not session.terms.reading.task
+    journal.commit(state, {"accuracy": accuracy if has_classes else None, **entry})
+    if has_classes and not session.terms.is_summed:
         rounds = session.terms.rounds
         up, down = map(size, journal.total_bytes())
         progress = f"{state.round:{len(str(rounds))}}/{rounds}"

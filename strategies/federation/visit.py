@@ -248,7 +248,7 @@ class Visit:
         self._federation.note(
             self.name, scores=scores, scored_classes=schema.classes, rho=reply.rho
         )
-        if scores and profile.n_test:
+        if scores and profile.n_test and not self._federation.terms.reading.task:
             self.news.append(f"has a new model, at {percent(scores.correct / profile.n_test)}")
         else:
             self.news.append("has a new model")

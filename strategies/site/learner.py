@@ -101,6 +101,9 @@ class Learner:
         """For anomalies: the model that it would have got with no other site, if it has one."""
         return None
 
+    def discount_class_shares(self) -> None:
+        """Take the unlabelled samples to have the federation's class shares, if it knows them."""
+
     def experts(self) -> dict[str, Experts]:
         """For each modality, the experts beside its encoder."""
         return {}

@@ -137,6 +137,11 @@ class SiftLearner(Learner):
         learner.hyperparameters = self.hyperparameters | {"sums_weight": 1.0, "encoder_weight": 0.0}
         return learner.fit({}).model()
 
+    def discount_class_shares(self) -> None:
+        tuned, count = Hyperparameters(**self.hyperparameters), len(self.unlabelled.samples)
+        pulls = {"pull": tuned.pull + count, "unseen_pull": tuned.unseen_pull + count}
+        self.hyperparameters = self.hyperparameters | pulls
+
     def held_out_hits(self) -> int:
         """How many training samples the model gets right in cross-validation."""
         fit = Fit(self, {})
