@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from fedsift.data.numbering import Numbered
 from fedsift.data.samples import Samples
 
-LEAST_CHANCE = 0.02
+LEAST_CHANCE = 0.01
 """No one sample can rule an answer out."""
 CHANGE_COST = 4.0
 """In nats. An event within another must be sure for about two whole windows."""
