@@ -62,9 +62,7 @@ def trained(
 ) -> Any:
     """A run on so many first rows of each recording, without their labels."""
     for name, count in rows.items():
-        first = pumps[name][:count].drop(columns="anomaly").assign(split="train")
-        if settings.get("sample") == "row":
-            first = first.drop(columns="datetime")
+        first = pumps[name][:count].drop(columns=["anomaly", "datetime"]).assign(split="train")
         (out / "data" / name).mkdir(parents=True)
         first.to_csv(out / "data" / name / "pump.csv", index=False)
     data = out / "data" if len(rows) > 1 else out / "data" / name
@@ -83,7 +81,7 @@ def skab(data: Path) -> Rows:
     yield ["always an alarm", *_rates(faulty, np.ones_like(faulty))]
     forms: dict[str, dict[str, Any]] = {
         "each row": {"sample": "row"},
-        "windows of 16 rows": {"window": 16, "stride": 1},
+        "windows of 16 rows": {"sample": "window", "window": 16, "stride": 1},
     }
     for title, form in forms.items():
         with tempfile.TemporaryDirectory() as scratch:

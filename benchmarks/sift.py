@@ -138,7 +138,9 @@ def unlabelled(data: Path, tasks: list[str]) -> Rows:
         runs = []
         for turn, config in enumerate(configs(data, task)[:3]):
             names = ",".join(open_federation(Settings.of(config)).names[turn::3])
-            runs.append(run(f"sift/{task}", config | {"unlabelled-sites": names})[0])
+            # In the few test rows that keep their labels, a column may tell those by chance.
+            changes: Config = {"unlabelled-sites": names, "accept": "*"}
+            runs.append(run(f"sift/{task}", config | changes)[0])
         without = accuracy_at(runs, lambda _, site: not site["n_train"])
         yield [task, f"**{without}**", accuracy_at(runs, lambda _, site: site["n_train"] > 0)]
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from safetensors.numpy import load_file
 
@@ -16,6 +17,7 @@ from fedsift.models.trees import Trees
 from fedsift.storage.models import open_model
 from strategies import Field, Sift, Statistic
 from tests.support.data import waves, write_signals, write_site
+from tests.support.machines import fleet, readings
 from tests.support.patients import patients, write_patients
 from tests.support.runs import cli, deployed, meddling, run
 from tests.support.sheets import save, ward
@@ -45,7 +47,7 @@ def heard(data, guard, **settings):
             sent.append(reply)
         return reply
 
-    run(data, guard, grid=meddling(keep, only=0), owners=owners(guard), **settings)
+    run(data, guard, grid=meddling(keep, only=0), owners=owners(guard, 4), **settings)
     return sent
 
 
@@ -68,6 +70,24 @@ def test_unguarded_a_small_table_is_solved(tmp_path):
         cases.with_others(table, tmp_path / "data"), tmp_path / "run", UNGUARDED
     )
     assert attack.on_sums(starts=8, steps=100).rebuilt == 3
+
+
+@pytest.mark.parametrize("rows", [12, 25, 400])
+def test_anomalies_keep_to_the_same_count_and_no_fault_is_in_it(rows):
+    def sent(level):
+        faults = readings(0, 6, seed=1).assign(flow=level, label="fault")
+        for name, table in (fleet(3) | {"a": pd.concat([readings(0, rows), faults])}).items():
+            save(f"data-{level}/{name}/samples.csv", table)
+        return heard(f"data-{level}", GUARDED, task="anomaly", rounds=0)
+
+    description, *_, signatures, scores = replies = sent(70.0)
+    assert replies == sent(90.0)
+    profile = protocol.Description.unpack(description).profile
+    contributions = protocol.Signatures.unpack(signatures).contributions.values()
+    trials = protocol.Scores.unpack(scores).trials
+    numbers = sum(part.numbers for part in [*profile.moments.values(), *contributions])
+    assert numbers + np.count_nonzero(trials) <= profile.n_train * 4 / 3
+    assert rows < 400 or trials.sum(axis=1).max() == 200
 
 
 class Everything(Statistic):
