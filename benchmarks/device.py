@@ -19,7 +19,7 @@ from fedsift.config.settings import Settings
 from fedsift.data.federation import open_federation
 from fedsift.data.samples import Samples
 from fedsift.deploy import credentials
-from fedsift.inference.events import Place, Smoother
+from fedsift.inference.events import Event, Place, Smoother
 
 Rows = Iterator[list[object]]
 NEW_SITES = 6
@@ -70,7 +70,8 @@ def events(data: Path) -> Rows:
         for name, site in sites.items():
             test = site.take(site.test_rows)
             model = fedsift.load(out / "sites" / files.folder_name(name) / "model")
-            found, smoother, stretches = model.predict(_arrays(test)), Smoother(0.5), []
+            found, smoother = model.predict(_arrays(test)), Smoother(0.5)
+            stretches: list[Event] = []
             for index, row in enumerate(found.probabilities.tolist()):
                 place = Place("", str(index), str(index))
                 stretches += smoother.add(place, dict(zip(model.classes, row, strict=True)))

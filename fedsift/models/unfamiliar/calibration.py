@@ -25,6 +25,8 @@ TAIL_POWER = 1.3
 """Between an exponential tail and a normal one."""
 HALF_TRUST = 40.0
 """With this many held-out scores, the limit from them counts as much as one from elsewhere."""
+_LARGEST_LOG = 30.0
+"""Of a factor, so that limits fit in 32 bits."""
 
 
 class Uncalibrated(NamedTuple):
@@ -42,7 +44,7 @@ def calibrated(rough: Mapping[str, Uncalibrated], rate: float) -> dict[str, Dete
     for name, (detector, held_out, checked) in rough.items():
         factor = factors.get(name, 1.0)
         if factor < 1:
-            factor **= trust(np.count_nonzero(~np.isnan(held_out)), rate)
+            factor **= trust(int(np.count_nonzero(~np.isnan(held_out))), rate)
         if detector.limits is not None:
             limits = detector.limits * np.where(checked, factor, max(factor, 1.0))
             detector = detector.but(limits=limits.astype("f4"))
@@ -58,7 +60,7 @@ def trust(count: int, rate: float) -> float:
 
 def limit_factors(held_out: Mapping[str, Array], rate: float) -> dict[str, float]:
     """For each modality with enough scores, the score at which to flag."""
-    centres, spreads, standardised = {}, {}, []
+    centres, spreads, standardised = {}, {}, {}
     for name, scores in held_out.items():
         logs = np.log(scores + 1e-6)
         known = logs[~np.isnan(logs)]
@@ -67,12 +69,18 @@ def limit_factors(held_out: Mapping[str, Array], rate: float) -> dict[str, float
         centres[name], upper = np.quantile(known, [0.5, 0.95])
         observed = (upper - centres[name]) / 1.645
         spreads[name] = np.average([observed, USUAL_SPREAD], weights=[len(known), PRIOR_SCORES])
-        standardised.append((logs - centres[name]) / spreads[name])
+        standardised[name] = (logs - centres[name]) / spreads[name]
     if not standardised:
         return {}
-    worst = np.fmax.reduce(standardised)
-    limit = threshold(worst[~np.isnan(worst)], rate)
-    return {name: float(np.exp(centres[name] + limit * spreads[name])) for name in centres}
+
+    worst = np.fmax.reduce([*standardised.values()])
+    joint = threshold(worst[~np.isnan(worst)], rate)
+    factors = {}
+    for name, own in standardised.items():
+        # Bonferroni's limit is always enough. With it, a glitch blinds no other modality.
+        limit = min(joint, threshold(own[~np.isnan(own)], rate / len(standardised)))
+        factors[name] = float(np.exp(min(centres[name] + limit * spreads[name], _LARGEST_LOG)))
+    return factors
 
 
 def threshold(scores: Array, rate: float) -> float:

@@ -9,7 +9,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import fedsift
-from fedsift.models.unfamiliar.calibration import threshold
+from fedsift.models.unfamiliar.calibration import limit_factors, threshold
 from tests.support.machines import SENSORS, fleet, readings, vibration
 from tests.support.runs import cli
 from tests.support.sheets import save
@@ -165,3 +165,13 @@ def test_machines_may_visit_in_turn():
     assert rate(standing.model("m3"), new) < 0.2
     assert rate(standing.model("m3"), new.assign(flow=new.flow + 10)) > 0.9
     assert standing.summary["false_alarms"] < 0.15
+
+
+@pytest.mark.parametrize("usual", [0.0, 1.0])
+def test_a_glitch_in_one_modality_leaves_the_limit_of_another(usual):
+    ordinary = np.random.default_rng(0).chisquare(20, 40) / 20
+    glitched = np.r_[usual * ordinary[1:], 1e30]
+    alone = limit_factors({"acc": ordinary}, 0.01)["acc"]
+    beside = limit_factors({"acc": ordinary, "lab": glitched}, 0.01)
+    assert alone <= beside["acc"] < 1.3 * alone
+    assert np.isfinite(np.float32(beside["lab"]))

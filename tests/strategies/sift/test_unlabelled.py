@@ -203,7 +203,7 @@ def test_adapt_names_what_it_cannot_do_and_overwrites_nothing(signals, capsys):
     model = run(signals, strategy="fedavg", encoder="head").out / "model"
     for data, out, message in (
         ("bare.npz", "new", "Label some of"),
-        ("odd.npz", "new", "Did you mean 'walk'"),
+        ("odd.npz", "new", "differ only in case"),
         (signals / "s0.npz", model, "is not empty"),
     ):
         status, _, err = cli(capsys, "adapt", model, data, "--out", out)
