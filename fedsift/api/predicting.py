@@ -112,9 +112,11 @@ def _print_events(model: Model, answers: Iterable[Predictions], is_plain: bool) 
             if model.classes and is_plain:
                 row = predictions.probabilities[index].tolist()
                 chances = dict(zip(model.classes, row, strict=True))
+            elif model.classes:
+                chances = {"": 0.0, predictions.labels[index]: 1.0}
             else:
-                rivals = [""] if model.classes else [NORMAL, ANOMALY]
-                chances = dict.fromkeys(rivals, 0.0) | {predictions.labels[index]: 1.0}
+                chance = events.chance_of_anomaly(float(predictions.estimates["score"][index]))
+                chances = {NORMAL: 1 - chance, ANOMALY: chance}
             if ended := [*smoother.add(place, chances)]:
                 print_csv(map(events.in_words, ended))
     print_csv(map(events.in_words, smoother.close()))

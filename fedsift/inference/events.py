@@ -49,6 +49,11 @@ def places_of(samples: Samples) -> list[Place]:
     return [Place(name, *ends) for name, ends in zip(recordings, samples.times, strict=True)]
 
 
+def chance_of_anomaly(score: float) -> float:
+    """One half at the limit, so that a score that hovers there starts no events."""
+    return 1 - 1 / (1 + min(score, 1e6) ** 3)
+
+
 class Smoother:
     def __init__(self, stride: float) -> None:
         """`stride` is the distance between samples, in their own length."""

@@ -43,6 +43,7 @@ def test_a_fleet_goes_from_recordings_to_firmware():
         pd.read_csv(io.StringIO(text)) for text in re.findall(r"start,end,.*\n(?:\d.*\n)+", out)
     ]
     assert events[0].prediction.tolist() == ["PEN"]
+    assert len(events[1]) <= 6  # though the drift hovers at the limit for 200 rows
     assert events[1].loc[1].tolist() == [100, 199, "anomaly"]
     assert "'flow' has jumped" in err and "'temperature' has drifted" in err
     assert float(re.search(r"([\d.]+) % get the same answer", out)[1]) >= 99
