@@ -22,7 +22,6 @@ from fedsift.deploy import credentials
 from fedsift.inference.events import Event, Place, Smoother
 
 Rows = Iterator[list[object]]
-NEW_SITES = 6
 DRAWS = 3
 """Of random samples, at each site."""
 
@@ -32,34 +31,43 @@ def _arrays(samples: Samples) -> dict[str, object]:
 
 
 def labels(data: Path) -> Rows:
-    """Some sites take no part. Each starts from the shared model, and may have ten labels."""
-    for task in ("har", "myo", "gas"):
+    """Every third site has no labels, in three turns. From the shared model, it may get ten."""
+    for task in ("gas", "myo", "har"):
         config = config_of(task, data) | {"rounds": 0}
         federation = open_federation(Settings.of(config))
-        new = federation.names[::3][:NEW_SITES]
-        out = run(f"device/{task}", config | {"unlabelled-sites": ",".join(new)})[2]
-        hits: dict[str, list[bool]] = {"none": [], "random": [], "asked": []}
-        for name in new:
-            samples = federation.samples(name)
-            for way, draw in [("none", 0), ("asked", 0), *(("random", at) for at in range(DRAWS))]:
-                hits[way] += _hits_after_labelling(out / "model", samples, way, draw)
-        yield [task, *(f"{100 * np.mean(right):.1f}" for right in hits.values())]
+        right, tested = [], 0
+        for turn in range(3):
+            new = federation.names[turn::3]
+            out = run(f"device/{task}", config | {"unlabelled-sites": ",".join(new), "accept": "*"})
+            for samples in map(federation.samples, new):
+                right.append(_right_answers(out[2] / "model", samples))
+                tested += len(samples.test_rows)
+        _, random, asked = np.transpose(right)
+        accuracies = (f"{100 * total / tested:.1f}" for total in np.sum(right, axis=0))
+        yield [task, *accuracies, (asked > random).sum(), (asked < random).sum()]
 
 
-def _hits_after_labelling(model: Path, samples: Samples, way: str, draw: int) -> list[bool]:
+def _right_answers(model: Path, samples: Samples) -> tuple[float, float, float]:
+    """On the test samples: with no labels, with random ones, and with those asked for."""
     training, test = samples.take(samples.train_rows), samples.take(samples.test_rows)
-    with tempfile.TemporaryDirectory() as scratch:
-        credentials.provision(Path(scratch), "localhost", None, ["new"], [], [], {})
-        site = fedsift.Site(Path(scratch, "sites", "new"), model=model)
-        site.add(_arrays(training))
+
+    def right_with(site: fedsift.Site, rows: list[int]) -> int:
+        if rows:
+            site.label(rows, [training.labels[row][0] for row in rows])
         site.fit()
-        if way != "none":
-            drawn = np.random.default_rng(draw).permutation(len(training))[:10].tolist()
-            chosen = site.to_label(10) if way == "asked" else drawn
-            site.label(chosen, [training.labels[row][0] for row in chosen])
-            site.fit()
         answers = site.predict(_arrays(test)).labels
-    return [(answer,) == label for answer, label in zip(answers, test.labels, strict=True)]
+        return sum((answer,) == label for answer, label in zip(answers, test.labels, strict=True))
+
+    with tempfile.TemporaryDirectory() as scratch:
+        names = [f"site-{index}" for index in range(1 + DRAWS)]
+        credentials.provision(Path(scratch), "localhost", None, names, [], [], {})
+        asking, *drawing = (fedsift.Site(Path(scratch, "sites", n), model=model) for n in names)
+        for site in (asking, *drawing):
+            site.add(_arrays(training))
+        without = right_with(asking, [])
+        rng = np.random.default_rng(0)
+        drawn = [right_with(site, rng.permutation(len(training))[:10].tolist()) for site in drawing]
+        return without, float(np.mean(drawn)), right_with(asking, asking.to_label(10))
 
 
 def events(data: Path) -> Rows:
@@ -90,7 +98,8 @@ def events(data: Path) -> Rows:
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     if sys.argv[2] == "labels":
-        print_table(["task", "no labels", "10 at random", "10 from `to_label`"], labels(folder))
+        header = ["task", "no labels", "10 at random", "10 from `to_label`"]
+        print_table([*header, "sites where that is better", "worse"], labels(folder))
     else:
         header = ["task", "true events", "changes of answer", "events", "right, %", "smoothed"]
         print_table(header, events(folder))
