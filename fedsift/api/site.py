@@ -16,7 +16,7 @@ from fedsift.config.policy import Policy
 from fedsift.data.samples import Samples
 from fedsift.deploy.credentials import Bundle
 from fedsift.errors import RunError, UserError
-from fedsift.inference.asking import most_worth_labelling
+from fedsift.inference import asking
 from fedsift.inference.predictor import Predictions, Predictor, read_labelled
 from fedsift.models.model import Model
 from fedsift.storage import installed
@@ -25,7 +25,6 @@ from fedsift.storage.samples import KeptSamples
 
 log = logging.getLogger("fedsift")
 _PathLike = str | os.PathLike[str]
-_CELLS_PER_CANDIDATE = 400
 _BUSY = "is in use by another program, or by `fedsift join`. Stop that one."
 
 
@@ -96,10 +95,10 @@ class Site:
         model = self._model()
         samples = self._read(model)
         labels = np.array(self._samples.load()["label"], "U")[: len(samples)]
-        rows = chunks.some(np.flatnonzero(labels == ""), _CELLS_PER_CANDIDATE)
+        rows = chunks.some(np.flatnonzero(labels == ""), asking.CELLS_PER_CANDIDATE)
         if not len(rows):
             return []
-        chosen = most_worth_labelling(model, samples.take(rows, keep_empty=True), count)
+        chosen = asking.most_worth_labelling(model, samples.take(rows, keep_empty=True), count)
         return list(rows[chosen].tolist())
 
     # ---- The model ----
@@ -116,7 +115,10 @@ class Site:
                     "The site has a model, whose settings hold. Call fit() without any."
                 )
             model = model or self._trained_alone(settings)
-            fitted, fitted_to, notes = adapting.adapted(model, self._read(model), were_chosen=True)
+            samples = self._read(model)
+            fitted, fitted_to, notes = adapting.adapted(model, samples, were_chosen=True)
+            if lent := asking.with_lent_labels(fitted, samples):
+                fitted = adapting.adapted(model, lent, were_chosen=True).model
             installed.install(fitted, self.store)
             write_card(fitted, self.store / "model", [f"{fitted_to} at the site {self.name}."])
         for note in notes:

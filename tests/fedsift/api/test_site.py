@@ -66,6 +66,23 @@ def test_it_asks_about_what_is_new_and_learns_that_class(capsys, bundle, two_cla
     assert cli(capsys, "rollback", site.store)[0] == 0 and site.classes == CLASSES[:2]
 
 
+def test_a_few_labels_correct_a_model_that_is_sure_and_wrong(bundle):
+    rng, kinds = np.random.default_rng(0), np.arange(300) % 3
+
+    def table(order):
+        values = 6 * np.eye(3, 8)[order][kinds] + rng.normal(size=(300, 8))
+        return pd.DataFrame(values, columns=[*"abcdefgh"])
+
+    labels = np.array(CLASSES)[kinds]
+    fleet = {name: table([0, 1, 2]).assign(label=labels) for name in "wxyz"}
+    site = fedsift.Site(bundle, model=fedsift.run(fleet).out / "model")
+    site.add(table([1, 0, 2]))
+    asked = site.to_label(6)
+    site.label(asked, labels[asked])
+    site.fit()
+    assert np.mean(site.predict(table([1, 0, 2])).labels == labels) > 0.9
+
+
 def test_what_does_not_fit_is_refused_and_not_kept(bundle, two_classes):
     site = fedsift.Site(bundle, model=two_classes)
     assert site.add({name: values[0] for name, values in movements([0]).items()}, "rest") == [0]
