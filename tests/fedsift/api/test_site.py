@@ -1,5 +1,6 @@
 """`fedsift.Site`, and learning a class that a model lacks. docs/fleet.md's test has `sync`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,11 @@ import pandas as pd
 import pytest
 
 import fedsift
+from fedsift.data.reading.memory import read_memory
 from fedsift.deploy.process import free_port
+from fedsift.inference.asking import NEIGHBOURS, with_lent_labels
+from fedsift.inference.predictor import reading_of
+from fedsift.storage.models import open_model
 from tests.support import machines
 from tests.support.data import CLASSES, waves, write_signals
 from tests.support.runs import cli, run
@@ -66,21 +71,18 @@ def test_it_asks_about_what_is_new_and_learns_that_class(capsys, bundle, two_cla
     assert cli(capsys, "rollback", site.store)[0] == 0 and site.classes == CLASSES[:2]
 
 
-def test_a_few_labels_correct_a_model_that_is_sure_and_wrong(bundle):
-    rng, kinds = np.random.default_rng(0), np.arange(300) % 3
+def test_a_label_is_lent_to_its_neighbours_only_if_the_model_contradicts_one(two_classes):
+    model, kinds = open_model(two_classes), np.arange(60) % 2
+    unlabelled = read_memory(movements(kinds), reading_of(model), model.expected())
 
-    def table(order):
-        values = 6 * np.eye(3, 8)[order][kinds] + rng.normal(size=(300, 8))
-        return pd.DataFrame(values, columns=[*"abcdefgh"])
+    def lent(first, second):
+        labels = [(CLASSES[first],), (CLASSES[second],), *[()] * 58]
+        return with_lent_labels(model, replace(unlabelled, labels=labels))
 
-    labels = np.array(CLASSES)[kinds]
-    fleet = {name: table([0, 1, 2]).assign(label=labels) for name in "wxyz"}
-    site = fedsift.Site(bundle, model=fedsift.run(fleet).out / "model")
-    site.add(table([1, 0, 2]))
-    asked = site.to_label(6)
-    site.label(asked, labels[asked])
-    site.fit()
-    assert np.mean(site.predict(table([1, 0, 2])).labels == labels) > 0.9
+    assert lent(0, 1) is None
+    swapped = lent(1, 0)
+    assert len(swapped.train_rows) == 2 * NEIGHBOURS
+    assert all(swapped.labels[row] == (CLASSES[1 - kinds[row]],) for row in swapped.train_rows)
 
 
 def test_what_does_not_fit_is_refused_and_not_kept(bundle, two_classes):
