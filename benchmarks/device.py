@@ -19,6 +19,7 @@ from fedsift.config.settings import Settings
 from fedsift.data.federation import open_federation
 from fedsift.data.samples import Samples
 from fedsift.deploy import credentials
+from fedsift.inference import comparing
 from fedsift.inference.events import Event, Place, Smoother
 
 Rows = Iterator[list[object]]
@@ -55,8 +56,7 @@ def _right_answers(model: Path, samples: Samples) -> tuple[float, float, float]:
         if rows:
             site.label(rows, [training.labels[row][0] for row in rows])
         site.fit()
-        answers = site.predict(_arrays(test)).labels
-        return sum((answer,) == label for answer, label in zip(answers, test.labels, strict=True))
+        return int(comparing.hits(site.predict(_arrays(test)), test).sum())
 
     with tempfile.TemporaryDirectory() as scratch:
         names = [f"site-{index}" for index in range(1 + DRAWS)]

@@ -15,7 +15,8 @@ _SIDES = {
 }
 _FILLER = r"(?:seg|img|images?|data|dataset|set|split|part|files|folder|\d+|[-_. ])*"
 """What may stand around a side's name, as in seg_train or test-set."""
-_FAULT_COLUMNS = ["anomaly", "is_anomaly", "fault", "is_fault"]
+_IMPLIED_LABELS = {"anomaly": ["anomaly", "is_anomaly", "fault", "is_fault"]}
+"""By task: other names of the label's column."""
 
 
 def plan_roles(names: Collection[str], reading: Reading) -> list[Decision]:
@@ -28,7 +29,7 @@ def plan_roles(names: Collection[str], reading: Reading) -> list[Decision]:
     for role, declared in _declared_names(reading).items():
         is_input = role == "group" and role in map(str.casefold, reading.categories)
         usual = [] if role in ("site", "follow-up") or is_input else [role]
-        implied = _FAULT_COLUMNS if role == "label" and reading.task == "anomaly" else []
+        implied = _IMPLIED_LABELS.get(reading.task, []) if role == "label" else []
         candidates = map(str.casefold, [*declared, *usual, *implied])
         present = [name for name in candidates if name in names]
         if role == "label" and any(decision.role == "class" for decision in decisions):
@@ -45,7 +46,7 @@ def plan_roles(names: Collection[str], reading: Reading) -> list[Decision]:
 
 def without_labels(reading: Reading) -> Reading:
     """A reading under which no label or split cuts a recording."""
-    implied = _FAULT_COLUMNS if reading.task == "anomaly" else []
+    implied = _IMPLIED_LABELS.get(reading.task, [])
     unused = ["label", "split", *implied, *reading.label_column, *reading.split_column]
     return reading.but(ignore=[*reading.ignore, *unused], label_column=[], split_column=[])
 
